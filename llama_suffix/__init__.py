@@ -1,0 +1,1 @@
+"""Builds, proves and maintains a llama.cpp server with suffix decoding."""

@@ -1,0 +1,58 @@
+"""fork.toml, and fork.local.toml on top of it."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from llama_suffix.files import Strict, read_toml, validate
+
+SourceKind = Literal["git", "archive"]
+CMakeValue = bool | int | str
+
+_Hex = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+class Pin(Strict):
+    """One upstream tag, and what proves a copy of it."""
+
+    url: str
+    tag: str = Field(pattern=r"^b\d+$")
+    commit: Annotated[str, _Hex, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
+    archive_sha256: Annotated[str, _Hex, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    mirror: str | None = None
+    archive_index: str | None = None
+
+    @property
+    def number(self) -> int:
+        return int(self.tag[1:])
+
+
+class BuildSettings(Strict):
+    profile: str | None = None
+    jobs: int | None = Field(default=None, ge=1)
+    work_dir: str | None = None
+    ccache: bool = True
+    cmake: dict[str, CMakeValue] = Field(default_factory=dict)
+
+
+class Config(Strict):
+    version: Literal[1] = 1
+    upstream: Pin
+    build: BuildSettings = Field(default_factory=BuildSettings)
+
+
+def load_config(shared: Path, local: Path) -> Config:
+    settings = read_toml(shared)
+    config = validate(Config, settings, shared)
+    if local.exists():
+        config = validate(Config, _overlay(settings, read_toml(local)), local)
+    return config
+
+
+def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    merged = below | above
+    for key in below.keys() & above.keys():
+        if isinstance(below[key], dict) and isinstance(above[key], dict):
+            merged[key] = _overlay(below[key], above[key])
+    return merged

@@ -1,0 +1,119 @@
+"""Where a project's inputs are, and where the tool puts what it makes."""
+
+import os
+import shutil
+import sys
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from llama_suffix.config import Config, load_config
+from llama_suffix.errors import Failure
+from llama_suffix.files import digest, locked
+
+CONFIG = "fork.toml"
+LOCAL_CONFIG = "fork.local.toml"
+RESOURCES = ("patches", "templates", "buildenv", "ci", CONFIG)
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries the resources inside the package; a checkout has them beside it.
+BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+
+# Object paths take about 170 of the 260 characters that Windows compilers accept.
+_LONGEST_WINDOWS_ROOT = 70
+
+
+def cache_dir() -> Path:
+    """The per-user cache, which all projects share."""
+    chosen = os.environ.get("LLAMA_SUFFIX_CACHE")
+    return Path(chosen).resolve() if chosen else platformdirs.user_cache_path("llama-suffix", appauthor=False)
+
+
+def default_work_dir(root: Path, platform: str = sys.platform) -> Path:
+    if platform == "win32" and len(str(root)) > _LONGEST_WINDOWS_ROOT:
+        return cache_dir() / digest(str(root))[:8]
+    return root / ".work"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A source tree with its builds. All have one layout, so that ccache sees the same relative paths."""
+
+    root: Path
+
+    @property
+    def tree(self) -> Path:
+        return self.root / "tree"
+
+    @property
+    def stages(self) -> Path:
+        return self.root / "stages"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    def build_dir(self, profile: str) -> Path:
+        return self.root / "b" / profile
+
+    def nested(self, name: str) -> "Workspace":
+        return Workspace(self.root / name)
+
+    def lock(self) -> AbstractContextManager[None]:
+        return locked(self.root / "lock", str(self.root))
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    config: Config
+
+    @classmethod
+    def at(cls, root: Path) -> "Project":
+        """The project in `root`; a folder with no fork.toml uses the bundled pin and series."""
+        shared = root / CONFIG if (root / CONFIG).exists() else BUNDLED / CONFIG
+        return cls(root, load_config(shared, root / LOCAL_CONFIG))
+
+    @classmethod
+    def find(cls) -> "Project":
+        here = Path.cwd()
+        marks = (CONFIG, LOCAL_CONFIG, ".work/lock")
+        return cls.at(next((up for up in (here, *here.parents) if any((up / mark).exists() for mark in marks)), here))
+
+    @property
+    def workspace(self) -> Workspace:
+        chosen = self.config.build.work_dir
+        return Workspace(self.path(chosen) if chosen else default_work_dir(self.root))
+
+    def path(self, setting: str) -> Path:
+        """A path from the settings, where a relative one starts at the project."""
+        return (self.root / Path(setting).expanduser()).resolve()
+
+    def resource(self, name: str) -> Path:
+        """One of RESOURCES: the project's own copy, else the bundled one."""
+        own = self.root / name
+        return own if (self.root / CONFIG).exists() and own.exists() else BUNDLED / name
+
+    def require_editable(self) -> None:
+        if self.resource("patches") != self.root / "patches":
+            raise Failure(
+                f"{self.root} has no series of its own to change.", "Run `llama-suffix init` for an editable copy."
+            )
+
+
+def init(folder: Path) -> None:
+    """Write an editable copy of the bundled pin, series, templates and definitions."""
+    taken = [name for name in RESOURCES if (folder / name).exists()]
+    if taken:
+        raise Failure(f"{folder} already has {', '.join(taken)}.", "Run `llama-suffix init` in an empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in RESOURCES:
+        if (BUNDLED / name).is_dir():
+            shutil.copytree(BUNDLED / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copyfile(BUNDLED / name, folder / name)
+    for name, text in {".gitignore": f"/.work/\n/{LOCAL_CONFIG}\n", ".gitattributes": "*.patch -text\n"}.items():
+        if not (folder / name).exists():
+            (folder / name).write_bytes(text.encode())

@@ -1,0 +1,3 @@
+from llama_suffix.tasks import collection
+
+ns = collection()

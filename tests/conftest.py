@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llama_suffix.project import Project
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session")
+def checkout():
+    return Project.at(CHECKOUT)
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    from llama_suffix.tiny_model import tiny_model
+
+    return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def staged_server(checkout):
+    """The real patched server: the one that LLAMA_SUFFIX_TEST_SERVER names, else this checkout's cpu stage."""
+    if named := os.environ.get("LLAMA_SUFFIX_TEST_SERVER"):
+        return Path(named)
+    from llama_suffix.build.pipeline import BuildRequest, build
+
+    return build(checkout, BuildRequest(profile="cpu")).server
+
+
+@pytest.fixture
+def cli_argv():
+    return [sys.executable, "-c", "from llama_suffix.cli import main; main()"]
+
+
+@pytest.fixture
+def cli(cli_argv):
+    """Runs `llama-suffix ARGS` in a folder, as a user would, and requires the exit code `expect`."""
+
+    def run(folder, *args, expect=0, env=None):
+        argv = [*cli_argv, *map(str, args)]
+        done = subprocess.run(
+            argv, cwd=folder, env=os.environ | (env or {}), input="", capture_output=True, encoding="utf-8"
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        assert expect is None or done.returncode == expect, done.stdout + done.stderr
+        return done
+
+    return run
