@@ -1,0 +1,51 @@
+"""Which devices a server really uses, read from its `-lv 4` log."""
+
+import re
+from dataclasses import dataclass
+
+_USING = re.compile(r"using device (\S+) \((.*)\) \([^()]*\) - \d+ MiB free")
+_OFFLOADED = re.compile(r"offloaded (\d+)/\d+ layers to GPU")
+_SYCL_ROW = re.compile(r"\|\s*(\d+)\|\s*\[(?:ext_oneapi_)?(\w+):(\w+):\d+\]\|")
+_NOT_LEVEL_ZERO = re.compile(r"SYCL GPU device (\d+) does not use Level Zero backend")
+
+CPU = "cpu"
+LEVEL_ZERO = "level_zero"
+OPENCL = "opencl"
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    backend: str
+
+
+@dataclass(frozen=True)
+class Devices:
+    """The devices that hold the model's layers; none means the CPU."""
+
+    devices: tuple[Device, ...] = ()
+
+    @property
+    def backend(self) -> str:
+        """`cpu`, `level_zero`, `opencl`, `cuda`, `vulkan` and so on; a mix is joined with `+`."""
+        return "+".join(sorted({device.backend for device in self.devices})) or CPU
+
+    def __str__(self) -> str:
+        names = ", ".join(f"{device.name} {device.description}" for device in self.devices)
+        return f"{self.backend} ({names})" if names else self.backend
+
+
+def parse_devices(log_text: str) -> Devices:
+    # A device is announced even with -ngl 0, when it gets no layer.
+    if not any(int(count) for count in _OFFLOADED.findall(log_text)):
+        return Devices()
+    sycl = {f"SYCL{index}": OPENCL for index in _NOT_LEVEL_ZERO.findall(log_text)}
+    for index, backend, kind in _SYCL_ROW.findall(log_text):
+        sycl[f"SYCL{index}"] = CPU if kind == CPU else backend
+    return Devices(
+        tuple(
+            Device(name, description.strip(), sycl.get(name, name.rstrip("0123456789").lower()))
+            for name, description in dict(_USING.findall(log_text)).items()
+        )
+    )

@@ -1,0 +1,46 @@
+from llama_suffix.devices import Device, parse_devices
+
+B70 = "Intel(R) Arc(TM) Pro B70 Graphics"
+
+
+def sycl_log(*kinds, offloaded=6):
+    """A log in the formats of ggml-sycl.cpp and llama.cpp at b10488."""
+    lines = []
+    for index, kind in enumerate(kinds):
+        lines.append(f"0.01.2 I load: using device SYCL{index} ({B70}) (unknown id) - 32656 MiB free")
+        if kind == "opencl:gpu":
+            lines.append(f"SYCL GPU device {index} does not use Level Zero backend, disabling Level Zero memory API")
+        if kind:
+            lines.append(f"0.01.3 I |{index:2d}|{f'[{kind}:{index}]':>19}|{'Intel Arc Pro B70 Graphics':>39}|   20.2|")
+    return "\r\n".join([*lines, f"0.01.4 I load_tensors: offloaded {offloaded}/6 layers to GPU"])
+
+
+def test_two_level_zero_cards():
+    found = parse_devices(sycl_log("level_zero:gpu", "level_zero:gpu") * 2)
+    assert found.devices == (Device("SYCL0", B70, "level_zero"), Device("SYCL1", B70, "level_zero"))
+    assert str(found) == f"level_zero (SYCL0 {B70}, SYCL1 {B70})"
+
+
+def test_fall_backs_are_told_apart():
+    assert parse_devices(sycl_log("opencl:gpu")).backend == "opencl"
+    assert parse_devices(sycl_log("opencl:cpu")).backend == "cpu"
+    assert parse_devices(sycl_log("level_zero:gpu", "opencl:gpu")).backend == "level_zero+opencl"
+
+
+def test_the_warning_alone_shows_opencl():
+    log = "\n".join(line for line in sycl_log("opencl:gpu").splitlines() if "|" not in line)
+    assert parse_devices(log).backend == "opencl"
+
+
+def test_level_zero_is_never_assumed():
+    assert parse_devices(sycl_log("")).backend == "sycl"
+
+
+def test_a_card_without_layers_is_not_in_use():
+    assert str(parse_devices(sycl_log("level_zero:gpu", offloaded=0))) == "cpu"
+    assert parse_devices("").backend == "cpu"
+
+
+def test_other_back_ends_are_named_after_their_devices():
+    log = "using device CUDA0 (NVIDIA H100 (PCIe)) (0000:01:00.0) - 80000 MiB free\noffloaded 6/6 layers to GPU"
+    assert parse_devices(log).devices == (Device("CUDA0", "NVIDIA H100 (PCIe)", "cuda"),)
