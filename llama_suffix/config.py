@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from llama_suffix.files import Strict, read_toml, validate
+from llama_suffix.measure.settings import GateSettings, MeasureSettings
+from llama_suffix.swap.settings import SwapSettings
 
 SourceKind = Literal["git", "archive"]
 CMakeValue = bool | int | str
@@ -40,6 +42,9 @@ class Config(Strict):
     version: Literal[1] = 1
     upstream: Pin
     build: BuildSettings = Field(default_factory=BuildSettings)
+    measure: MeasureSettings = Field(default_factory=MeasureSettings)
+    gate: GateSettings = Field(default_factory=GateSettings)
+    swap: SwapSettings = Field(default_factory=SwapSettings)
 
 
 def load_config(shared: Path, local: Path) -> Config:

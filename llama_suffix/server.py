@@ -1,8 +1,10 @@
 """A llama-server on loopback, for the length of a `with` block."""
 
 import os
+import re
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,10 +14,24 @@ from typing import Any
 
 import requests
 
-from llama_suffix import process
+from llama_suffix import process, reaper
 from llama_suffix.errors import Failure
 
 LOOPBACK = "127.0.0.1"
+
+_KNOWN_CAUSES = {
+    r"couldn't bind HTTP server socket": ("its port is in use", "Run the command again, for another port."),
+    r"out of (\w+ )?memory|OUT_OF_\w*(MEMORY|RESOURCES)|failed to allocate|unable to allocate|bad_alloc": (
+        "it ran out of memory",
+        "Lower -c, or stop what else is using the memory.",
+    ),
+    r"error: invalid argument|error while handling argument": ("it refused a flag", "Correct the flags."),
+    r"error loading model|failed to load model": (
+        "it could not load the model",
+        "Check that the model is a whole GGUF file which this build supports.",
+    ),
+}
+_SIGKILL = -9
 
 
 class ServerFailure(Failure):
@@ -23,7 +39,56 @@ class ServerFailure(Failure):
 
     def __init__(self, what: str, log: Path) -> None:
         self.log_text = log.read_text(encoding="utf-8", errors="replace")
-        super().__init__(f"llama-server {what}. Its log ends:\n{process.tail(self.log_text)}", f"Read {log}.")
+        why, advice = _diagnose(process.tail(self.log_text, 60))
+        self.summary = f"llama-server {what}{why}"
+        super().__init__(f"{self.summary}. Its log ends:\n{process.tail(self.log_text)}", f"{advice}Read {log}.")
+
+
+def _diagnose(log_end: str) -> tuple[str, str]:
+    for sign, (why, advice) in _KNOWN_CAUSES.items():
+        if re.search(sign, log_end, re.IGNORECASE):
+            return f": {why}", f"{advice} "
+    return "", ""
+
+
+class Displaced(Failure):
+    """Our server was stopped because something more important needs the machine."""
+
+
+class Interlock:
+    """Lets a watching thread stop every server of this process, and keep new ones from starting."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._children: set[subprocess.Popen[bytes]] = set()
+        self._reason: str | None = None
+
+    def trip(self, reason: str) -> None:
+        with self._lock:
+            self._reason = reason
+            for child in self._children:
+                reaper.kill_tree(child.pid)
+
+    def reset(self) -> None:
+        self._reason = None
+
+    def check(self) -> None:
+        if self._reason:
+            raise Displaced(f"{self._reason}, so our server was stopped.", "Run the command again when it is quiet.")
+
+    @contextmanager
+    def covering(self, child: "subprocess.Popen[bytes]") -> Iterator[None]:
+        with self._lock:
+            self.check()
+            self._children.add(child)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._children.remove(child)
+
+
+interlock = Interlock()
 
 
 @dataclass(frozen=True)
@@ -36,23 +101,40 @@ class Server:
     def log_text(self) -> str:
         return self.log.read_text(encoding="utf-8", errors="replace")
 
+    def failure(self, what: str) -> ServerFailure:
+        interlock.check()  # a server that we stopped is not at fault
+        return ServerFailure(what, self.log)
+
+    def get(self, route: str, timeout: float = 60) -> dict[str, Any]:
+        return self._request("GET", route, None, timeout)
+
     def post(self, route: str, body: Mapping[str, Any], timeout: float = 600) -> dict[str, Any]:
+        return self._request("POST", route, body, timeout)
+
+    def _request(self, method: str, route: str, body: Mapping[str, Any] | None, timeout: float) -> dict[str, Any]:
+        # Whoever answers on the port of a dead server is somebody else.
+        if self.child.poll() is not None:
+            raise self.failure(f"{self._fate()} before {route}")
         try:
-            response = self.session.post(self.url + route, json=body, timeout=timeout)
+            response = self.session.request(method, self.url + route, json=body, timeout=timeout)
         except requests.Timeout:
-            raise ServerFailure(f"did not answer {route} within {timeout:g} s", self.log) from None
+            raise self.failure(f"did not answer {route} within {timeout:g} s") from None
         except requests.RequestException:
             with suppress(subprocess.TimeoutExpired):
                 self.child.wait(2)
-            code = self.child.returncode
-            fate = "dropped the connection" if code is None else f"exited with {code}"
-            raise ServerFailure(f"{fate} during {route}", self.log) from None
+            raise self.failure(f"{self._fate()} during {route}") from None
         if not response.ok:
-            raise ServerFailure(f"answered {route} with {response.status_code}: {response.text[:300]}", self.log)
+            raise self.failure(f"answered {route} with {response.status_code}: {response.text[:300]}")
         with suppress(ValueError):
             if isinstance(reply := response.json(), dict):
                 return reply
-        raise ServerFailure(f"sent a malformed reply to {route}: {response.text[:300]!r}", self.log)
+        raise self.failure(f"sent a malformed reply to {route}: {response.text[:300]!r}")
+
+    def _fate(self) -> str:
+        code = self.child.returncode
+        if code == _SIGKILL:
+            return "was killed, as the system does when it runs out of memory,"
+        return "dropped the connection" if code is None else f"exited with {code}"
 
     def wait_until_ready(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -61,9 +143,9 @@ class Server:
                 if self.session.get(f"{self.url}/health", timeout=2).ok:
                     return
             if time.monotonic() > deadline:
-                raise ServerFailure(f"was not ready within {timeout:g} s", self.log)
+                raise self.failure(f"was not ready within {timeout:g} s")
             time.sleep(0.05)
-        raise ServerFailure(f"exited with {self.child.returncode} while starting", self.log)
+        raise self.failure(f"{self._fate()} while starting")
 
 
 def free_port() -> int:
@@ -85,9 +167,11 @@ def serve(
     log: Path,
     *,
     env: process.Env | None = None,
+    cwd: Path | None = None,
     startup_timeout: float = 300,
 ) -> Iterator[Server]:
     """Start `binary` and wait until it is ready. `env` is the whole environment."""
+    interlock.check()
     port = free_port()
     # The last --host wins, so no flag can move the server off loopback.
     argv: process.Argv = [binary, "-m", model, *flags, "--host", LOOPBACK, "--port", str(port)]
@@ -95,7 +179,8 @@ def serve(
     with (
         log.open("wb") as stream,
         requests.Session() as session,
-        process.spawn(argv, env=inherited_environment() if env is None else env, stdout=stream) as child,
+        process.spawn(argv, cwd=cwd, env=inherited_environment() if env is None else env, stdout=stream) as child,
+        interlock.covering(child),
     ):
         session.trust_env = False  # a proxy must not see loopback traffic
         server = Server(f"http://{LOOPBACK}:{port}", log, child, session)

@@ -1,0 +1,1 @@
+"""Working beside a live llama-swap without harming what it serves."""

@@ -1,0 +1,56 @@
+"""Command lines as llama-swap reads them, which is also how users type flags for this tool."""
+
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+
+WINDOWS = sys.platform == "win32"
+
+_WINDOWS_PIECE = re.compile(r'(?P<slashes>\\*)(?P<quotes>"+)|(?P<space>\s+)|(?P<plain>\\+|[^\\"\s]+)')
+
+
+def split(text: str, *, windows: bool = WINDOWS) -> list[str]:
+    """Drop comment lines and line continuations, then split. Raises ValueError on an open quote."""
+    lines = (line.strip() for line in text.split("\n"))
+    joined = " ".join(line.removesuffix("\\") for line in lines if not line.startswith("#"))
+    return _split_windows(joined) if windows else shlex.split(joined)
+
+
+def join(words: Sequence[str], *, windows: bool = WINDOWS) -> str:
+    if windows:
+        line = subprocess.list2cmdline(words)
+        return _with_quoted_end(words) if line.endswith("\\") else line
+    return " ".join(word if re.fullmatch(r"[\w@%+=:,./${}-]+", word) else shlex.quote(word) for word in words)
+
+
+def _with_quoted_end(words: Sequence[str]) -> str:
+    """A backslash at the end of a line would be read as a continuation."""
+    head, last = subprocess.list2cmdline(words[:-1]), subprocess.list2cmdline([f" {words[-1]}"])
+    return f'{head} "{last[2:]}'.lstrip()
+
+
+def _split_windows(text: str) -> list[str]:
+    """Only double quotes group, and backslashes are literal except before a quote."""
+    words: list[str] = []
+    word: str | None = None
+    quoted = False
+    for piece in _WINDOWS_PIECE.finditer(text):
+        if piece["space"] and not quoted:
+            words += [] if word is None else [word]
+            word = None
+        elif not piece["quotes"]:
+            word = (word or "") + piece[0]
+        else:
+            pairs, escaped = divmod(len(piece["slashes"]), 2)
+            word = (word or "") + "\\" * pairs + '"' * escaped
+            quotes = len(piece["quotes"]) - escaped
+            while quotes:
+                if quoted and quotes >= 2:
+                    word, quotes = word + '"', quotes - 2
+                else:
+                    quoted, quotes = not quoted, quotes - 1
+    if quoted:
+        raise ValueError("No closing quotation")
+    return words if word is None else [*words, word]

@@ -1,0 +1,166 @@
+"""The user's llama-swap config, read as llama-swap reads it."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from llama_suffix.errors import Failure
+from llama_suffix.files import read_text
+from llama_suffix.project import Project
+from llama_suffix.swap import command_line
+
+MAX_CONFIG_BYTES = 1 << 20
+
+_ENV_MACRO = re.compile(r"\$\{env\.([A-Za-z_]\w*)\}")
+_MACRO = re.compile(r"\$\{([\w-]+)\}")
+# llama-swap fills in ${env.X} before it parses, so one may stand bare in a list such as [${env.KEY}].
+# We parse first, with a plain word of the same length in its place, and so need only the variables that we use.
+_MASKED_ENV_MACRO = re.compile("\u00abenv\u00bb\\.([A-Za-z_]\\w*)\u00bb")
+
+
+def masked(text: str) -> str:
+    return _ENV_MACRO.sub("\u00abenv\u00bb.\\1\u00bb", text)
+
+
+def _unmasked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_unmasked(str(key)): _unmasked(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_unmasked(each) for each in value]
+    return _MASKED_ENV_MACRO.sub(r"${env.\1}", value) if isinstance(value, str) else value
+
+
+def parse(text: str, origin: Path) -> dict[str, Any]:
+    try:
+        document = YAML(typ="safe", pure=True).load(masked(text))
+        document = _unmasked(document)
+    except (YAMLError, ValueError, RecursionError) as error:
+        # The parser's own message quotes the line, which may hold a key.
+        mark = error.problem_mark if isinstance(error, MarkedYAMLError) else None
+        what = "repeats a key" if isinstance(error, DuplicateKeyError) else "is not valid YAML"
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise Failure(f"{origin} {what}{where}.", "Correct it; `llama-swap -validate` checks it too.") from None
+    if not isinstance(document, dict | None):
+        raise Failure(f"{origin} is not a llama-swap config.", "Point swap.config at the file that llama-swap reads.")
+    return document or {}
+
+
+def with_environment(text: str) -> str:
+    def value(found: re.Match[str]) -> str:
+        if found[1] not in os.environ:
+            raise Failure(
+                f"The llama-swap config uses the variable {found[1]}, which is not set here.",
+                "Set it as it is set for llama-swap.",
+            )
+        return os.environ[found[1]]
+
+    return _ENV_MACRO.sub(value, text)
+
+
+def section(document: Any, *keys: str) -> dict[str, Any]:
+    """The mapping under `keys`, empty where there is none."""
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One model. In `cmd` and `env`, ${PORT}, ${MODEL_ID} and ${env.X} are not yet filled in."""
+
+    id: str
+    file: Path
+    fields: dict[str, Any]
+    cmd: str
+    env: list[str]
+
+    def filled(self, text: str) -> str:
+        return with_environment(text.replace("${MODEL_ID}", self.id))
+
+    def words(self, *, filled: bool, windows: bool = command_line.WINDOWS) -> list[str]:
+        try:
+            return command_line.split(self.filled(self.cmd) if filled else self.cmd, windows=windows)
+        except ValueError:
+            raise Failure(
+                f"The llama-swap entry {self.id!r} in {self.file} has a quote that is never closed.", "Correct its cmd."
+            ) from None
+
+
+@dataclass(frozen=True)
+class SwapConfig:
+    documents: dict[Path, dict[str, Any]]
+
+    @classmethod
+    def of(cls, project: Project) -> "SwapConfig":
+        settings = project.config.swap
+        files = [project.path(settings.config)] if settings.config else []
+        if settings.config_dir:
+            found = sorted(project.path(settings.config_dir).iterdir())
+            files += [path for path in found if path.suffix in (".yml", ".yaml") and path.is_file()]
+        if not files:
+            raise Failure(
+                "No llama-swap config is known.",
+                'Put its path in fork.local.toml, under [swap], as config = "..." or config_dir = "...".',
+            )
+        return cls.read(files)
+
+    @classmethod
+    def read(cls, files: list[Path]) -> "SwapConfig":
+        for path in files:
+            if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
+                raise Failure(f"{path} is larger than the limit of 1 MiB.", "Check that it is llama-swap's config.")
+        return cls({path: parse(read_text(path), path) for path in files})
+
+    def merged(self, *keys: str) -> dict[str, Any]:
+        return {name: each for document in self.documents.values() for name, each in section(document, *keys).items()}
+
+    def file_with(self, *keys: str) -> Path | None:
+        return next((path for path, each in self.documents.items() if keys[-1] in section(each, *keys[:-1])), None)
+
+    def api_key(self) -> str | None:
+        keys = [key for each in self.documents.values() for key in _strings(each.get("apiKeys"))]
+        return with_environment(keys[0]) if keys else None
+
+    def real_id(self, name: str) -> str | None:
+        models = self.merged("models")
+        aliased = (id for id in models if name in _strings(section(models, id).get("aliases")))
+        return name if name in models else next(aliased, None)
+
+    def entry(self, name: str) -> Entry:
+        id = self.real_id(name)
+        file = self.file_with("models", id) if id else None
+        if id is None or file is None:
+            known = ", ".join(self.merged("models")) or "none"
+            raise Failure(f"The llama-swap config has no model {name!r}.", f"Use one of its models: {known}.")
+        fields = section(self.documents[file], "models", id)
+        macros = self.merged("macros") | section(fields, "macros")
+        where = f"The llama-swap entry {id!r} in {file}"
+        lines = cmd.split("\n") if isinstance(cmd := fields.get("cmd"), str) else []
+        cmd = _expand("\n".join(line for line in lines if not line.strip().startswith("#")), macros)
+        if not cmd.strip():
+            raise Failure(f"{where} has no cmd.", "Choose an entry that starts llama-server.")
+        if unknown := sorted(set(_MACRO.findall(cmd)) - {"PORT", "MODEL_ID"}):
+            raise Failure(f"{where} uses the unknown macro ${{{unknown[0]}}}.", "Define it above its first use.")
+        env = [_expand(each, macros) for each in _strings(fields.get("env"))]
+        if not isinstance(fields.get("env"), list | None) or any("=" not in each for each in env):
+            raise Failure(f"{where} has an env that is not a list of NAME=value.", "Correct the entry.")
+        return Entry(id, file, fields, cmd, env)
+
+
+def _strings(value: object) -> list[str]:
+    return [str(each) for each in value] if isinstance(value, list) else []
+
+
+def _expand(text: str, macros: dict[str, Any]) -> str:
+    # Last first, so that a macro can use those above it.
+    for name, value in reversed(macros.items()):
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        text = text.replace(f"${{{name}}}", str(value).lower() if isinstance(value, bool) else str(value))
+    return text

@@ -1,0 +1,208 @@
+"""Borrowing the cards from llama-swap: ask, wait until idle, unload, watch, and put back what was loaded."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel
+from rich.prompt import Confirm
+
+from llama_suffix import console
+from llama_suffix.errors import Failure
+from llama_suffix.files import digest, load_json, locked, write_atomic
+from llama_suffix.project import Project, cache_dir
+from llama_suffix.server import Displaced, interlock
+from llama_suffix.swap.client import READY, Swap, Unreachable
+
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.2
+
+
+class _Debt(BaseModel):
+    """The models that we owe llama-swap. It is on disk from before the unload until after the restore."""
+
+    version: Literal[1] = 1
+    models: list[str]
+
+
+class Loan:
+    """Our hold on one llama-swap."""
+
+    def __init__(self, project: Project) -> None:
+        self.settings = project.config.swap
+        self.swap = Swap.of(project)
+        self.debt_file = _debt_file(self.swap.url)
+
+    def loaded(self) -> dict[str, str]:
+        try:
+            running = self.swap.running()
+        except Unreachable:
+            if not self.settings.allow_stopped:
+                raise
+            return {}
+        return {model: state for model, state in running.items() if model not in self.settings.keep_loaded}
+
+    def ask(self, plan: str, *, yes: bool) -> None:
+        loaded = ", ".join(self.loaded()) or "nothing"
+        situation = f"llama-swap at {self.swap.url} has {loaded} loaded. {plan}"
+        if yes:
+            console.note(situation)
+            return
+        if sys.stdin and sys.stdin.isatty():
+            with suppress(EOFError):
+                if Confirm.ask(f"{situation} Go on?", default=False, console=console.err):
+                    return
+        raise Failure(f"{situation} That needs your consent; nothing was changed.", "Run it again with --yes.")
+
+    def wait_until_idle(self, deadline: float) -> list[str]:
+        """Return what is loaded once llama-swap is idle, having written it down as owed."""
+        if self.loaded():
+            console.note(f"Waiting until llama-swap has been idle for {self.settings.idle_seconds:g} s ...")
+        while loaded := self.loaded():
+            settled = set(loaded.values()) == {READY}
+            if settled and self.swap.stays_idle(self.settings.idle_seconds) and self.loaded() == loaded:
+                if not self.debt_file.exists():
+                    write_atomic(self.debt_file, _Debt(models=list(loaded)).model_dump_json())
+                break
+            self._pause(deadline, "did not become idle")
+        return list(loaded)
+
+    def clear(self) -> None:
+        deadline = self.deadline()
+        # Traffic may load a model again before the last one is gone.
+        while models := self.wait_until_idle(deadline):
+            for model in models:
+                console.note(f"Unloading {model} ...")
+                self.swap.unload(model, self.settings.wait_seconds)
+            self._pause(deadline, "did not unload its models")
+
+    def repay(self) -> None:
+        if not self.debt_file.exists():
+            return
+        owed = load_json(_Debt, self.debt_file).models
+        try:
+            loaded = self.loaded()
+            if newcomers := [model for model in loaded if model not in owed]:
+                console.warn(f"Traffic has loaded {', '.join(newcomers)}, which stays in place of {', '.join(owed)}.")
+            for model in [] if newcomers else [model for model in owed if loaded.get(model) != READY]:
+                console.note(f"Loading {model} again ...")
+                self.swap.load(model, self.settings.wait_seconds)
+        except Failure as failure:
+            raise Failure(
+                f"llama-swap has not loaded {', '.join(owed)} again. {failure.cause}",
+                f"Check llama-swap, then run `invoke restore`. To give up on that, delete {self.debt_file}.",
+            ) from None
+        self.debt_file.unlink()
+
+    def deadline(self) -> float:
+        return time.monotonic() + self.settings.wait_seconds
+
+    def _pause(self, deadline: float, what: str) -> None:
+        if time.monotonic() > deadline:
+            raise Failure(
+                f"llama-swap {what} within {self.settings.wait_seconds:g} s.",
+                "Try again when it is quiet, or raise swap.wait_seconds.",
+            )
+        time.sleep(_POLL_SECONDS)
+
+
+class Cards:
+    """The cards while they are ours."""
+
+    def __init__(self, loan: Loan | None = None) -> None:
+        self._loan = loan
+        self._interruptions = 0
+        self._looking = threading.Lock()
+
+    def undisturbed(self, work: Callable[[], Result], on_void: Callable[[str], None]) -> Result:
+        """Run `work`. If llama-swap loads a model meanwhile, the result is void: take the cards back and repeat."""
+        while True:
+            try:
+                result = work()
+                self.look()
+                interlock.check()
+                return result
+            except Displaced as displaced:
+                on_void(displaced.cause)
+                self._interruptions += 1
+                if not self._loan or self._interruptions > self._loan.settings.max_interruptions:
+                    raise
+                console.warn(f"{displaced.cause} That launch is void.")
+                with self._looking:
+                    self._loan.clear()
+                    interlock.reset()
+
+    def look(self) -> None:
+        # A llama-swap that is restarting does not answer; it is seen again as soon as it does.
+        with self._looking, suppress(Failure):
+            if self._loan and (loaded := self._loan.loaded()):
+                interlock.trip(f"llama-swap began to load {', '.join(loaded)}")
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_POLL_SECONDS):
+                self.look()
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+            interlock.reset()
+
+
+@contextmanager
+def borrowed(project: Project, plan: str, *, yes: bool) -> Iterator[Loan]:
+    """Consent before, and the restore after, whatever happens between."""
+    loan = Loan(project)
+    with locked(loan.debt_file.with_suffix(".lock"), "llama-swap"):
+        loan.repay()
+        loan.ask(plan, yes=yes)
+        try:
+            yield loan
+        except BaseException:
+            try:
+                loan.repay()
+            except Failure as failure:  # the first error is the one to raise
+                console.warn(f"{failure.cause} {failure.next_step}")
+            raise
+        loan.repay()
+
+
+@contextmanager
+def cards_reserved(project: Project, *, yes: bool) -> Iterator[Cards]:
+    """Have the machine to ourselves. If llama-swap loads a model meanwhile, our servers stop and raise Displaced."""
+    if not project.config.swap.configured:
+        yield Cards()
+        return
+    plan = "This unloads it whenever it is idle, runs our own server on the cards, and then loads it again."
+    with borrowed(project, plan, yes=yes) as loan:
+        loan.clear()
+        cards = Cards(loan)
+        with cards.watched():
+            yield cards
+
+
+def restore_after_kill(project: Project) -> bool:
+    """Load what a killed command left unloaded, and say whether there was any. It had the consent already."""
+    url = project.config.swap.url
+    if not url or not _debt_file(url).exists():
+        return False
+    with locked(_debt_file(url).with_suffix(".lock"), "llama-swap"):
+        Loan(project).repay()
+    return True
+
+
+def _debt_file(url: str) -> Path:
+    """Per user and not per project, since all projects share the one llama-swap."""
+    return cache_dir() / "swap" / f"{digest(url)[:16]}.json"
