@@ -9,7 +9,8 @@ from pathlib import Path
 
 import platformdirs
 
-from llama_suffix.config import Config, load_config
+from llama_suffix import journal
+from llama_suffix.config import Config, Pin, load_config
 from llama_suffix.errors import Failure
 from llama_suffix.files import digest, locked
 
@@ -73,6 +74,7 @@ class Project:
     @classmethod
     def at(cls, root: Path) -> "Project":
         """The project in `root`; a folder with no fork.toml uses the bundled pin and series."""
+        journal.complete(root)
         shared = root / CONFIG if (root / CONFIG).exists() else BUNDLED / CONFIG
         return cls(root, load_config(shared, root / LOCAL_CONFIG))
 
@@ -81,6 +83,21 @@ class Project:
         here = Path.cwd()
         marks = (CONFIG, LOCAL_CONFIG, ".work/lock")
         return cls.at(next((up for up in (here, *here.parents) if any((up / mark).exists() for mark in marks)), here))
+
+    @property
+    def pin(self) -> Pin:
+        """The pin, with a mirror that is a folder made absolute."""
+        pin = self.config.upstream
+        is_folder = pin.mirror and "://" not in pin.mirror and self.path(pin.mirror).is_dir()
+        return pin.model_copy(update={"mirror": str(self.path(pin.mirror))}) if pin.mirror and is_folder else pin
+
+    def with_mirror(self, mirror: str | None) -> "Project":
+        """This project with a mirror from the command line, where a relative path starts at the current folder."""
+        if mirror is None:
+            return self
+        named = str(Path(mirror).resolve()) if "://" not in mirror and Path(mirror).is_dir() else mirror
+        pin = self.config.upstream.model_copy(update={"mirror": named})
+        return Project(self.root, self.config.model_copy(update={"upstream": pin}))
 
     @property
     def workspace(self) -> Workspace:

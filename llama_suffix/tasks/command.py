@@ -6,7 +6,7 @@ import io
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from invoke.exceptions import Exit
 from invoke.tasks import Task
@@ -17,6 +17,12 @@ Body = Callable[..., None]
 Choice = TypeVar("Choice", bound=str)
 
 INTERRUPTED = 130
+
+JSON_HELP = {"json": "Print the result as JSON."}
+SOURCE_HELP = {
+    "source": "git or archive. By default git, and the archive where git cannot be reached.",
+    "mirror": "A mirror's URL or a local clone to use in place of upstream's git.",
+}
 
 
 def command(
@@ -36,7 +42,7 @@ def command(
                 interrupted = failure.exit_code == INTERRUPTED
                 raise Exit(code=failure.exit_code if interrupted else failure_code or failure.exit_code) from None
 
-        return Task(guarded, help=help, auto_shortflags=False, **task_options)
+        return Task(guarded, help=dict(help or {}), auto_shortflags=False, **task_options)
 
     return decorate
 
@@ -46,6 +52,11 @@ def one_of(flag: str, value: str | None, choices: Sequence[Choice]) -> Choice | 
     if value is not None and chosen is None:
         raise Failure(f"{flag} cannot be {value!r}.", f"Use one of: {', '.join(choices)}.")
     return chosen
+
+
+def source_kind(value: str | None) -> Literal["git", "archive"] | None:
+    kinds: tuple[Literal["git", "archive"], ...] = ("git", "archive")
+    return one_of("--source", value, kinds)
 
 
 def _prepare_process() -> None:

@@ -1,0 +1,105 @@
+"""Turns changes into commits in git's object store alone, so that a failure or a kill touches no work tree."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+from llama_suffix.errors import Failure
+from llama_suffix.gitrepo import GitFailure, Repo
+from llama_suffix.project import Project
+from llama_suffix.series.change import GENERATED_TRAILER, Change, parse_patch
+from llama_suffix.series.render import Templates
+from llama_suffix.series.store import read_groups, read_series
+
+
+@dataclass(frozen=True)
+class Series:
+    changes: Sequence[Change]
+    templates: Templates
+
+
+def load_templates(patches: Path, templates: Path) -> Templates:
+    return Templates(templates, [group.name for group in read_groups(patches)])
+
+
+def load_series(project: Project, repo: Repo) -> Series:
+    patches = project.resource("patches")
+    changes = [parse_patch(repo, name, patch) for name, patch in read_series(patches).items()]
+    return Series(changes, load_templates(patches, project.resource("templates")))
+
+
+def generated_change(name: str) -> Change:
+    return Change(f"templates/{name}", name, GENERATED_TRAILER + name)
+
+
+def compose(repo: Repo, base: str, series: Series) -> str:
+    """Commit the series on `base`, rendering its generated patches afresh. Returns the last commit."""
+    tip = base
+    for change in series.changes:
+        if change.template:
+            tip = commit_generated(repo, base, tip, change, series.templates)
+        else:
+            tip = commit_plain(repo, tip, change)
+    return tip
+
+
+def commit_plain(repo: Repo, parent: str, change: Change) -> str:
+    with repo.scratch_index(parent) as index:
+        for diff in change.diffs:
+            _apply(index, change, diff)
+        return _commit_if_changed(index, parent, change)
+
+
+def commit_generated(repo: Repo, base: str, parent: str, change: Change, templates: Templates) -> str:
+    name = change.template
+    assert name
+    files = templates.render(name, cache(partial(repo.file_at, base)), partial(repo.file_at, parent))
+    spec = templates.spec(name)
+    body = f"{spec.reason.strip()}\n\n{GENERATED_TRAILER}{name}"
+    with repo.scratch_index(parent) as index:
+        for path, content in files.items():
+            blob = index.text("hash-object", "-w", "--no-filters", "--stdin", stdin=content)
+            mode = index.text("ls-files", "--stage", "--", path)[:6] or "100644"
+            index.run("update-index", "--add", "--cacheinfo", mode, blob, path)
+        return _commit_if_changed(index, parent, replace(change, subject=spec.subject, body=body))
+
+
+def _commit_if_changed(index: Repo, parent: str, change: Change) -> str:
+    tree = index.text("write-tree")
+    return parent if tree == index.tree_of(parent) else change.commit(index, tree, parent)
+
+
+def _apply(index: Repo, change: Change, diff: bytes) -> None:
+    apply = ("apply", "--cached", "--whitespace=nowarn")
+    try:
+        index.run(*apply, stdin=diff)
+    except GitFailure as plain:
+        try:
+            index.run(*apply, "--3way", stdin=diff)
+        except GitFailure:
+            raise Failure(
+                f"{change.name} does not apply: {_describe_rejection(diff, plain.output)}.",
+                "Correct or restore the patch. To move to another tag, restore the pin and run `invoke rebase`.",
+            ) from None
+
+
+def _describe_rejection(diff: bytes, complaint: str) -> str:
+    rejected = re.search(r"patch failed: (.+):(\d+)$", complaint, re.M)
+    if not rejected:
+        reason = complaint.strip().split("\n")[0].removeprefix("error: ")
+        if damaged := re.search(r"corrupt patch at (?:line |<stdin>:)(\d+)", reason):
+            above = b"\n".join(diff.split(b"\n")[: int(damaged[1])]).decode(errors="replace")
+            for file, header in re.findall(
+                r"^\+\+\+ b/([^\n]+).*^(@@[^@]+@@)", above[above.rfind("\n+++ ") :], re.M | re.S
+            ):
+                return f"{file}, hunk {header} is malformed"
+        return reason
+    file, line = rejected.groups()
+    sections = re.split(r"^diff --git ", diff.decode(errors="replace"), flags=re.M)
+    section = next((each for each in sections if each.startswith(f"a/{file} ")), "")
+    for number, (header, start) in enumerate(re.findall(r"^(@@ -(\d+)[^@]*@@)", section, re.M), 1):
+        if start == line:
+            return f"{file}, hunk #{number} ({header})"
+    return f"{file}, hunk at line {line}"

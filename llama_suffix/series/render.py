@@ -1,0 +1,169 @@
+"""Generated patches: Jinja templates placed into upstream's files by anchors that match exactly once."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import jinja2
+from pydantic import Field, model_validator
+
+from llama_suffix.errors import Failure
+from llama_suffix.files import Strict, load_toml
+from llama_suffix.series.options import Option, Options
+
+ReadFile = Callable[[str], bytes | None]
+
+
+class Fact(Strict):
+    """True where upstream's file holds the text: how a template tells one API from another."""
+
+    file: str
+    contains: str
+
+
+class Edit(Strict):
+    file: str
+    after: str | None = None
+    before: str | None = None
+    replace: str | None = None
+    create: bool = False
+    template: str | None = None
+    text: str | None = None
+    when: str = "true"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(map(bool, (self.after, self.before, self.replace, self.create))) != 1:
+            raise ValueError("give exactly one of after, before, replace and create")
+        if (self.template is None) == (self.text is None):
+            raise ValueError("give exactly one of template and text")
+        return self
+
+
+class GeneratedPatch(Strict):
+    version: Literal[1] = 1
+    subject: str
+    reason: str
+    facts: dict[str, Fact] = Field(default_factory=dict)
+    edit: list[Edit]
+
+
+class AnchorFailure(Failure):
+    def __init__(self, spec: Path, file: str, problem: str) -> None:
+        super().__init__(f"{spec}: {problem}", f"Look at what {file} holds now, and correct the anchor there.")
+        self.file = file
+
+
+@dataclass(frozen=True)
+class Templates:
+    """templates/, rendered for some groups of the series or, with None, for all of `known_groups`."""
+
+    folder: Path
+    known_groups: Collection[str]
+    groups: Collection[str] | None = None
+
+    def names(self) -> list[str]:
+        return sorted(spec.parent.name for spec in self.folder.glob("*/patch.toml"))
+
+    def spec_path(self, name: str) -> Path:
+        return self.folder / name / "patch.toml"
+
+    def spec(self, name: str) -> GeneratedPatch:
+        return load_toml(GeneratedPatch, self.spec_path(name))
+
+    def options(self) -> list[Option]:
+        path = self.folder / "options.toml"
+        declared = load_toml(Options, path).option
+        for each in declared:
+            if each.group not in self.known_groups:
+                raise Failure(
+                    f"{path}: {each.name} is in the unknown group {each.group!r}.", "Add it to patches/groups.toml."
+                )
+        return [each for each in declared if self.groups is None or each.group in self.groups]
+
+    def render(self, name: str, upstream: ReadFile, current: ReadFile) -> dict[str, bytes]:
+        """The new content of each file that the patch touches."""
+        spec, path = self.spec(name), self.spec_path(name)
+        jinja = self._environment(path, spec, upstream)
+        files: dict[str, bytes] = {}
+        for edit in spec.edit:
+            try:
+                if not jinja.compile_expression(edit.when, undefined_to_none=False)():
+                    continue
+                template = jinja.get_template(edit.template) if edit.template else jinja.from_string(edit.text or "")
+                text = template.render()
+                anchor = jinja.from_string(edit.after or edit.before or edit.replace or "").render()
+            except jinja2.TemplateError as error:
+                line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+                raise Failure(
+                    f"{path}: cannot render {edit.template or edit.file}{line}: {type(error).__name__} {error}.",
+                    "Correct the template.",
+                ) from None
+            files[edit.file] = _place(path, edit, files.get(edit.file) or current(edit.file), anchor, text)
+        return files
+
+    def _environment(self, path: Path, spec: GeneratedPatch, upstream: ReadFile) -> jinja2.Environment:
+        def capture(file: str, pattern: str) -> str:
+            found = re.findall(pattern, (upstream(file) or b"").decode(errors="replace"))
+            if len(found) != 1:
+                raise AnchorFailure(path, file, f"the pattern {pattern!r} matches {len(found)} times in {file}.")
+            return str(found[0])
+
+        jinja = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(path.parent, encoding="utf-8-sig"),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        jinja.filters.update(capture=capture, cpp=cpp_literal, cpp_comment=cpp_comment, cell=markdown_cell)
+        jinja.globals.update(
+            options=self.options(),
+            groups=set(self.known_groups if self.groups is None else self.groups),
+            facts={name: fact.contains.encode() in (upstream(fact.file) or b"") for name, fact in spec.facts.items()},
+        )
+        return jinja
+
+
+def _place(spec: Path, edit: Edit, old: bytes | None, anchor_text: str, new_text: str) -> bytes:
+    if edit.create:
+        if old is not None:
+            raise AnchorFailure(spec, edit.file, f"{edit.file} is to be created, but exists already.")
+        return new_text.encode()
+    if old is None:
+        raise AnchorFailure(spec, edit.file, f"the anchor's file {edit.file} does not exist.")
+    newline = b"\r\n" if old.partition(b"\n")[0].endswith(b"\r") else b"\n"
+    anchor, new = (text.encode().replace(b"\n", newline) for text in (anchor_text, new_text))
+    if (count := old.count(anchor)) != 1:
+        found = f"matches {count} times in" if count else "is missing from"
+        raise AnchorFailure(spec, edit.file, f"the anchor {anchor_text!r} {found} {edit.file}.")
+    if edit.replace:
+        return old.replace(anchor, new)
+    start = old.index(anchor)
+    at = old.rfind(b"\n", 0, start) + 1 if edit.before else old.find(b"\n", start + len(anchor) - 1) + 1 or len(old)
+    return old[:at] + new + (newline if new and not new.endswith(b"\n") else b"") + old[at:]
+
+
+def cpp_literal(value: bool | int | float | str | list[str]) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return f"{value!r}f" if isinstance(value, float) else str(value)
+    if isinstance(value, list):
+        return "{ " + ", ".join(map(cpp_literal, value)) + " }" if value else "{}"
+    escaped = (
+        f"\\{chr(byte)}" if chr(byte) in '"\\?' else chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
+        for byte in value.encode()
+    )
+    return f'"{"".join(escaped)}"'
+
+
+def cpp_comment(text: str) -> str:
+    """One ASCII line that cannot continue onto the next."""
+    return " ".join(text.split()).encode("ascii", "replace").decode().rstrip("\\ ")
+
+
+def markdown_cell(text: object) -> str:
+    return re.sub(r"([\\|<`*\[])", r"\\\1", " ".join(str(text).split()))

@@ -1,0 +1,31 @@
+"""Brings the work tree up to date for a build, at almost no cost when it already is."""
+
+from llama_suffix import console
+from llama_suffix.config import SourceKind
+from llama_suffix.project import Project
+from llama_suffix.series.store import inputs_hash
+from llama_suffix.series.worktree import Applied, Contents, WorkTree
+
+
+def inputs_of(project: Project) -> str:
+    return inputs_hash(project.resource("patches"), project.resource("templates"))
+
+
+def sync(project: Project, kind: SourceKind | None) -> tuple[Applied, Contents]:
+    """Apply the series if it changed, unless the user's own work is in the tree: that is then what gets built."""
+    tree = WorkTree(project.workspace.tree)
+    applied = tree.applied()
+    if applied and applied.complete and applied.source.satisfies(project.pin, kind):
+        contents = tree.contents()
+        if applied.inputs_hash == inputs_of(project):
+            return applied, contents
+        if own := tree.own_work(applied, contents):
+            console.warn(
+                f"patches/ or templates/ changed, but the work tree has {own}, so it is built as it is. "
+                "`invoke export` keeps that work; `invoke apply --force` sets it aside."
+            )
+            return applied, contents
+
+    from llama_suffix.series.apply import apply  # Jinja and requests load slowly
+
+    return apply(project, kind), tree.contents()

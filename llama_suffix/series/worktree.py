@@ -1,0 +1,127 @@
+"""The git work tree in which the series is compiled and edited. Nothing of the user's in it is ever lost."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from llama_suffix import console
+from llama_suffix.errors import Failure
+from llama_suffix.files import Strict, digest, load_json, remove_tree, sha256, write_atomic
+from llama_suffix.gitrepo import Repo
+from llama_suffix.source.model import Source
+
+BRANCH = "suffix"
+KEPT_REFS = "refs/kept"
+
+
+class Applied(Strict):
+    """What the tool last put into the tree."""
+
+    version: Literal[1] = 1
+    source: Source
+    tip: str
+    inputs_hash: str
+    series_hash: str
+    complete: bool = True  # false while the files are being switched
+
+
+@dataclass(frozen=True)
+class Contents:
+    head: str
+    edited: dict[str, str]  # the hash of each file that differs from HEAD
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.head, sorted(self.edited.items()))
+
+
+@dataclass(frozen=True)
+class WorkTree:
+    path: Path
+
+    @property
+    def repo(self) -> Repo:
+        return Repo(self.path)
+
+    @property
+    def _record(self) -> Path:
+        return self.path / ".git" / "llama-suffix.json"
+
+    def applied(self) -> Applied | None:
+        return load_json(Applied, self._record) if self._record.exists() else None
+
+    def require_applied(self) -> Applied:
+        applied = self.applied()
+        if applied is None or not applied.complete:
+            raise Failure(f"There is no work tree in {self.path} yet.", "Run `invoke apply`.")
+        return applied
+
+    def open(self) -> Repo:
+        """The repository, created if need be. Call it under the workspace's lock."""
+        if not self._record.exists() and self.path.exists() and any(e.name != ".git" for e in self.path.iterdir()):
+            raise Failure(f"{self.path} holds files that llama-suffix did not put there.", "Move that folder away.")
+        self._remove_stale_locks()
+        return self.repo if self._record.exists() else Repo.create(self.path)
+
+    def contents(self) -> Contents:
+        entries = self.repo.text("status", "--porcelain=v2", "-z", "--branch", "--no-renames", "-uall").split("\0")
+        head = next(entry.split()[2] for entry in entries if entry.startswith("# branch.oid"))
+        fields_before_path = {"1": 8, "u": 10, "?": 1}
+        names = [e.split(" ", fields_before_path[e[0]])[-1] for e in entries if e[:1] in fields_before_path]
+        return Contents(head, {n: sha256(self.path / n) if (self.path / n).is_file() else "" for n in names})
+
+    def own_work(self, applied: Applied, contents: Contents) -> str | None:
+        """What the user has in the tree that patches/ does not have."""
+        found = []
+        if contents.head != applied.tip:
+            found.append("commits that are not exported")
+        if contents.edited:
+            names = sorted(contents.edited)
+            found.append(f"uncommitted edits ({', '.join(names[:3])}{', ...' if names[3:] else ''})")
+        return " and ".join(found) or None
+
+    def keep(self) -> str:
+        """Save HEAD, the index and every edit under a new ref."""
+        repo = self.repo
+        parents = ["-p", "HEAD"]
+        if (staged := repo.attempt("write-tree")) and staged != repo.tree_of("HEAD"):
+            parents += ["-p", repo.text("commit-tree", staged, "-p", "HEAD", "-m", "Staged edits")]
+        with repo.scratch_index("HEAD") as index:
+            index.run("add", "--all")
+            tree = index.text("write-tree")
+        unchanged = tree == repo.tree_of("HEAD") and len(parents) == 2
+        kept = repo.text(*(("rev-parse", "HEAD") if unchanged else ("commit-tree", tree, *parents, "-m", "Edits")))
+        ref = f"{KEPT_REFS}/{time.strftime('%Y%m%d-%H%M%S')}-{kept[:7]}"
+        repo.run("update-ref", ref, kept)
+        console.warn(f"What was in the work tree is kept: git -C {console.command_line([self.path])} log {ref}")
+        return ref
+
+    def switch(self, applied: Applied) -> None:
+        """Check out `applied.tip`, discarding all else. Git leaves files that do not change untouched."""
+        repo = self.open()
+        write_atomic(self._record, applied.model_copy(update={"complete": False}).model_dump_json())
+        for unfinished in ("rebase-apply", "rebase-merge", "sequencer"):
+            remove_tree(self.path / ".git" / unfinished)
+        repo.attempt("update-index", "-q", "--refresh")  # or a file that was merely saved again would be rewritten
+        repo.run("checkout", "--quiet", "--force", "-B", BRANCH, applied.tip)
+        repo.run("clean", "--quiet", "--force", "-d")
+        repo.run("update-ref", "refs/tags/base", applied.source.base)
+        write_atomic(self._record, applied.model_dump_json())
+
+    def _remove_stale_locks(self) -> None:
+        git_dir = self.path / ".git"
+        locks = [*git_dir.glob("*.lock"), *git_dir.glob("refs/**/*.lock")]
+        if locks and not self._git_is_running():
+            for lock in locks:
+                lock.unlink(missing_ok=True)
+
+    def _git_is_running(self) -> bool:
+        for each in psutil.process_iter():
+            with suppress(psutil.Error):
+                if each.name().startswith("git") and Path(each.cwd()).is_relative_to(self.path.resolve()):
+                    return True
+        return False

@@ -1,0 +1,86 @@
+"""One small bare repository for each verified source. It appears whole or not at all."""
+
+import functools
+import shutil
+from collections.abc import Callable
+from typing import TypeVar
+
+from llama_suffix import console
+from llama_suffix.config import Pin, SourceKind
+from llama_suffix.errors import Failure
+from llama_suffix.files import locked, remove_tree, write_atomic
+from llama_suffix.gitrepo import Repo
+from llama_suffix.source import archive, remote
+from llama_suffix.source.model import Source, Unreachable, cached_repository, proof_for
+
+Result = TypeVar("Result")
+KINDS: tuple[SourceKind, ...] = ("git", "archive")
+_BASE = "refs/heads/suffix"
+
+
+def obtain(pin: Pin, forced: SourceKind | None = None) -> Source:
+    """The pin's source: from the cache with no network, else from git, else from the archive."""
+    proofs = {kind: proof for kind in KINDS if forced in (None, kind) and (proof := proof_for(pin, kind))}
+    if not proofs:
+        missing = {"git": "commit", "archive": "archive_sha256", None: "commit or archive_sha256"}[forced]
+        raise Failure(f"The pin of {pin.tag} has no {missing} to verify the source by.", "Add it to fork.toml.")
+    cached = [kind for kind, proof in proofs.items() if cached_repository(kind, pin.tag, proof).exists()]
+    source = first_reachable(cached[:1] or list(proofs), lambda kind: _fetch(pin, kind, proofs[kind]))
+    if source.kind == "archive":
+        _announce_archive(pin.tag)
+    return source
+
+
+@functools.cache
+def _announce_archive(tag: str) -> None:
+    console.warn(
+        f"{tag} comes from the {archive.DISTRIBUTION} source archive, a third party's copy checked by its sha256. "
+        "Its identity with upstream's git is unproven; `--source git` insists on git."
+    )
+
+
+def first_reachable(kinds: list[SourceKind], use: Callable[[SourceKind], Result]) -> Result:
+    for kind in kinds[:-1]:
+        try:
+            return use(kind)
+        except Unreachable as error:
+            console.warn(f"{error.cause}\nFalling back to the source archive.")
+    return use(kinds[-1])
+
+
+def _fetch(pin: Pin, kind: SourceKind, proof: str) -> Source:
+    folder = cached_repository(kind, pin.tag, proof)
+    with locked(folder.parent / f"{pin.tag}.lock", f"the source of {pin.tag}"):
+        if not folder.exists():
+            console.note(f"Fetching {pin.tag} ({kind}) ...")
+            partial = folder.parent / f"{pin.tag}.partial"
+            remove_tree(partial)
+            try:
+                repo = Repo.create(partial, bare=True)
+                (remote.fetch_pin if kind == "git" else archive.fetch_pin)(pin, proof, repo)
+                repo.run("update-ref", _BASE, "FETCH_HEAD^{commit}")
+                (partial / "FETCH_HEAD").unlink()  # it names the mirror
+                partial.rename(folder)
+            finally:
+                remove_tree(partial)
+    base = Repo(folder).resolve(_BASE)
+    if base is None:
+        raise Failure(f"The cached source in {folder} is damaged.", "Run `invoke clean --cache`.")
+    return Source(kind=kind, tag=pin.tag, proof=proof, base=base)
+
+
+def copy_into(source: Source, repo: Repo) -> None:
+    """Give `repo` its own copy, so that the user's commits outlive the cache. Copying packs beats fetching them."""
+    if repo.resolve(source.base):
+        return
+    git_dir = repo.path / ".git"
+    boundary = source.repository / "shallow"
+    if boundary.exists():
+        known = (git_dir / "shallow").read_bytes() if (git_dir / "shallow").exists() else b""
+        write_atomic(git_dir / "shallow", known + boundary.read_bytes())
+    # Git sees a pack only once its index is there.
+    for pattern in ("*.pack", "*.idx"):
+        for pack in (source.repository / "objects" / "pack").glob(pattern):
+            partial = git_dir / "objects" / "pack" / "tmp_copy"
+            shutil.copyfile(pack, partial)
+            partial.replace(partial.with_name(pack.name))
