@@ -1,0 +1,1 @@
+"""From the work tree to a smoke-tested stage."""

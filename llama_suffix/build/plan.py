@@ -1,0 +1,34 @@
+"""What a build is made from, gathered without starting a compiler: every build, and `status`, asks."""
+
+from dataclasses import dataclass
+
+from llama_suffix.build import toolchain
+from llama_suffix.build.profile import Profile
+from llama_suffix.config import Pin
+from llama_suffix.files import digest
+from llama_suffix.project import Project, Workspace
+from llama_suffix.series.worktree import Applied, Contents
+
+
+@dataclass(frozen=True)
+class Plan:
+    project: Project
+    workspace: Workspace
+    pin: Pin
+    profile: Profile
+    applied: Applied
+    contents: Contents
+
+    @property
+    def patched(self) -> bool:
+        return self.contents.head != self.applied.source.base or bool(self.contents.edited)
+
+    @property
+    def unexported(self) -> bool:
+        return self.contents.head != self.applied.tip or bool(self.contents.edited)
+
+    @property
+    def inputs(self) -> str:
+        settings = self.project.config.build.cmake
+        tools = toolchain.fingerprint(self.project, self.profile)
+        return digest(self.contents.fingerprint, self.applied.tip, self.pin.commit, self.profile, settings, tools)

@@ -1,0 +1,142 @@
+"""Stages: self-contained folders with a manifest. One appears whole or not at all, and is never written to again."""
+
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from llama_suffix.config import SourceKind
+from llama_suffix.files import digest, load_json, remove_tree, sha256, write_atomic
+from llama_suffix.project import Workspace
+
+SERVER = "llama-server.exe" if sys.platform == "win32" else "llama-server"
+MANIFEST = "manifest.json"
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    version: Literal[1] = 1
+    tag: str
+    commit: str | None
+    source: SourceKind
+    archive_sha256: str | None  # set when the source was the archive
+    series_hash: str  # empty for stock
+    unexported: bool  # built with commits or edits that patches/ lacks
+    profile: str
+    toolchain: dict[str, str]
+    cmake: dict[str, str]
+    files: dict[str, str]
+    smoke: dict[str, Any]
+    built: str
+
+
+class _Choice(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    stage: str
+    inputs: str  # a fingerprint of all that went into it
+    on_disk: str  # a fingerprint of its files' sizes and times
+
+
+class _Current(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    version: Literal[1] = 1
+    latest: str | None = None
+    profiles: dict[str, _Choice] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stage:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def at(cls, path: Path) -> "Stage":
+        return cls(path, load_json(Manifest, path / MANIFEST))
+
+    @property
+    def server(self) -> Path:
+        return self.path / SERVER
+
+
+def current(workspace: Workspace, profile: str | None = None) -> Stage | None:
+    """The last good stage of a profile; by default, of the profile that was built last."""
+    pointer = _read_pointer(workspace)
+    choice = pointer.profiles.get(profile or pointer.latest or "")
+    present = choice and (workspace.stages / choice.stage / MANIFEST).exists()
+    return Stage.at(workspace.stages / choice.stage) if choice and present else None
+
+
+def current_paths(workspace: Workspace) -> set[Path]:
+    return {workspace.stages / choice.stage for choice in _read_pointer(workspace).profiles.values()}
+
+
+def built_from(workspace: Workspace, profile: str, inputs: str) -> Stage | None:
+    """The profile's stage, if these inputs made it and nobody has touched it since."""
+    choice = _read_pointer(workspace).profiles.get(profile)
+    if choice and choice.inputs == inputs and choice.on_disk == _on_disk(workspace.stages / choice.stage):
+        return current(workspace, profile)
+    return None
+
+
+def server_files(binaries: Path) -> dict[str, Path]:
+    """The server and the libraries that were built with it, under the names that it loads them by."""
+    libraries = [path for pattern in ("*.dll", "*.so", "*.so.?", "*.dylib") for path in binaries.glob(pattern)]
+    linker_names = {path for path in libraries if path.suffix == ".so" and path.is_symlink()}
+    return {path.name: path for path in [binaries / SERVER, *libraries] if path not in linker_names}
+
+
+@contextmanager
+def assembling(workspace: Workspace, files: Mapping[str, Path]) -> Iterator[tuple[Path, dict[str, str]]]:
+    """A folder with copies of `files`, and their hashes. It is removed unless it gets published."""
+    draft = workspace.stages / "partial"
+    remove_tree(draft)
+    try:
+        draft.mkdir(parents=True)
+        for name, origin in files.items():
+            shutil.copy(origin, draft / name)
+        yield draft, {name: sha256(draft / name) for name in sorted(files)}
+    finally:
+        remove_tree(draft)
+
+
+def publish(workspace: Workspace, draft: Path, manifest: Manifest) -> Stage:
+    """Give a draft its final name. An equal stage that is already there, perhaps in use, is left alone."""
+    identity = manifest.model_dump(exclude={"built", "smoke"})
+    name = f"{manifest.tag}-{manifest.profile}-{digest(identity)[:8]}"
+    while (workspace.stages / name).exists():
+        if _is_intact(workspace.stages / name, manifest):
+            return Stage.at(workspace.stages / name)
+        name += "x"
+    write_atomic(draft / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+    return Stage.at(draft.rename(workspace.stages / name))
+
+
+def select(workspace: Workspace, stage: Stage, inputs: str) -> None:
+    pointer = _read_pointer(workspace)
+    choice = _Choice(stage=stage.path.name, inputs=inputs, on_disk=_on_disk(stage.path))
+    updated = _Current(latest=stage.manifest.profile, profiles=pointer.profiles | {stage.manifest.profile: choice})
+    if updated != pointer:
+        write_atomic(workspace.stages / "current.json", updated.model_dump_json(indent=2))
+
+
+def _read_pointer(workspace: Workspace) -> _Current:
+    path = workspace.stages / "current.json"
+    return load_json(_Current, path) if path.exists() else _Current()
+
+
+def _on_disk(folder: Path) -> str:
+    return digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(folder.glob("*"))])
+
+
+def _is_intact(folder: Path, manifest: Manifest) -> bool:
+    return (folder / MANIFEST).exists() and all(
+        (folder / name).exists() and sha256(folder / name) == expected for name, expected in manifest.files.items()
+    )
