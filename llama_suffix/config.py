@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from llama_suffix.build.settings import GraftSettings, SyclSettings, WindowsSettings
 from llama_suffix.files import Strict, read_toml, validate
 from llama_suffix.measure.settings import GateSettings, MeasureSettings
 from llama_suffix.swap.settings import SwapSettings
@@ -42,6 +43,9 @@ class Config(Strict):
     version: Literal[1] = 1
     upstream: Pin
     build: BuildSettings = Field(default_factory=BuildSettings)
+    sycl: SyclSettings = Field(default_factory=SyclSettings)
+    graft: GraftSettings = Field(default_factory=GraftSettings)
+    windows: WindowsSettings = Field(default_factory=WindowsSettings)
     measure: MeasureSettings = Field(default_factory=MeasureSettings)
     gate: GateSettings = Field(default_factory=GateSettings)
     swap: SwapSettings = Field(default_factory=SwapSettings)
