@@ -1,7 +1,7 @@
 """What a PE or ELF file is, and which libraries it imports."""
 
 import posixpath
-import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,6 @@ from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
 _OWN_FOLDER = "$ORIGIN"
-_BINARY_NAME = re.compile(r".*\.(dll|exe|so(\.\d+)*)", re.IGNORECASE)
 
 
 class Unusable(Exception):
@@ -24,14 +23,6 @@ class Binary:
     machine: str
     imports: tuple[str, ...] = ()
     delayed_imports: tuple[str, ...] = ()
-
-    @property
-    def is_pe(self) -> bool:
-        return self.machine.startswith("PE ")
-
-
-def has_binary_name(name: str) -> bool:
-    return bool(_BINARY_NAME.fullmatch(name))
 
 
 def read(path: Path) -> Binary:
@@ -65,7 +56,7 @@ def _read_elf(path: Path) -> Binary:
     with path.open("rb") as stream:
         elf = ELFFile(stream)
         _require_size(path, max((each["p_offset"] + each["p_filesz"] for each in elf.iter_segments()), default=0))
-        names = tuple(tag.needed for table in _dynamic(elf) for tag in table.iter_tags("DT_NEEDED"))
+        names = tuple(vars(tag)["needed"] for table in _dynamic(elf) for tag in table.iter_tags("DT_NEEDED"))
         return Binary(path, f"ELF {elf.get_machine_arch()}", names)
 
 
@@ -79,11 +70,12 @@ def _dynamic(elf: ELFFile) -> list[DynamicSegment]:
 
 
 def file_version(path: Path) -> tuple[int, int]:
-    """A PE file's version, for comparing."""
-    with pefile.PE(str(path), fast_load=True) as pe:
+    """A PE file's version, for comparing; zeros where it has none."""
+    with suppress(pefile.PEFormatError, OSError, ValueError), pefile.PE(str(path), fast_load=True) as pe:
         pe.parse_data_directories([pefile.DIRECTORY_ENTRY["IMAGE_DIRECTORY_ENTRY_RESOURCE"]])
-        infos = getattr(pe, "VS_FIXEDFILEINFO", [])
-        return (infos[0].FileVersionMS, infos[0].FileVersionLS) if infos else (0, 0)
+        for info in getattr(pe, "VS_FIXEDFILEINFO", []):
+            return info.FileVersionMS, info.FileVersionLS
+    return 0, 0
 
 
 def search_only_beside(path: Path) -> None:

@@ -1,12 +1,17 @@
 """`invoke build`: everything from pin to smoke-tested stage, doing only what is out of date."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from llama_suffix import console
 from llama_suffix.build import stage
 from llama_suffix.build.plan import Plan
-from llama_suffix.build.profile import load_profile
+from llama_suffix.build.profile import Profile, load_profile
+from llama_suffix.build.settings import GraftSettings
+from llama_suffix.build.toolchain import Toolchain
 from llama_suffix.config import Pin, SourceKind
+from llama_suffix.errors import Failure
 from llama_suffix.project import Project
 from llama_suffix.series.sync import sync
 from llama_suffix.series.worktree import WorkTree
@@ -17,16 +22,23 @@ class BuildRequest:
     profile: str | None = None
     source: SourceKind | None = None
     jobs: int | None = None
+    stock: str | None = None  # in place of graft.stock
+    use_cards: bool = True
+    yes: bool = False  # consent to taking the cards from llama-swap
 
 
 def build(project: Project, request: BuildRequest) -> stage.Stage:
     profile = load_profile(project, request.profile)
+    if request.stock:
+        project = _with_stock(project, profile, request.stock)
     with project.workspace.lock():
+        is_first = stage.current(project.workspace, profile.name) is None
+        tools = _checked_toolchain(project, profile, project.pin, request) if is_first else None  # before a download
         applied, contents = sync(project, request.source)
-        return _stage_for(Plan(project, project.workspace, project.pin, profile, applied, contents), request)
+        return _stage_for(Plan(project, project.workspace, project.pin, profile, applied, contents), request, tools)
 
 
-def build_stock(project: Project, pin: Pin, profile: str) -> stage.Stage:
+def build_stock(project: Project, pin: Pin, profile: str, *, yes: bool = False) -> stage.Stage:
     """The unpatched pin, built like the patched one in a workspace of its own."""
     from llama_suffix.series.apply import apply_stock
 
@@ -35,17 +47,51 @@ def build_stock(project: Project, pin: Pin, profile: str) -> stage.Stage:
     with workspace.lock():
         tree = WorkTree(workspace.tree)
         applied = apply_stock(tree, pin)
-        return _stage_for(Plan(project, workspace, pin, chosen, applied, tree.contents()), BuildRequest())
+        return _stage_for(Plan(project, workspace, pin, chosen, applied, tree.contents()), BuildRequest(yes=yes))
 
 
-def _stage_for(plan: Plan, request: BuildRequest) -> stage.Stage:
+def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str, Any]:
+    """The smoke test of a finished stage, which stays as it is. Anything short of a full proof is a failure."""
+    from llama_suffix.build import accelerators
+
+    found = stage.Stage.at(folder) if folder else stage.current(project.workspace)
+    if found is None:
+        raise Failure("There is no stage yet.", "Run `invoke build`, or name one with --stage.")
+    if changed := stage.changed_files(found.path, found.manifest):
+        raise Failure(f"{found.path} differs from its manifest in: {', '.join(changed)}.", "Build or copy it again.")
+    with project.workspace.lock():
+        patched = bool(found.manifest.smoke["drafters"])
+        result = accelerators.prove(
+            project, found.path, project.workspace.logs, patched=patched, use_cards=True, yes=yes
+        )
+    if "unproven" in result:
+        raise Failure(result["unproven"], "Run this on a machine with the card.")
+    return result
+
+
+def _with_stock(project: Project, profile: Profile, stock: str) -> Project:
+    if not profile.graft:
+        raise Failure(f"The profile {profile.name} has no use for --stock.", "Add `--profile graft`.")
+    graft = GraftSettings(stock=str(Path(stock).expanduser().resolve()))
+    return replace(project, config=project.config.model_copy(update={"graft": graft}))
+
+
+def _checked_toolchain(project: Project, profile: Profile, pin: Pin, request: BuildRequest) -> Toolchain:
+    from llama_suffix.doctor.examine import Examination
+
+    console.note(f"Checking the toolchain for the profile {profile.name} ...")
+    return Examination(project, profile, pin, use_cards=request.use_cards).toolchain()
+
+
+def _stage_for(plan: Plan, request: BuildRequest, tools: Toolchain | None = None) -> stage.Stage:
     inputs = plan.inputs
     result = stage.built_from(plan.workspace, plan.profile.name, inputs)
-    if result:
+    if result and not (request.use_cards and result.manifest.smoke.get("cards_skipped")):
         console.note("The stage is up to date.")
     else:
         from llama_suffix.build.make import make_stage  # NumPy and requests load slowly
 
-        result = make_stage(plan, request.jobs)
+        tools = tools or _checked_toolchain(plan.project, plan.profile, plan.pin, request)
+        result = make_stage(plan, tools, jobs=request.jobs, use_cards=request.use_cards, yes=request.yes)
     stage.select(plan.workspace, result, inputs)
     return result

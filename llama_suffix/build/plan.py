@@ -31,4 +31,17 @@ class Plan:
     def inputs(self) -> str:
         settings = self.project.config.build.cmake
         tools = toolchain.fingerprint(self.project, self.profile)
-        return digest(self.contents.fingerprint, self.applied.tip, self.pin.commit, self.profile, settings, tools)
+        stock = self._stock_files if self.profile.graft else None
+        return digest(
+            self.contents.fingerprint, self.applied.tip, self.pin.commit, self.profile, settings, tools, stock
+        )
+
+    @property
+    def _stock_files(self) -> list[object]:
+        """Only its libraries: a folder in production also holds logs that grow."""
+        if not (named := self.project.config.graft.stock):
+            return []
+        stock = self.project.path(named)
+        folder = stock.parent if stock.stem.lower() == "llama-server" else stock
+        found = [path for depth in ("", "*/", "*/*/") for path in folder.glob(f"{depth}*ggml*")]
+        return [str(stock), *map(toolchain.stamp, sorted(found) if folder.is_dir() else [stock])]

@@ -1,19 +1,28 @@
 """Proves a server by generating tokens with it: `--version` works on binaries that cannot."""
 
+import os
 import re
-from dataclasses import dataclass
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from llama_suffix.devices import Devices, parse_devices
 from llama_suffix.errors import Failure
-from llama_suffix.server import Server, ServerFailure, serve
+from llama_suffix.host.scripts import without_prompt_variables
+from llama_suffix.server import Server, ServerFailure, inherited_environment, serve
 from llama_suffix.tiny_model import tiny_model
 
 _PROMPT = [1, 300, 400, 500]
 _TOKENS = 96
 # Two threads suit so small a model, and the drafters' statistics are logged from level 4.
-_FLAGS = ("-c", "2048", "-np", "1", "-t", "2", "-lv", "4")
+_FLAGS = ("-c", "2048", "-np", "1", "-t", "2", "-lv", "4", "-ngl", "99")
 _SPEC_TYPES = ("suffix", "suffix,draft-mtp")
+_LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "OCL_ICD_FILENAMES", "GGML_BACKEND_PATH")
+_LOG_LAG_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -22,16 +31,37 @@ class _Reply:
     drafted: int
 
 
-def smoke_test(binary: Path, logs: Path, *, patched: bool, exact: bool) -> dict[str, Any]:
+def bare_environment() -> dict[str, str]:
+    """What a service would start the server with: no toolchain, whose libraries could hide a gap in the stage."""
+    env = without_prompt_variables(inherited_environment())
+    windows = env.get("SYSTEMROOT", r"C:\Windows")
+    path = rf"{windows}\System32;{windows}" if sys.platform == "win32" else os.defpath
+    kept = {name: value for name, value in env.items() if name not in _LIBRARY_VARIABLES}
+    return kept | {"PATH": path, "GGML_NO_BACKTRACE": "1"}
+
+
+def smoke_test(
+    binary: Path,
+    logs: Path,
+    *,
+    patched: bool,
+    exact: bool,
+    env: Mapping[str, str] | None = None,
+    check_devices: Callable[[Devices], None] = lambda _: None,
+) -> dict[str, Any]:
     """What the manifest records. `exact` requires plain decoding's greedy tokens, as holds on the CPU."""
-    with serve(binary, tiny_model(), _FLAGS, logs / "smoke-plain.log") as server:
+    # ggml also loads back ends from the current folder.
+    start = partial(serve, binary, tiny_model(), env={**bare_environment(), **(env or {})}, cwd=binary.parent)
+    with start(_FLAGS, logs / "smoke-plain.log") as server:
+        devices = _devices_in_use(server)
+        check_devices(devices)
         # The model's own text in the prompt gives the drafter something to find again.
         prompt = [*_PROMPT, *_generate(server, _PROMPT).tokens, *_PROMPT[1:]]
         plain = _generate(server, prompt)
     drafters = {}
     for spec_type in _SPEC_TYPES if patched else ():
         flags = (*_FLAGS, "--spec-type", spec_type, "--spec-suffix-policy", "fixed")
-        with serve(binary, tiny_model(), flags, logs / f"smoke-{spec_type.replace(',', '-')}.log") as server:
+        with start(flags, logs / f"smoke-{spec_type.replace(',', '-')}.log") as server:
             reply = _generate(server, prompt)
             accepted = _accepted_suffix_tokens(server)
         if not accepted:
@@ -46,7 +76,15 @@ def smoke_test(binary: Path, logs: Path, *, patched: bool, exact: bool) -> dict[
             "suffix_accepted": accepted,
             "same_tokens": reply.tokens == plain.tokens,
         }
-    return {"tokens": _TOKENS, "drafters": drafters}
+    return {"tokens": _TOKENS, "drafters": drafters, "backend": devices.backend, **asdict(devices)}
+
+
+def _devices_in_use(server: Server) -> Devices:
+    """The log is written by a thread of its own, which may lag behind the server's answers."""
+    deadline = time.monotonic() + _LOG_LAG_SECONDS
+    while "model loaded" not in server.log_text() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return parse_devices(server.log_text())
 
 
 def _generate(server: Server, prompt: list[int]) -> _Reply:

@@ -1,9 +1,11 @@
 """Stages: self-contained folders with a manifest. One appears whole or not at all, and is never written to again."""
 
+import re
 import shutil
 import sys
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +18,16 @@ from llama_suffix.project import Workspace
 
 SERVER = "llama-server.exe" if sys.platform == "win32" else "llama-server"
 MANIFEST = "manifest.json"
+
+_LOADED_NAME = re.compile(r".*\.(dll|so(\.\d+)?)", re.IGNORECASE)
+_RENAME_ATTEMPTS = 20
+
+
+class Graft(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    stock: str
+    files: list[str]  # those that are stock's
 
 
 class Manifest(BaseModel):
@@ -32,8 +44,15 @@ class Manifest(BaseModel):
     toolchain: dict[str, str]
     cmake: dict[str, str]
     files: dict[str, str]
+    from_system: list[str] = Field(default_factory=list)  # libraries of the system or the card's driver
+    graft: Graft | None = None
     smoke: dict[str, Any]
     built: str
+
+    @property
+    def unproven(self) -> str | None:
+        """What the smoke test could not show."""
+        return self.smoke.get("unproven")
 
 
 class _Choice(BaseModel):
@@ -88,20 +107,28 @@ def built_from(workspace: Workspace, profile: str, inputs: str) -> Stage | None:
 
 def server_files(binaries: Path) -> dict[str, Path]:
     """The server and the libraries that were built with it, under the names that it loads them by."""
-    libraries = [path for pattern in ("*.dll", "*.so", "*.so.?", "*.dylib") for path in binaries.glob(pattern)]
-    linker_names = {path for path in libraries if path.suffix == ".so" and path.is_symlink()}
-    return {path.name: path for path in [binaries / SERVER, *libraries] if path not in linker_names}
+    return {SERVER: binaries / SERVER} | libraries_in(binaries)
+
+
+def libraries_in(folder: Path) -> dict[str, Path]:
+    found = {path.name: path for path in sorted(folder.iterdir()) if _LOADED_NAME.fullmatch(path.name)}
+    # libx.so beside libx.so.0 is only the linker's name for it.
+    return {name: path for name, path in found.items() if not any(other.startswith(f"{name}.") for other in found)}
 
 
 @contextmanager
 def assembling(workspace: Workspace, files: Mapping[str, Path]) -> Iterator[tuple[Path, dict[str, str]]]:
     """A folder with copies of `files`, and their hashes. It is removed unless it gets published."""
+    from llama_suffix.build.binaries import search_only_beside  # a build with nothing to do must not load this
+
     draft = workspace.stages / "partial"
     remove_tree(draft)
     try:
         draft.mkdir(parents=True)
         for name, origin in files.items():
-            shutil.copy(origin, draft / name)
+            shutil.copyfile(origin, draft / name)
+            (draft / name).chmod(0o755)  # the original may be read-only, or from a zip, which keeps no modes
+            search_only_beside(draft / name)
         yield draft, {name: sha256(draft / name) for name in sorted(files)}
     finally:
         remove_tree(draft)
@@ -109,14 +136,19 @@ def assembling(workspace: Workspace, files: Mapping[str, Path]) -> Iterator[tupl
 
 def publish(workspace: Workspace, draft: Path, manifest: Manifest) -> Stage:
     """Give a draft its final name. An equal stage that is already there, perhaps in use, is left alone."""
-    identity = manifest.model_dump(exclude={"built", "smoke"})
+    identity = manifest.model_dump(exclude={"built", "smoke"}), manifest.unproven
     name = f"{manifest.tag}-{manifest.profile}-{digest(identity)[:8]}"
     while (workspace.stages / name).exists():
-        if _is_intact(workspace.stages / name, manifest):
+        if (workspace.stages / name / MANIFEST).exists() and not changed_files(workspace.stages / name, manifest):
             return Stage.at(workspace.stages / name)
         name += "x"
     write_atomic(draft / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
-    return Stage.at(draft.rename(workspace.stages / name))
+    return Stage.at(_rename(draft, workspace.stages / name))
+
+
+def changed_files(folder: Path, manifest: Manifest) -> list[str]:
+    expected = manifest.files.items()
+    return [name for name, hashed in expected if not (folder / name).exists() or sha256(folder / name) != hashed]
 
 
 def select(workspace: Workspace, stage: Stage, inputs: str) -> None:
@@ -127,6 +159,15 @@ def select(workspace: Workspace, stage: Stage, inputs: str) -> None:
         write_atomic(workspace.stages / "current.json", updated.model_dump_json(indent=2))
 
 
+def _rename(folder: Path, target: Path) -> Path:
+    """Windows refuses for as long as a virus scanner reads the programs that have just run."""
+    for _ in range(_RENAME_ATTEMPTS):
+        with suppress(PermissionError):
+            return folder.rename(target)
+        time.sleep(0.5)
+    return folder.rename(target)
+
+
 def _read_pointer(workspace: Workspace) -> _Current:
     path = workspace.stages / "current.json"
     return load_json(_Current, path) if path.exists() else _Current()
@@ -134,9 +175,3 @@ def _read_pointer(workspace: Workspace) -> _Current:
 
 def _on_disk(folder: Path) -> str:
     return digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(folder.glob("*"))])
-
-
-def _is_intact(folder: Path, manifest: Manifest) -> bool:
-    return (folder / MANIFEST).exists() and all(
-        (folder / name).exists() and sha256(folder / name) == expected for name, expected in manifest.files.items()
-    )

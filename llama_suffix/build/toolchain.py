@@ -1,17 +1,22 @@
 """The programs and the environment that a profile is built with."""
 
 import os
-from dataclasses import dataclass
+import re
+import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llama_suffix import process
+from llama_suffix.build import compilers
+from llama_suffix.build.compilers import Compilers, version_of
 from llama_suffix.build.profile import Profile
 from llama_suffix.config import CMakeValue
 from llama_suffix.errors import Failure
+from llama_suffix.host import scripts, visual_studio
 from llama_suffix.project import Project
 
-_COMPILERS = {"CC": ("cc", "gcc", "clang", "cl"), "CXX": ("c++", "g++", "clang++", "cl")}
-_FLAG_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
+_FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS")
+_SYSTEM_FOLDER = re.compile(r"(/usr)?/(s?bin|lib(64)?(/\w+-linux-\w+)?)")
 
 
 @dataclass(frozen=True)
@@ -22,50 +27,68 @@ class Toolchain:
     options: dict[str, CMakeValue]
     versions: dict[str, str]
     fingerprint: list[object]
+    runtime_folders: list[Path] = field(default_factory=list)
 
 
 def fingerprint(project: Project, profile: Profile) -> list[object]:
-    """Changes when the toolchain does. It starts no program, since every build asks."""
-    compilers = [_find_compiler(variable) for variable in _COMPILERS]
-    files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in compilers if path]
-    return [*files, *(os.environ.get(name) for name in _FLAG_VARIABLES)]
+    """Changes when the toolchain does. It starts no compiler and no script, since every build asks."""
+    marks = [*compilers.marks(project, profile), *(_find(name, profile) for name in profile.here.programs)]
+    return [*(stamp(mark) if isinstance(mark, Path) else mark for mark in marks), *map(os.environ.get, _FLAG_VARIABLES)]
 
 
-def resolve(project: Project, profile: Profile) -> Toolchain:
-    cxx, cc = _require_compiler("CXX"), _require_compiler("CC")
-    cmake, ninja = _require("cmake"), _require("ninja")
+def stamp(path: Path) -> tuple[str, int, int] | None:
+    """Changes when a file does, without reading it."""
+    return (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+
+
+def resolve(project: Project, profile: Profile, located: Compilers | None = None) -> Toolchain:
+    found = located or compilers.locate(project, profile)
+    programs = {name: require(name, profile) for name in ("cmake", "ninja", *profile.here.programs)}
     options: dict[str, CMakeValue] = {
-        "CMAKE_C_COMPILER": cc.as_posix(),
-        "CMAKE_CXX_COMPILER": cxx.as_posix(),
-        "CMAKE_MAKE_PROGRAM": ninja.as_posix(),
+        "CMAKE_C_COMPILER": found.cc.as_posix(),
+        "CMAKE_CXX_COMPILER": found.cxx.as_posix(),
+        "CMAKE_MAKE_PROGRAM": programs["ninja"].as_posix(),
     }
-    if project.config.build.ccache and (ccache := process.find_program("ccache")):
+    if ccache := compiler_cache(project, profile)[0]:
         options |= {f"CMAKE_{language}_COMPILER_LAUNCHER": ccache.as_posix() for language in ("C", "CXX")}
-    versions = {"cxx": _version(cxx), "cmake": _version(cmake), "ninja": _version(ninja)}
-    return Toolchain(dict(os.environ), cmake, ninja, options, versions, fingerprint(project, profile))
+    path = scripts.joined(found.env.get("PATH", ""), *(programs[name].parent for name in profile.here.programs))
+    env = found.env | {"PATH": path}
+    versions = {name: version_of(program, env) for name, program in ({"cxx": found.cxx} | programs).items()}
+    if found.studio:
+        versions["visual_studio"] = f"{found.studio.title}, toolset {env.get('VCTOOLSVERSION')}"
+    marks, folders = fingerprint(project, profile), runtime_folders(profile, found)
+    return Toolchain(env, programs["cmake"], programs["ninja"], options, versions, marks, folders)
 
 
-def _find_compiler(variable: str) -> Path | None:
-    names = [os.environ[variable]] if os.environ.get(variable) else _COMPILERS[variable]
-    return next(filter(None, map(process.find_program, names)), None)
-
-
-def _require_compiler(variable: str) -> Path:
-    if found := _find_compiler(variable):
+def require(name: str, profile: Profile) -> Path:
+    if found := _find(name, profile):
         return found
-    wanted = f"{variable}={os.environ[variable]}" if os.environ.get(variable) else ", ".join(_COMPILERS[variable])
-    raise Failure(
-        f"No {'C++' if variable == 'CXX' else 'C'} compiler was found ({wanted}).",
-        f"Install one (`apt install g++`), or set {variable} to its path.",
-    )
+    raise Failure(f"{name} was not found.", profile.here.programs.get(name, f"Run `pip install {name}`."))
 
 
-def _require(name: str) -> Path:
-    if found := process.find_program(name):
-        return found
-    raise Failure(f"{name} was not found.", f"Run `pip install {name}`.")
+def compiler_cache(project: Project, profile: Profile) -> tuple[Path | None, str]:
+    """ccache if it is fit for the profile's compilers, with its version or the reason why it is not used."""
+    if not project.config.build.ccache:
+        return None, "turned off by build.ccache"
+    if not (ccache := process.find_program("ccache")):
+        return None, "ccache is not installed" + (", and sccache is never used" * bool(process.find_program("sccache")))
+    version = version_of(ccache, os.environ)
+    oldest = (4, 11) if profile.toolchain == "oneapi" else (4, 8) if sys.platform == "win32" else (0, 0)
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        return None, f"{version} is not used: before {oldest[0]}.{oldest[1]} it mishandles this compiler"
+    return ccache, version
 
 
-def _version(program: Path) -> str:
-    done = process.run([program, "--version"], check=False, timeout=60)
-    return (done.stdout or done.stderr).strip().partition("\n")[0]
+def runtime_folders(profile: Profile, found: Compilers) -> list[Path]:
+    """Where a stage's libraries may come from. PATH is no such place: any program may have left a copy there."""
+    folders = [prefix / name for prefix in found.prefixes for name in ("bin", "lib", "lib64")]
+    programs = filter(None, (_find(name, profile) for name in profile.here.programs))
+    folders += [program.resolve().parent / relative for program in programs for relative in profile.here.runtime]
+    folders += [*visual_studio.runtime_folders(found.env), *scripts.folders(found.env.get("LD_LIBRARY_PATH", ""))]
+    distinct = dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir())
+    return [folder for folder in distinct if not _SYSTEM_FOLDER.fullmatch(str(folder))]
+
+
+def _find(name: str, profile: Profile) -> Path | None:
+    path = os.pathsep.join([os.environ.get("PATH", ""), *map(os.path.expandvars, profile.here.path)])
+    return process.find_program(name, {"PATH": path})

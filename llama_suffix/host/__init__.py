@@ -1,0 +1,1 @@
+"""What is installed on this machine. Nothing here changes it."""
