@@ -13,7 +13,8 @@ from llama_suffix.swap.settings import SwapSettings
 SourceKind = Literal["git", "archive"]
 CMakeValue = bool | int | str
 
-_Hex = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+# An empty string means unknown, which lets the key keep its place in the file.
+_Hex = BeforeValidator(lambda value: value.strip().lower() or None if isinstance(value, str) else value)
 
 
 class Pin(Strict):
@@ -21,8 +22,8 @@ class Pin(Strict):
 
     url: str
     tag: str = Field(pattern=r"^b\d+$")
-    commit: Annotated[str, _Hex, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
-    archive_sha256: Annotated[str, _Hex, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    commit: Annotated[Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None, _Hex] = None
+    archive_sha256: Annotated[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None, _Hex] = None
     mirror: str | None = None
     archive_index: str | None = None
 

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -108,6 +109,12 @@ def remove_tree(folder: Path) -> None:
             if not path.is_symlink():
                 path.chmod(stat.S_IRWXU)
         shutil.rmtree(folder)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="suffix-") as folder:
+        yield Path(folder).resolve()
 
 
 @contextmanager

@@ -107,10 +107,10 @@ class Repo:
     def lines(self, *args: str | Path) -> list[str]:
         return [line for line in self.text(*args).split("\n") if line]
 
-    def attempt(self, *args: str | Path) -> str | None:
+    def attempt(self, *args: str | Path, stdin: bytes = b"") -> str | None:
         """The output, or None where git answers no."""
         with suppress(GitFailure):
-            return self.text(*args)
+            return self.text(*args, stdin=stdin)
         return None
 
     def resolve(self, name: str) -> str | None:

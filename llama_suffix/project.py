@@ -56,6 +56,19 @@ class Workspace:
     def logs(self) -> Path:
         return self.root / "logs"
 
+    @property
+    def backups(self) -> Path:
+        return self.root / "backups"
+
+    @property
+    def pull_requests(self) -> Path:
+        return self.root / "pull-requests"
+
+    @property
+    def rebase_state(self) -> Path:
+        """Exists while a rebase is in progress."""
+        return self.root / "rebase" / "state.json"
+
     def build_dir(self, profile: str) -> Path:
         return self.root / "b" / profile
 

@@ -2,14 +2,13 @@
 
 from llama_suffix import console
 from llama_suffix.config import Pin, SourceKind
-from llama_suffix.errors import Failure
 from llama_suffix.gitrepo import Repo
 from llama_suffix.project import Project
 from llama_suffix.series.change import format_series
 from llama_suffix.series.compose import compose, load_series
 from llama_suffix.series.store import read_series, series_hash
 from llama_suffix.series.sync import inputs_of
-from llama_suffix.series.worktree import Applied, WorkTree
+from llama_suffix.series.worktree import Applied, WorkTree, own_work_failure
 from llama_suffix.source import cache
 from llama_suffix.source.model import Source
 
@@ -63,8 +62,5 @@ def _make_room(tree: WorkTree, tip: str, *, force: bool) -> None:
     # A switch or a `git am` that was killed leaves a mixture, of which some may still be the user's.
     interrupted = not before.complete or (tree.path / ".git" / "rebase-apply" / "applying").exists()
     if not (force or interrupted):
-        raise Failure(
-            f"The work tree {tree.path} has {own}.",
-            "Commit them and run `invoke export`, or run `invoke apply --force` to set them aside under a git ref.",
-        )
+        raise own_work_failure(tree.path, own)
     tree.keep()

@@ -16,8 +16,7 @@ def find_drift(project: Project, kind: SourceKind | None) -> list[str]:
         repo, source = base_in(tree, project.pin, kind)
         series = load_series(project, repo)
         fresh = format_series(repo, source.base, compose(repo, source.base, series))
-        applied = tree.applied()
-        own = tree.own_work(applied, tree.contents()) if applied and applied.complete else None
+        own = tree.pending_work()
     stored = read_series(folder)
     drift = [
         f"{change.name} differs from {f'templates/{change.template}' if change.template else 'its export'}: "

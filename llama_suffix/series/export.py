@@ -1,7 +1,5 @@
 """From commits back to patches/, and from templates to the generated patches."""
 
-import re
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +10,12 @@ from llama_suffix.errors import Failure
 from llama_suffix.gitrepo import Repo
 from llama_suffix.project import Project
 from llama_suffix.series.apply import apply, base_in
-from llama_suffix.series.change import Change, format_series, read_commit
+from llama_suffix.series.branch import read_branch, refuse_edits_to_generated
+from llama_suffix.series.change import Change, format_series
 from llama_suffix.series.compose import Series, compose, generated_change, load_series, load_templates
 from llama_suffix.series.store import read_series, series_files, series_hash
 from llama_suffix.series.sync import inputs_of
 from llama_suffix.series.worktree import Applied, WorkTree
-
-_FIXUP = re.compile(r"(fixup|squash|amend)! (?:(?:fixup|squash|amend)! )*(.+)")
 
 
 def export(project: Project, *, force: bool = False) -> list[Path]:
@@ -38,8 +35,8 @@ def export(project: Project, *, force: bool = False) -> list[Path]:
         if not force:
             _refuse_to_overwrite(project, applied)
         base = applied.source.base
-        changes = _read_branch(repo, base, contents.head)
-        _refuse_edits_to_generated(changes, _read_branch(repo, base, applied.tip))
+        changes = read_branch(repo, base, contents.head)
+        refuse_edits_to_generated(changes, read_branch(repo, base, applied.tip))
         tip = compose(repo, base, _with_templates(project, changes))
         patches = format_series(repo, base, tip)
         written = _write(project, patches, backup=force)
@@ -55,12 +52,12 @@ def adopt(project: Project, clone: Path, branch: str, kind: SourceKind | None) -
     tip = theirs.resolve(branch)
     if tip is None:
         raise Failure(f"{clone} is not a git clone with a branch {branch}.", "Check --from and --branch.")
-    changes = _read_branch(theirs, _pin_in(theirs, project.pin, tip), tip)
+    changes = read_branch(theirs, _pin_in(theirs, project.pin, tip), tip)
     if not changes:
         raise Failure(f"{branch} in {clone} has no commits on top of {project.pin.tag}.", "Name one with --branch.")
     with project.workspace.lock():
         repo, source = base_in(WorkTree(project.workspace.tree), project.pin, kind)
-        _refuse_edits_to_generated(changes, load_series(project, repo).changes)
+        refuse_edits_to_generated(changes, load_series(project, repo).changes)
         adopted = compose(repo, source.base, _with_templates(project, changes))
         written = _write(project, format_series(repo, source.base, adopted), backup=True)
         _update_tree(project, kind)
@@ -83,9 +80,7 @@ def generate(project: Project, kind: SourceKind | None) -> list[Path]:
 
 
 def _update_tree(project: Project, kind: SourceKind | None) -> None:
-    tree = WorkTree(project.workspace.tree)
-    applied = tree.applied()
-    if applied and applied.complete and (own := tree.own_work(applied, tree.contents())):
+    if own := WorkTree(project.workspace.tree).pending_work():
         console.warn(f"The work tree has {own}, and stays as it is.")
     else:
         apply(project, kind)
@@ -98,13 +93,8 @@ def _with_templates(project: Project, changes: Sequence[Change]) -> Series:
 def _write(project: Project, patches: dict[str, bytes], *, backup: bool) -> list[Path]:
     folder = project.resource("patches")
     files = series_files(folder, patches)
-    replaced = [path for path, new in files.items() if path.exists() and path.read_bytes() != new]
-    if backup and replaced:
-        saved = project.workspace.root / "backups" / f"patches-{time.strftime('%Y%m%d-%H%M%S')}"
-        saved.mkdir(parents=True, exist_ok=True)
-        for path in replaced:
-            (saved / path.name).write_bytes(path.read_bytes())
-        console.warn(f"The files that this replaces are kept in {saved}.")
+    if backup:
+        journal.back_up(project.root, files, project.workspace.backups)
     return journal.write_together(project.root, files)
 
 
@@ -122,52 +112,6 @@ def _refuse_to_overwrite(project: Project, applied: Applied) -> None:
             "Run `invoke apply --force` and cherry-pick your commits from the ref that it names, "
             "or `invoke export --force` to overwrite patches/.",
         )
-
-
-def _read_branch(repo: Repo, base: str, tip: str) -> list[Change]:
-    if not repo.is_ancestor(base, tip) or repo.lines("rev-list", "--merges", f"{base}..{tip}"):
-        raise Failure(
-            f"The commits in {repo.path} are not a straight line on top of the pin.",
-            f"Make them one with `git rebase {base[:12]}` there.",
-        )
-    changes: dict[str, Change] = {}
-    for commit in repo.commits(base, tip):
-        if change := read_commit(repo, commit):
-            _add_or_fold(changes, commit, change)
-    return list(changes.values())
-
-
-def _add_or_fold(changes: dict[str, Change], commit: str, change: Change) -> None:
-    fixup = _FIXUP.fullmatch(change.subject)
-    if not fixup:
-        changes[commit] = change
-        return
-    verb, wanted = fixup.groups()
-    matches = [key for key, each in changes.items() if each.subject == wanted]
-    matches += [key for key, each in changes.items() if each.subject.startswith(wanted) or key.startswith(wanted)]
-    if not matches:
-        raise Failure(f"{change.name} fixes up no commit of the series.", "Reword it with `git rebase -i base`.")
-    target = changes[matches[0]]
-    if verb == "squash":
-        target = replace(target, body=f"{target.body}\n\n{change.body}".strip())
-    elif verb == "amend":
-        subject, _, body = change.body.partition("\n")
-        target = replace(target, subject=subject, body=body.strip())
-    changes[matches[0]] = replace(target, name=f"{target.name} with its fixup", diffs=target.diffs + change.diffs)
-
-
-def _refuse_edits_to_generated(changes: Sequence[Change], rendered: Sequence[Change]) -> None:
-    known = {change.template: _changed_lines(change) for change in rendered}
-    for change in changes:
-        if change.template and known.get(change.template, _changed_lines(change)) != _changed_lines(change):
-            raise Failure(
-                f"{change.name} is generated, and rendering it again would lose your edit.",
-                f"Make the edit in templates/{change.template} or templates/options.toml, and drop it from the commit.",
-            )
-
-
-def _changed_lines(change: Change) -> list[bytes]:
-    return sorted(line for diff in change.diffs for line in diff.split(b"\n") if line[:1] in (b"+", b"-"))
 
 
 def _pin_in(clone: Repo, pin: Pin, tip: str) -> str:

@@ -64,7 +64,7 @@ class WorkTree:
         """The repository, created if need be. Call it under the workspace's lock."""
         if not self._record.exists() and self.path.exists() and any(e.name != ".git" for e in self.path.iterdir()):
             raise Failure(f"{self.path} holds files that llama-suffix did not put there.", "Move that folder away.")
-        self._remove_stale_locks()
+        remove_stale_locks(self.path)
         return self.repo if self._record.exists() else Repo.create(self.path)
 
     def contents(self) -> Contents:
@@ -83,6 +83,14 @@ class WorkTree:
             names = sorted(contents.edited)
             found.append(f"uncommitted edits ({', '.join(names[:3])}{', ...' if names[3:] else ''})")
         return " and ".join(found) or None
+
+    def pending_work(self) -> str | None:
+        applied = self.applied()
+        return self.own_work(applied, self.contents()) if applied and applied.complete else None
+
+    def require_no_own_work(self) -> None:
+        if own := self.pending_work():
+            raise own_work_failure(self.path, own)
 
     def keep(self) -> str:
         """Save HEAD, the index and every edit under a new ref."""
@@ -112,16 +120,25 @@ class WorkTree:
         repo.run("update-ref", "refs/tags/base", applied.source.base)
         write_atomic(self._record, applied.model_dump_json())
 
-    def _remove_stale_locks(self) -> None:
-        git_dir = self.path / ".git"
-        locks = [*git_dir.glob("*.lock"), *git_dir.glob("refs/**/*.lock")]
-        if locks and not self._git_is_running():
-            for lock in locks:
-                lock.unlink(missing_ok=True)
 
-    def _git_is_running(self) -> bool:
-        for each in psutil.process_iter():
-            with suppress(psutil.Error):
-                if each.name().startswith("git") and Path(each.cwd()).is_relative_to(self.path.resolve()):
-                    return True
-        return False
+def own_work_failure(tree: Path, own: str) -> Failure:
+    return Failure(
+        f"The work tree {tree} has {own}.",
+        "Commit them and run `invoke export`, or run `invoke apply --force` to set them aside under a git ref.",
+    )
+
+
+def remove_stale_locks(tree: Path) -> None:
+    """A killed git leaves its lock files behind."""
+    locks = [*tree.glob(".git/*.lock"), *tree.glob(".git/refs/**/*.lock")]
+    if locks and not _git_is_running_in(tree):
+        for lock in locks:
+            lock.unlink(missing_ok=True)
+
+
+def _git_is_running_in(tree: Path) -> bool:
+    for each in psutil.process_iter():
+        with suppress(psutil.Error):
+            if each.name().startswith("git") and Path(each.cwd()).is_relative_to(tree.resolve()):
+                return True
+    return False

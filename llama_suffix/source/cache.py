@@ -39,6 +39,13 @@ def _announce_archive(tag: str) -> None:
     )
 
 
+def obtain_any(pin: Pin, preferred: SourceKind | None) -> Source:
+    """Like `obtain`, for when either kind will do: whichever is cached, else the preferred one."""
+    proofs = {kind: proof for kind in KINDS if (proof := proof_for(pin, kind))}
+    cached = any(cached_repository(kind, pin.tag, proof).exists() for kind, proof in proofs.items())
+    return obtain(pin, preferred if preferred in proofs and not cached else None)
+
+
 def first_reachable(kinds: list[SourceKind], use: Callable[[SourceKind], Result]) -> Result:
     for kind in kinds[:-1]:
         try:

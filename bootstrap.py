@@ -1,0 +1,43 @@
+"""Installs llama-suffix into .venv when needed, then runs `invoke` there: `python bootstrap.py build`."""
+
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+
+
+def install(extras: str) -> None:
+    stamp = VENV / f"installed{extras}"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + os.fsencode(ROOT)).hexdigest()
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing into {VENV} ...", file=sys.stderr)
+    venv.create(VENV, with_pip=True, symlinks=sys.platform != "win32")
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--editable", f".{extras}"]
+    if subprocess.call(pip, cwd=ROOT, stdout=sys.stderr):
+        sys.exit("error: pip could not install the dependencies.\nnext: Correct what it reports, and run this again.")
+    stamp.write_text(wanted)
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036 (this runs before anything has checked the version)
+        sys.exit("error: llama-suffix needs Python 3.11 or newer.")
+    install("[dev]" if "test" in sys.argv[1:] else "")
+    invoke = [str(PYTHON), "-m", "invoke", *(sys.argv[1:] or ["--list"])]
+    os.chdir(ROOT)
+    if sys.platform != "win32":
+        os.execv(PYTHON, invoke)
+    with subprocess.Popen(invoke) as child:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child gets Ctrl-C too, and needs time to clean up
+        sys.exit(child.wait())
+
+
+if __name__ == "__main__":
+    main()
