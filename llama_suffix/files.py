@@ -21,7 +21,7 @@ from llama_suffix.errors import Failure
 Model = TypeVar("Model", bound=BaseModel)
 
 # A pasted "C:\temp\new" is meant literally, while TOML would read a tab and a newline.
-_PASTED_WINDOWS_PATH = re.compile(r'(?<=[=\[,\s])"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\(?![\\"])[^"\n]*"')
+_PASTED_WINDOWS_PATH = re.compile(r'(?<=[=\[,\s])"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\(?!\\)[^"\n]*"')
 
 
 class Strict(BaseModel):

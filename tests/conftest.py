@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from miniature import Miniature
 
 from llama_suffix.project import Project
 
@@ -44,10 +45,29 @@ def cli(cli_argv):
     def run(folder, *args, expect=0, env=None):
         argv = [*cli_argv, *map(str, args)]
         done = subprocess.run(
-            argv, cwd=folder, env=os.environ | (env or {}), input="", capture_output=True, encoding="utf-8"
+            argv, cwd=folder, env=os.environ | (env or {}), input="", capture_output=True, encoding="utf-8", errors="replace"
         )
         assert "Traceback" not in done.stderr, done.stderr
         assert expect is None or done.returncode == expect, done.stdout + done.stderr
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def pristine_miniature(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LLAMA_SUFFIX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        return Miniature.create(tmp_path_factory.mktemp("miniature"))
+
+
+@pytest.fixture
+def mini(pristine_miniature, tmp_path, monkeypatch):
+    """A project on a miniature upstream, with an empty cache and a home that has no git identity."""
+    home = tmp_path / "home"
+    home.mkdir()
+    for name in ("HOME", "USERPROFILE", "XDG_CONFIG_HOME"):
+        monkeypatch.setenv(name, str(home))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.setenv("LLAMA_SUFFIX_CACHE", str(tmp_path / "cache"))
+    return pristine_miniature.copy_to(tmp_path / "mini")

@@ -59,8 +59,6 @@ def _make_room(tree: WorkTree, tip: str, *, force: bool) -> None:
     own = tree.own_work(before, contents)
     if not own or (contents.head == tip and not contents.edited):
         return
-    # A switch or a `git am` that was killed leaves a mixture, of which some may still be the user's.
-    interrupted = not before.complete or (tree.path / ".git" / "rebase-apply" / "applying").exists()
-    if not (force or interrupted):
+    if not (force or tree.interrupted(before)):
         raise own_work_failure(tree.path, own)
     tree.keep()

@@ -15,7 +15,7 @@ def sync(project: Project, kind: SourceKind | None) -> tuple[Applied, Contents]:
     """Apply the series if it changed, unless the user's own work is in the tree: that is then what gets built."""
     tree = WorkTree(project.workspace.tree)
     applied = tree.applied()
-    if applied and applied.complete and applied.source.satisfies(project.pin, kind):
+    if applied and not tree.interrupted(applied) and applied.source.satisfies(project.pin, kind):
         contents = tree.contents()
         if applied.inputs_hash == inputs_of(project):
             return applied, contents

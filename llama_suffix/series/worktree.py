@@ -84,6 +84,10 @@ class WorkTree:
             found.append(f"uncommitted edits ({', '.join(names[:3])}{', ...' if names[3:] else ''})")
         return " and ".join(found) or None
 
+    def interrupted(self, applied: Applied) -> bool:
+        """An unfinished switch or `git am` leaves a mixture that is not worth building."""
+        return not applied.complete or (self.path / ".git" / "rebase-apply" / "applying").exists()
+
     def pending_work(self) -> str | None:
         applied = self.applied()
         return self.own_work(applied, self.contents()) if applied and applied.complete else None
