@@ -1,0 +1,1 @@
+"""Moves the series, and then the pin, to another upstream tag."""

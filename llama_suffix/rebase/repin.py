@@ -1,0 +1,41 @@
+"""The project's files as they must be after a rebase, with their comments and layout kept."""
+
+import codecs
+from collections.abc import Collection
+from pathlib import Path
+
+import tomlkit
+
+from llama_suffix.config import Pin
+from llama_suffix.files import toml_text
+from llama_suffix.project import CONFIG, LOCAL_CONFIG
+
+
+def config_files(root: Path, pin: Pin) -> dict[Path, bytes | None]:
+    values = {"tag": pin.tag, "commit": pin.commit or "", "archive_sha256": pin.archive_sha256 or ""}
+    files: dict[Path, bytes | None] = {}
+    for path in (root / CONFIG, root / LOCAL_CONFIG):
+        document = tomlkit.parse(toml_text(path)) if path.exists() else tomlkit.document()
+        upstream = document.get("upstream", {})
+        # The local file follows only where it overrides the pin.
+        if changed := {key: new for key, new in values.items() if key in upstream or (new and path.name == CONFIG)}:
+            upstream.update(changed)
+            files[path] = _saved_like(path, document)
+    return files
+
+
+def groups_file(patches: Path, dropped: Collection[str]) -> dict[Path, bytes | None]:
+    path = patches / "groups.toml"
+    if not (dropped and path.exists()):
+        return {}
+    document = tomlkit.parse(toml_text(path))
+    for group in document.get("group", []):
+        for subject in set(dropped) & set(group.get("patches", [])):
+            group["patches"].remove(subject)
+    return {path: _saved_like(path, document)}
+
+
+def _saved_like(path: Path, document: tomlkit.TOMLDocument) -> bytes:
+    before = path.read_bytes()
+    text = document.as_string().replace("\n", "\r\n" if b"\r\n" in before else "\n")
+    return text.encode("utf-8-sig" if before.startswith(codecs.BOM_UTF8) else "utf-8")

@@ -1,0 +1,49 @@
+"""What upstream did between two tags that matters to the series."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from llama_suffix.config import Pin
+from llama_suffix.errors import Failure
+from llama_suffix.files import scratch_folder
+from llama_suffix.gitrepo import Repo
+from llama_suffix.series.options import Option
+from llama_suffix.source import remote
+
+_COMMITS_SHOWN = 20
+
+
+def overlaps(repo: Repo, base: str, options: Sequence[Option]) -> list[str]:
+    """Where upstream now has what the series adds."""
+    found = []
+    header = (repo.file_at(base, "common/common.h") or b"").decode(errors="replace")
+    if types := re.findall(r"COMMON_SPECULATIVE_TYPE_\w*SUFFIX\w*", header):
+        found.append(f"Upstream has a suffix drafter of its own ({types[0]}): compare it before you keep this series.")
+    arguments = (repo.file_at(base, "common/arg.cpp") or b"").decode(errors="replace")
+    found += [
+        f"Upstream now defines {name}: a server with both will not start, so rename ours in templates/options.toml."
+        for option in options
+        for name in (option.flag, option.env)
+        if f'"{name}"' in arguments
+    ]
+    return found
+
+
+def commits_touching(old: Pin, new: Pin, files: Sequence[str]) -> list[str] | None:
+    """Upstream's commits between two pins that touch the files, newest first; None where there is no history."""
+    older, newer = sorted((old, new), key=lambda pin: pin.number)
+    log = ("log", f"-{_COMMITS_SHOWN}", "--no-show-signature", "--format=%h %s")
+    with suppress(Failure):
+        if Path(remote.location(new)).is_dir():
+            clone = Repo(Path(remote.location(new)), shielded=False)
+            return clone.lines(*log, f"refs/tags/{older.tag}..refs/tags/{newer.tag}", "--", *files)
+        with scratch_folder() as folder:
+            history = Repo.create(folder, bare=True)
+            ref = f"refs/tags/{newer.tag}"
+            remote.fetch(new, history, ref, "--filter=blob:none", f"--shallow-exclude=refs/tags/{older.tag}")
+            # One more, or the oldest commit would seem to have created every file.
+            remote.fetch(new, history, ref, "--filter=blob:none", "--deepen=1")
+            return history.lines(*log, "--min-parents=1", "FETCH_HEAD", "--", *files)
+    return None
