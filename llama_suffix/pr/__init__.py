@@ -1,0 +1,1 @@
+"""Local branches for pull requests to upstream. Nothing here pushes or opens anything."""

@@ -1,0 +1,92 @@
+"""The user's clone of upstream: its base, their identity, and branches that are never overwritten."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_suffix.config import Pin
+from llama_suffix.errors import Failure
+from llama_suffix.gitrepo import Repo, identity
+from llama_suffix.series.worktree import WorkTree
+from llama_suffix.source.model import ARCHIVE_MARK
+
+_MADE = "refs/suffix-made/"  # the commit that was last made for each branch
+
+
+@dataclass(frozen=True)
+class Update:
+    branch: str
+    commit: str
+    previous: str | None
+    left_alone: str | None = None  # the branch that holds the user's own commits
+
+
+@dataclass(frozen=True)
+class Clone:
+    repo: Repo
+
+    @classmethod
+    def at(cls, path: Path | None, work_tree: Path) -> "Clone":
+        if path is None:
+            WorkTree(work_tree).require_applied()
+        repo = Repo((path or work_tree).resolve(), shielded=False)
+        if repo.attempt("rev-parse", "--git-dir") is None:
+            raise Failure(f"{repo.path} is not the top folder of a git clone.", "Give --clone your llama.cpp clone.")
+        return cls(repo)
+
+    def base(self, pin: Pin, onto: str | None) -> str:
+        names = [onto] if onto else filter(None, (pin.commit, f"refs/tags/{pin.tag}", "refs/tags/base"))
+        base = next(filter(None, map(self.repo.resolve, names)), None)
+        if base is None:
+            raise Failure(
+                f"{self.repo.path} has no {onto or pin.tag}.", "Fetch it from upstream there, or name another --onto."
+            )
+        if ARCHIVE_MARK in self.repo.text("log", "--no-show-signature", "--max-parents=0", "--format=%s", base):
+            raise Failure(
+                f"The base in {self.repo.path} was imported from an archive. It shares no history with upstream, "
+                "so a branch on it could not be merged.",
+                f"Run `git clone {pin.url}`, and name that folder with --clone.",
+            )
+        return base
+
+    def author(self, given: str | None) -> tuple[str, str]:
+        name, email = (self.repo.attempt("config", key) or "" for key in ("user.name", "user.email"))
+        found = re.fullmatch(r"\s*([^<>\n]*[^<>\s])\s*<([^<>\s]+@[^<>\s]+)>\s*", given or f"{name} <{email}>")
+        if not found:
+            raise Failure(
+                f"{given!r} is not a name and an address." if given else "Git does not know who you are.",
+                'Give --author "Name <address>", or set user.name and user.email.',
+            )
+        return found[1], found[2]
+
+    def fork(self, upstream_url: str) -> tuple[str, str] | None:
+        """The remote and the GitHub owner of the user's fork."""
+        for remote in self.repo.lines("remote"):
+            owner = re.search(r"github\.com[:/]([\w-]+)/", self.repo.text("remote", "get-url", "--push", remote))
+            if owner and owner[1] != "ggerganov" and f"/{owner[1]}/" not in upstream_url:
+                return remote, owner[1]
+        return None
+
+    def commit(self, branch: str, tree: str, parent: str, message: str, author: tuple[str, str]) -> str:
+        """A commit for the branch; the last one again if it would differ only by its date."""
+        previous = self.repo.resolve(_MADE + branch)
+        facts = ("log", "-1", "--no-show-signature", "--format=%T %P %an %ae %B")
+        if previous and self.repo.text(*facts, previous) == f"{tree} {parent} {' '.join(author)} {message}":
+            return previous
+        as_author = self.repo.with_env(**identity(*author))
+        return as_author.text("commit-tree", "--no-gpg-sign", tree, "-p", parent, stdin=f"{message}\n".encode())
+
+    def update(self, branch: str, commit: str) -> Update:
+        """Point the branch at the commit. If that would drop commits of the user's, make one beside it instead."""
+        tip, previous = self.repo.resolve(f"refs/heads/{branch}"), self.repo.resolve(_MADE + branch)
+        current = tip is not None and self.repo.is_ancestor(commit, tip)
+        moved = current or (tip in (None, previous) and self._move(branch, commit))
+        self.repo.run("update-ref", _MADE + branch, commit)
+        if moved:
+            return Update(branch, commit, previous)
+        return Update(self.update(f"{branch}-new", commit).branch, commit, previous, left_alone=branch)
+
+    def _move(self, branch: str, commit: str) -> bool:
+        if self.repo.attempt("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{branch}":
+            return self.repo.attempt("reset", "--quiet", "--keep", commit) is not None
+        return self.repo.attempt("branch", "--force", "--no-track", branch, commit) is not None

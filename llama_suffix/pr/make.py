@@ -1,0 +1,170 @@
+"""`invoke pr`: every branch is built and checked in a temporary workspace before the clone is touched."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_suffix import console
+from llama_suffix.errors import Failure
+from llama_suffix.gitrepo import Repo
+from llama_suffix.measure.records import latest_markdown
+from llama_suffix.pr import rules
+from llama_suffix.pr.clone import Clone, Update
+from llama_suffix.pr.papers import Papers
+from llama_suffix.pr.stack import Layer, layers
+from llama_suffix.project import Project, Workspace
+from llama_suffix.rebase.compile_check import compile_check
+from llama_suffix.rebase.merge import Merger, Progress, Stopped
+from llama_suffix.rebase.trial import trial_workspace
+from llama_suffix.rebase.upstream_news import overlaps
+from llama_suffix.series.branch import read_branch
+from llama_suffix.series.compose import Series, compose, load_series
+from llama_suffix.series.store import read_groups, read_series, series_hash
+from llama_suffix.series.worktree import WorkTree
+from llama_suffix.source import cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrRequest:
+    clone: Path | None = None
+    onto: str | None = None
+    author: str | None = None
+    folder: Path | None = None
+    squash: bool = False
+
+
+@dataclass(frozen=True)
+class Branch:
+    name: str
+    commit: str
+    message_written: bool
+    message_file: Path
+    description_file: Path
+    facts_file: Path
+    range_diff: str | None  # against the last run, if it changed
+    left_alone: str | None
+    carry_over: str | None  # the command that puts the user's commits on the new branch
+
+
+@dataclass(frozen=True)
+class Outcome:
+    clone: Path
+    base: str
+    branches: list[Branch]
+    push: str
+    compare: str
+
+
+@dataclass(frozen=True)
+class _Checked:
+    layer: Layer
+    papers: Papers
+    message: str | None
+    tests: list[str]
+    format_checked: bool
+
+
+def make_branches(project: Project, request: PrRequest) -> Outcome:
+    with project.workspace.lock(), trial_workspace(project) as workspace:
+        WorkTree(project.workspace.tree).require_no_own_work()
+        clone = Clone.at(request.clone, project.workspace.tree)
+        base, author = clone.base(project.pin, request.onto), clone.author(request.author)
+        repo = Merger.open(workspace.tree)
+        try:
+            series = _series_on(project, repo, clone, base)
+            stack = layers(repo, base, series, read_groups(project.resource("patches")), squash=request.squash)
+            if not stack:
+                raise Failure("Upstream has all of the series already.", "There is nothing to offer.")
+            papers = [Papers((request.folder or project.workspace.pull_requests) / each.name) for each in stack]
+            messages = [each.message() for each in papers]
+            checked = [_check(project, workspace, base, *each) for each in zip(stack, papers, messages, strict=True)]
+        except Stopped as stop:
+            stop.next_step = "No branch was changed. Move the series there first with `invoke rebase --onto TAG`."
+            raise
+
+        branches, parent = [], base
+        for each in checked:
+            repo.copy_commit_to(clone.repo, each.layer.tip, base)
+            message = each.message or f"spec : WRITE THIS MESSAGE ({each.layer.name})"
+            commit = clone.commit(each.layer.branch, repo.tree_of(each.layer.tip), parent, message, author)
+            update = clone.update(each.layer.branch, commit)
+            _write_papers(project, clone.repo, base, each, update)
+            branches.append(_describe(clone.repo, each, update))
+            parent = commit
+
+    remote, owner = clone.fork(project.pin.url) or ("YOUR-FORK", "YOUR-NAME")
+    first = branches[0].name
+    push = console.command_line(["git", "-C", clone.repo.path, "push", "--force-with-lease", remote, first])
+    compare = f"{project.pin.url.removesuffix('.git')}/compare/master...{owner}:{first}?expand=1"
+    return Outcome(clone.repo.path, base, branches, push, compare)
+
+
+def _series_on(project: Project, repo: Repo, clone: Clone, base: str) -> Series:
+    """The series, merged from the pin onto `base`."""
+    pinned = clone.repo.resolve(project.pin.commit) if project.pin.commit else None
+    for commit in {base, pinned or base}:
+        repo.run("-c", "protocol.version=2", "fetch", "--quiet", "--no-tags", "--depth=1", clone.repo.path, commit)
+    if pinned is None:
+        source = cache.obtain(project.pin)
+        cache.copy_into(source, repo)
+        pinned = source.base
+    series = load_series(project, repo)
+    for overlap in overlaps(repo, base, series.templates.options()):
+        console.warn(overlap)
+    start = Progress(base=base, tip=base, pending=repo.commits(pinned, compose(repo, pinned, series)))
+    *_, merged = start, *Merger(repo, series.templates).steps(start)
+    return Series(read_branch(repo, base, merged.tip), series.templates)
+
+
+def _check(
+    project: Project, workspace: Workspace, base: str, layer: Layer, papers: Papers, message: str | None
+) -> _Checked:
+    console.note(f"Checking {layer.branch} ...")
+    repo = Repo(workspace.tree)
+    repo.run("checkout", "--quiet", "--force", "--detach", layer.tip)
+    clang_format = rules.find_clang_format(workspace.tree)
+    if clang_format is None:
+        console.warn("Formatting is not checked: no clang-format on PATH can read upstream's .clang-format.")
+    if problems := rules.code_problems(repo, base, layer.tip, clang_format):
+        raise Failure(
+            "\n  ".join([f"{layer.branch} would break upstream's rules:", *problems]),
+            "No branch was changed. Correct the series in the work tree or templates/, export, and try again.",
+        )
+    tests = compile_check(project, workspace, base, layer.tip)
+    return _Checked(layer, papers, message, tests, clang_format is not None)
+
+
+def _write_papers(project: Project, repo: Repo, base: str, checked: _Checked, update: Update) -> None:
+    measured_series = series_hash(read_series(project.resource("patches")))
+    facts: dict[str, object] = {
+        "branch": update.branch,
+        "base": base,
+        "parent": repo.resolve(f"{update.commit}^"),
+        "diffstat": repo.text("diff", "--no-ext-diff", "--stat=100", f"{update.commit}^", update.commit),
+        "tests": checked.tests,
+        "format_checked": checked.format_checked,
+        "tag": project.pin.tag,
+        "gate": latest_markdown(project, "gate", measured_series),
+        "bench": latest_markdown(project, "bench", measured_series),
+    }
+    template = repo.file_at(base, ".github/pull_request_template.md") or b""
+    checked.papers.write(project.resource("templates"), template, facts)
+
+
+def _describe(repo: Repo, checked: _Checked, update: Update) -> Branch:
+    old, new, papers = update.previous, update.commit, checked.papers
+    changed = old not in (None, new)
+    carry_over = None
+    if update.left_alone:
+        upto = old if old and repo.is_ancestor(old, update.left_alone) else "YOUR-FIRST-COMMIT~"
+        carry_over = console.command_line(["git", "-C", repo.path, "rebase", "--onto", new, upto, update.left_alone])
+    return Branch(
+        name=update.branch,
+        commit=new,
+        message_written=checked.message is not None,
+        message_file=papers.message_file,
+        description_file=papers.description_file,
+        facts_file=papers.facts_file,
+        range_diff=repo.text("range-diff", "--creation-factor=999", f"{old}^!", f"{new}^!") if changed else None,
+        left_alone=update.left_alone,
+        carry_over=carry_over,
+    )

@@ -1,0 +1,62 @@
+"""The pr command."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from invoke.context import Context
+
+from llama_suffix.tasks.command import JSON_HELP, command
+
+_BEFORE_YOU_SUBMIT = """\
+Before you submit:
+- This series is model-written. Upstream allows that only if you disclose it and can explain every line.
+- Upstream closes pull requests whose description, commit messages or replies a model wrote, and automated ones.
+- A feature starts with an issue, and a new contributor may have one pull request open.
+- Pull request 26283 is on the same subject: if it is still open, work with its author first.
+Nothing was pushed or opened."""
+
+
+@command(
+    help={
+        "clone": "Your clone of upstream; by default the work tree, if it came from git.",
+        "onto": "The commit, tag or branch of that clone to start from; by default the pin.",
+        "author": '"Name <address>"; by default git\'s user.name and user.email.',
+        "squash": "Make one branch with the whole series, in place of the stack.",
+        "folder": "Where your messages and the fact sheets are kept; by default .work/pull-requests.",
+        **JSON_HELP,
+    }
+)
+def pr(
+    _: Context,
+    clone: str | None = None,
+    onto: str | None = None,
+    author: str | None = None,
+    squash: bool = False,
+    folder: str | None = None,
+    json: bool = False,
+) -> None:
+    """Make local branches and fact sheets for upstream. It never pushes or opens anything."""
+    from llama_suffix import console
+    from llama_suffix.pr.make import PrRequest, make_branches
+    from llama_suffix.project import Project
+
+    clone_path, folder_path = (Path(each).expanduser().resolve() if each else None for each in (clone, folder))
+    request = PrRequest(clone=clone_path, onto=onto, author=author, folder=folder_path, squash=squash)
+    outcome = make_branches(Project.find(), request)
+    if json:
+        console.note(_BEFORE_YOU_SUBMIT)
+        console.emit_json(asdict(outcome))
+        return
+    lines = [f"Branches in {outcome.clone}, on {outcome.base[:12]}:"]
+    for branch in outcome.branches:
+        lines += ["", f"{branch.name} ({branch.commit[:12]})", f"  facts:       {branch.facts_file}"]
+        lines.append(f"  description: {branch.description_file} (yours to write)")
+        if not branch.message_written:
+            lines.append(f"  You must still write its commit message in {branch.message_file}, and run this again.")
+        if branch.left_alone:
+            lines.append(f"  {branch.left_alone} has work of yours and was left alone. To move that work:")
+            lines.append(f"    {branch.carry_over}")
+        if branch.range_diff:
+            lines += ["  Changed since the last run, for reviewers:", branch.range_diff]
+    lines += ["", _BEFORE_YOU_SUBMIT, "", "For the first branch:", f"  {outcome.push}", f"  {outcome.compare}"]
+    console.out.print("\n".join(lines))
