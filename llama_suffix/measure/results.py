@@ -1,0 +1,101 @@
+"""What the commands report: result.json and `--json`."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from llama_suffix.measure.figures import Cell
+from llama_suffix.measure.records import Drafted, Phase
+from llama_suffix.measure.replies import Difference
+from llama_suffix.measure.rule import Verdict
+from llama_suffix.measure.statistics import Mean, Ratio
+
+
+class Result(BaseModel):
+    version: Literal[1] = 1
+    run: str
+    facts: dict[str, str]
+    notes: list[str]
+    files: dict[str, str] = Field(default_factory=dict)
+
+
+class Side(BaseModel):
+    path: str
+    source: str
+    build: str
+    devices: str
+
+
+class SpeedRatios(BaseModel):
+    decode: Ratio
+    prompt: Ratio
+
+
+class GateResult(Result):
+    kind: Literal["gate"] = "gate"
+    verdict: Verdict
+    reasons: list[str]
+    mode: Literal["draft-mtp", "plain"]
+    margin: float
+    launches: int
+    more_launches: int | None
+    bounds: Ratio | None
+    baseline: Side
+    candidate: Side
+    overall: SpeedRatios | None
+    workloads: dict[str, SpeedRatios]
+    differences: list[Difference]
+    cells: list[Cell]
+
+
+class ArmSummary(BaseModel):
+    flags: str
+    drafters: dict[str, Drafted]
+    replies_unlike_reference: int
+
+
+class BenchResult(Result):
+    kind: Literal["bench"] = "bench"
+    gate: str
+    gate_overridden: bool
+    reference: str
+    launches: int
+    arms: dict[str, ArmSummary]
+    cells: list[Cell]
+
+
+class Trial(BaseModel):
+    flags: str
+    launches: int
+    fate: str
+    speedup: Ratio | None
+
+
+class TuneResult(Result):
+    kind: Literal["tune"] = "tune"
+    improved: bool
+    finalist: str | None
+    flags: str
+    confirmation: SpeedRatios | None
+    trials: list[Trial]
+    cells: list[Cell]
+
+
+class Change(BaseModel):
+    arm: str
+    phase: Phase
+    workload: str
+    before: Mean
+    after: Mean
+    decode: Ratio
+    prompt: Ratio
+
+
+class Comparison(Result):
+    kind: Literal["compare"] = "compare"
+    before: str
+    after: str
+    changes: list[Change]
+
+
+AnyResult = GateResult | BenchResult | TuneResult | Comparison
