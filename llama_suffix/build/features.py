@@ -45,4 +45,4 @@ def _overruled(folder: Path, requested: Mapping[str, CMakeValue]) -> list[str]:
 
 def _unused(output: str, requested: Mapping[str, CMakeValue]) -> list[str]:
     names = {name for listed in _UNUSED.findall(output) for name in listed.split()}
-    return [f"{name} is no option of this build" for name in requested if name in names and is_on(requested[name])]
+    return [f"{name} is no option of this build" for name in requested if name in names]
