@@ -6,9 +6,10 @@ import re
 import shutil
 import stat
 import tempfile
+import time
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,8 @@ from llama_suffix import console
 from llama_suffix.errors import Failure
 
 Model = TypeVar("Model", bound=BaseModel)
+
+_RENAME_TRIES = 20
 
 # A pasted "C:\temp\new" is meant literally, while TOML would read a tab and a newline.
 _PASTED_WINDOWS_PATH = re.compile(r'(?<=[=\[,\s])"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\(?!\\)[^"\n]*"')
@@ -96,6 +99,15 @@ def sha256(path: Path) -> str:
 def digest(*parts: object) -> str:
     """A fingerprint of plain values."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def rename_folder(folder: Path, new: Path) -> Path:
+    """On Windows a virus scanner holds new programs open for a moment, which makes their folder unmovable."""
+    for _ in range(_RENAME_TRIES - 1):
+        with suppress(PermissionError):
+            return folder.rename(new)
+        time.sleep(0.5)
+    return folder.rename(new)
 
 
 def remove_tree(folder: Path) -> None:

@@ -14,10 +14,12 @@ from llama_suffix.errors import Failure
 OLDEST_GIT = (2, 32)  # for GIT_CONFIG_GLOBAL and `apply --cached --3way`
 AUTHOR, AUTHOR_EMAIL = "llama-suffix", "llama-suffix@example.invalid"
 
+_NOTHING = "/dev/null"  # git itself understands this name on Windows
+
 # What must also hold when the user runs git in a tree of ours.
 _TREE_SETTINGS = {"core.autocrlf": "false", "core.eol": "lf", "core.longpaths": "true"}
 _QUIET_SETTINGS = {
-    "core.hooksPath": os.devnull,
+    "core.hooksPath": _NOTHING,
     "core.longpaths": "true",
     "core.quotePath": "false",
     "commit.gpgSign": "false",
@@ -27,7 +29,7 @@ _QUIET_SETTINGS = {
     "gc.auto": "0",
     "maintenance.auto": "false",
 }
-_SHIELD_SETTINGS = {"core.attributesFile": os.devnull, "safe.directory": "*", **_TREE_SETTINGS}
+_SHIELD_SETTINGS = {"core.attributesFile": _NOTHING, "safe.directory": "*", **_TREE_SETTINGS}
 
 # Inside a git hook these name another repository. GitPython passes our environment on, so they must leave it.
 for _name in ("DIR", "WORK_TREE", "INDEX_FILE", "COMMON_DIR", "OBJECT_DIRECTORY", "DIFF_OPTS", "DEFAULT_HASH"):
@@ -72,7 +74,7 @@ class Repo:
     def environment(self) -> dict[str, str]:
         env = os.environ | {"LC_ALL": "C", "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", "GIT_EDITOR": "true"}
         if self.shielded:
-            env |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
+            env |= {"GIT_CONFIG_GLOBAL": _NOTHING, "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
             env |= {"GIT_CONFIG_COUNT": "0"} | identity(AUTHOR, AUTHOR_EMAIL)
         # A damaged repository must not turn commands on the project's own, which lies above it.
         return env | {"GIT_CEILING_DIRECTORIES": str(self.path.resolve().parent)} | dict(self.env)

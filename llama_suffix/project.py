@@ -94,8 +94,10 @@ class Project:
     @classmethod
     def find(cls) -> "Project":
         here = Path.cwd()
-        marks = (CONFIG, LOCAL_CONFIG, ".work/lock")
-        return cls.at(next((up for up in (here, *here.parents) if any((up / mark).exists() for mark in marks)), here))
+        for folder in (here, *here.parents):
+            if (folder / CONFIG).exists() or (folder / LOCAL_CONFIG).exists() or here.is_relative_to(folder / ".work"):
+                return cls.at(folder)
+        return cls.at(here)
 
     @property
     def pin(self) -> Pin:

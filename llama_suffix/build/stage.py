@@ -3,9 +3,8 @@
 import re
 import shutil
 import sys
-import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,14 +12,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from llama_suffix.config import SourceKind
-from llama_suffix.files import digest, load_json, remove_tree, sha256, write_atomic
+from llama_suffix.files import digest, load_json, remove_tree, rename_folder, sha256, write_atomic
 from llama_suffix.project import Workspace
 
 SERVER = "llama-server.exe" if sys.platform == "win32" else "llama-server"
 MANIFEST = "manifest.json"
 
 _LOADED_NAME = re.compile(r".*\.(dll|so(\.\d+)?)", re.IGNORECASE)
-_RENAME_ATTEMPTS = 20
 
 
 class Graft(BaseModel):
@@ -143,7 +141,7 @@ def publish(workspace: Workspace, draft: Path, manifest: Manifest) -> Stage:
             return Stage.at(workspace.stages / name)
         name += "x"
     write_atomic(draft / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
-    return Stage.at(_rename(draft, workspace.stages / name))
+    return Stage.at(rename_folder(draft, workspace.stages / name))
 
 
 def changed_files(folder: Path, manifest: Manifest) -> list[str]:
@@ -157,15 +155,6 @@ def select(workspace: Workspace, stage: Stage, inputs: str) -> None:
     updated = _Current(latest=stage.manifest.profile, profiles=pointer.profiles | {stage.manifest.profile: choice})
     if updated != pointer:
         write_atomic(workspace.stages / "current.json", updated.model_dump_json(indent=2))
-
-
-def _rename(folder: Path, target: Path) -> Path:
-    """Windows refuses for as long as a virus scanner reads the programs that have just run."""
-    for _ in range(_RENAME_ATTEMPTS):
-        with suppress(PermissionError):
-            return folder.rename(target)
-        time.sleep(0.5)
-    return folder.rename(target)
 
 
 def _read_pointer(workspace: Workspace) -> _Current:

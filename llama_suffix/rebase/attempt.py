@@ -18,6 +18,7 @@ from llama_suffix.series.branch import read_branch, refuse_edits_to_generated
 from llama_suffix.series.compose import Series, compose, load_series, load_templates
 from llama_suffix.series.render import AnchorFailure
 from llama_suffix.series.store import read_series, series_hash
+from llama_suffix.series.worktree import WorkTree
 from llama_suffix.source import cache
 from llama_suffix.source.model import Source
 
@@ -117,8 +118,12 @@ class Attempt:
         """After a compile error: fold the user's edits and fixups into the series, and render it again."""
         merger, progress = self.merger, self.state.progress
         repo, base = merger.repo, progress.base
-        # After a kill HEAD can lag one patch behind, with nothing of the user's in the tree.
+        if progress.conflicted or repo.resolve("HEAD") is None:
+            return
+        # The merge is unfinished, or a kill left HEAD behind it: the tree is about to be replaced.
         if progress.pending or (repo.resolve("HEAD") != progress.tip and repo.is_ancestor("HEAD", progress.tip)):
+            if (tree := WorkTree(repo.path)).contents().edited:
+                tree.keep()
             return
         repo.run("add", "--all")
         for name in repo.lines("diff", "--cached", "--name-only", "--no-renames"):

@@ -28,7 +28,7 @@ def tag_hashes(pin: Pin) -> dict[str, str]:
         return {tag: each.digests["sha256"] for tag, each in _archives(index).items() if "sha256" in each.digests}
 
 
-def fetch_pin(pin: Pin, expected: str, into: Repo) -> None:
+def fetch_pin(pin: Pin, expected: str, into: Repo) -> str:
     download = into.path / "download.tar.gz"
     with _index(pin) as index:
         package = _archives(index).get(pin.tag)
@@ -37,12 +37,13 @@ def fetch_pin(pin: Pin, expected: str, into: Repo) -> None:
         _require_hash(pin, package.digests.get("sha256", expected), expected)
         index.download_package(package, download, verify=False, timeout=_TIMEOUT)
     _require_hash(pin, sha256(download), expected)
-    import_archive(download, pin.tag, into)
+    commit = import_archive(download, pin.tag, into)
     download.unlink()
+    return commit
 
 
-def import_archive(archive: Path, tag: str, into: Repo) -> None:
-    """Commit the archive's llama.cpp/ folder as FETCH_HEAD without unpacking it, so modes survive on Windows."""
+def import_archive(archive: Path, tag: str, into: Repo) -> str:
+    """Commit the archive's llama.cpp/ folder without unpacking it, so modes survive on Windows."""
     argv = into.argv("-c", "core.compression=1", "-c", "fastimport.unpackLimit=0", "fast-import", "--quiet", "--done")
     with process.spawn(argv, cwd=into.path, env=into.environment(), stdin=subprocess.PIPE) as importer:
         assert importer.stdin
@@ -52,7 +53,7 @@ def import_archive(archive: Path, tag: str, into: Repo) -> None:
     if importer.returncode:
         process.raise_if_disk_full(output, into.path)
         raise Failure(f"git could not import {archive.name}:\n{process.tail(output)}", "Use `--source git`.")
-    into.run("update-ref", "FETCH_HEAD", "refs/imported")
+    return into.text("rev-parse", "refs/imported")
 
 
 def _write_commit(archive: Path, tag: str, stream: IO[bytes]) -> None:

@@ -3,12 +3,13 @@
 import functools
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from llama_suffix import console
 from llama_suffix.config import Pin, SourceKind
 from llama_suffix.errors import Failure
-from llama_suffix.files import locked, remove_tree, write_atomic
+from llama_suffix.files import locked, remove_tree, rename_folder, write_atomic
 from llama_suffix.gitrepo import Repo
 from llama_suffix.source import archive, remote
 from llama_suffix.source.model import Source, Unreachable, cached_repository, proof_for
@@ -25,7 +26,10 @@ def obtain(pin: Pin, forced: SourceKind | None = None) -> Source:
         missing = {"git": "commit", "archive": "archive_sha256", None: "commit or archive_sha256"}[forced]
         raise Failure(f"The pin of {pin.tag} has no {missing} to verify the source by.", "Add it to fork.toml.")
     cached = [kind for kind, proof in proofs.items() if cached_repository(kind, pin.tag, proof).exists()]
-    source = first_reachable(cached[:1] or list(proofs), lambda kind: _fetch(pin, kind, proofs[kind]))
+    git_is_at_hand = Path(remote.location(pin)).is_dir()
+    source = first_reachable(
+        cached[:1] if cached and not git_is_at_hand else list(proofs), lambda kind: _fetch(pin, kind, proofs[kind])
+    )
     if source.kind == "archive":
         _announce_archive(pin.tag)
     return source
@@ -64,10 +68,9 @@ def _fetch(pin: Pin, kind: SourceKind, proof: str) -> Source:
             remove_tree(partial)
             try:
                 repo = Repo.create(partial, bare=True)
-                (remote.fetch_pin if kind == "git" else archive.fetch_pin)(pin, proof, repo)
-                repo.run("update-ref", _BASE, "FETCH_HEAD^{commit}")
-                (partial / "FETCH_HEAD").unlink()  # it names the mirror
-                partial.rename(folder)
+                fetch_pin = remote.fetch_pin if kind == "git" else archive.fetch_pin
+                repo.run("update-ref", _BASE, fetch_pin(pin, proof, repo))
+                rename_folder(partial, folder)
             finally:
                 remove_tree(partial)
     base = Repo(folder).resolve(_BASE)

@@ -28,7 +28,7 @@ def tag_commits(pin: Pin, pattern: str = "b*") -> dict[str, str]:
     return {tag: commit for commit, tag in re.findall(r"^(\w+)\trefs/tags/(b\d+)(?:\^\{\})?$", listing, re.M)}
 
 
-def fetch_pin(pin: Pin, commit: str, into: Repo) -> None:
+def fetch_pin(pin: Pin, commit: str, into: Repo) -> str:
     tagged = tag_commits(pin, pin.tag).get(pin.tag)
     where = without_credentials(location(pin))
     if tagged not in (None, commit):
@@ -39,6 +39,8 @@ def fetch_pin(pin: Pin, commit: str, into: Repo) -> None:
     fetch(pin, into, f"refs/tags/{pin.tag}" if tagged else commit, "--depth=1")
     if into.resolve("FETCH_HEAD") != commit:
         raise Failure(f"{where} did not send the pinned commit {commit}.", "Check upstream.mirror.")
+    (into.path / "FETCH_HEAD").unlink()  # it names the mirror
+    return commit
 
 
 def fetch(pin: Pin, into: Repo, ref: str, *options: str) -> None:
