@@ -1,0 +1,46 @@
+"""Tries the series on real upstream tags, and prints a Markdown table with the times.
+
+    python benchmarks/rebase_tags.py [--spread N] [--mirror CLONE] [TAG ...]
+
+Each tag is a dry run with the source already cached and ccache off.
+"""
+
+import argparse
+import os
+import sys
+
+from llama_suffix.project import Project
+from llama_suffix.rebase.merge import Stopped
+from llama_suffix.rebase.tags import Catalogue, number
+from llama_suffix.rebase.trial import dry_run
+
+
+def spread(tags: list[str], count: int) -> list[str]:
+    return [tags[(2 * index + 1) * len(tags) // (2 * count)] for index in range(count)] if tags else []
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tags", nargs="*")
+    parser.add_argument("--spread", type=int, default=0, help="add N tags, evenly spaced after the pin")
+    parser.add_argument("--mirror", help="use this git clone in place of the source archives")
+    args = parser.parse_args()
+    os.environ["CCACHE_DISABLE"] = "1"
+    project = Project.find().with_mirror(args.mirror)
+    catalogue = Catalogue.fetch(project, "git" if args.mirror else "archive")
+    others = [tag for tag in catalogue.tags if number(tag) > project.pin.number and tag not in args.tags]
+    print("| Tag | Result | Merge (s) | Compile check (s) |\n|---|---|---|---|")
+    failed = False
+    for tag in sorted({*args.tags, *spread(others, args.spread)}, key=number):
+        try:
+            report = dry_run(project, tag, catalogue.kind)
+            print(f"| {tag} | fits | {report.merge_seconds:.1f} | {report.check_seconds:.0f} |", flush=True)
+        except Stopped as stop:
+            failed = True
+            print(stop.cause, file=sys.stderr)
+            print(f"| {tag} | {stop.kind} in {stop.files[0]} | | |", flush=True)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
