@@ -8,7 +8,8 @@ from llama_suffix.measure.results import AnyResult, BenchResult, Comparison, Gat
 from llama_suffix.measure.statistics import Mean, Ratio
 from llama_suffix.measure.workloads import OVERALL
 
-_INTERVALS = "Brackets hold 95% intervals over launches."
+_WIDEST = 10
+_INTERVALS = f"Brackets hold 95% intervals over launches; a wide one reaches past {_WIDEST} times its value."
 _PHASE_TITLES = {"cold": "Cold: text that the server has not seen", "warm": "Warm: the same requests again"}
 
 
@@ -213,7 +214,9 @@ def _direction(ratio: Ratio) -> str:
 
 
 def _with_interval(value: float, low: float | None, high: float | None, form: str) -> str:
-    return f"{value:{form}}" if low is None else f"{value:{form}} [{low:{form}}, {high:{form}}]"
+    if low is None or high is None:
+        return f"{value:{form}}"
+    return f"{value:{form}} [{'wide' if high > _WIDEST * value else f'{low:{form}}, {high:{form}}'}]"
 
 
 def _ratio(ratio: Ratio | None) -> str:

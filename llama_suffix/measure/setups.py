@@ -154,16 +154,10 @@ def _settings(project: Project, choice: SetupChoice) -> tuple[SetupSettings, Pat
 def _from_swap(project: Project, name: str) -> _Layer:
     entry = SwapConfig.of(project).entry(name)
     words = entry.words(filled=True)
-    program = "".join(words[:1])
-    if "llama-server" not in without_folder(program).lower() and not "".join(words[1:2]).startswith("-"):
-        raise Failure(
-            f"The llama-swap entry {entry.id!r} does not start llama-server directly.",
-            "Give --model and --flags instead.",
-        )
+    flags = Flags.parse(entry.server_arguments(words), f"The llama-swap entry {entry.id!r}")
     env = dict(entry.filled(each).split("=", 1) for each in entry.env)
     folder = entry.file.parent
-    layer = _Layer(folder, production_binary=program)
-    return layer.changed(folder, None, Flags.parse(words[1:], f"The llama-swap entry {entry.id!r}"), env)
+    return _Layer(folder, production_binary=words[0]).changed(folder, None, flags, env)
 
 
 def _default_flags(facts: ModelFacts, env: dict[str, str]) -> Flags:

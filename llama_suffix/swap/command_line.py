@@ -13,8 +13,8 @@ _WINDOWS_PIECE = re.compile(r'(?P<slashes>\\*)(?P<quotes>"+)|(?P<space>\s+)|(?P<
 
 def split(text: str, *, windows: bool = WINDOWS) -> list[str]:
     """Drop comment lines and line continuations, then split. Raises ValueError on an open quote."""
-    lines = (line.strip() for line in text.split("\n"))
-    joined = " ".join(line.removesuffix("\\") for line in lines if not line.startswith("#"))
+    lines = (line.removesuffix("\r") for line in text.split("\n") if not line.strip().startswith("#"))
+    joined = "\n".join(line.strip()[:-1] + " " if line.strip().endswith("\\") else line for line in lines)
     return _split_windows(joined) if windows else shlex.split(joined)
 
 

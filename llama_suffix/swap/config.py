@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -17,7 +17,7 @@ from llama_suffix.swap import command_line
 
 MAX_CONFIG_BYTES = 1 << 20
 
-_ENV_MACRO = re.compile(r"\$\{env\.([A-Za-z_]\w*)\}")
+ENV_MACRO = re.compile(r"\$\{env\.([A-Za-z_]\w*)\}")
 _MACRO = re.compile(r"\$\{([\w-]+)\}")
 # llama-swap fills in ${env.X} before it parses, so one may stand bare in a list such as [${env.KEY}].
 # We parse first, with a plain word of the same length in its place, and so need only the variables that we use.
@@ -25,7 +25,7 @@ _MASKED_ENV_MACRO = re.compile("\u00abenv\u00bb\\.([A-Za-z_]\\w*)\u00bb")
 
 
 def masked(text: str) -> str:
-    return _ENV_MACRO.sub("\u00abenv\u00bb.\\1\u00bb", text)
+    return ENV_MACRO.sub("\u00abenv\u00bb.\\1\u00bb", text)
 
 
 def _unmasked(value: Any) -> Any:
@@ -60,7 +60,7 @@ def with_environment(text: str) -> str:
             )
         return os.environ[found[1]]
 
-    return _ENV_MACRO.sub(value, text)
+    return ENV_MACRO.sub(value, text)
 
 
 def section(document: Any, *keys: str) -> dict[str, Any]:
@@ -90,6 +90,17 @@ class Entry:
             raise Failure(
                 f"The llama-swap entry {self.id!r} in {self.file} has a quote that is never closed.", "Correct its cmd."
             ) from None
+
+    def server_arguments(self, words: list[str]) -> list[str]:
+        """All after the program, which must be the server itself and not docker, a shell or the like."""
+        arguments = words[1:]
+        wrapped = any(PureWindowsPath(word).stem == "llama-server" for word in arguments)
+        if wrapped or not arguments or not arguments[0].startswith("-"):
+            raise Failure(
+                f"The llama-swap entry {self.id!r} does not start llama-server directly.",
+                "Choose an entry that does; to measure, --model and --flags will also do.",
+            )
+        return arguments
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from llama_suffix.swap.client import READY, Swap, Unreachable
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.2
+_RETRY_SECONDS = (1, 3)
 
 
 class _Debt(BaseModel):
@@ -33,8 +34,9 @@ class _Debt(BaseModel):
 class Loan:
     """Our hold on one llama-swap."""
 
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, *, stops_all: bool = False) -> None:
         self.settings = project.config.swap
+        self.spared = [] if stops_all else self.settings.keep_loaded
         self.swap = Swap.of(project)
         self.debt_file = _debt_file(self.swap.url)
 
@@ -45,7 +47,7 @@ class Loan:
             if not self.settings.allow_stopped:
                 raise
             return {}
-        return {model: state for model, state in running.items() if model not in self.settings.keep_loaded}
+        return {model: state for model, state in running.items() if model not in self.spared}
 
     def ask(self, plan: str, *, yes: bool) -> None:
         loaded = ", ".join(self.loaded()) or "nothing"
@@ -91,7 +93,7 @@ class Loan:
                 console.warn(f"Traffic has loaded {', '.join(newcomers)}, which stays in place of {', '.join(owed)}.")
             for model in [] if newcomers else [model for model in owed if loaded.get(model) != READY]:
                 console.note(f"Loading {model} again ...")
-                self.swap.load(model, self.settings.wait_seconds)
+                self._load(model)
         except Failure as failure:
             raise Failure(
                 f"llama-swap has not loaded {', '.join(owed)} again. {failure.cause}",
@@ -101,6 +103,14 @@ class Loan:
 
     def deadline(self) -> float:
         return time.monotonic() + self.settings.wait_seconds
+
+    def _load(self, model: str) -> None:
+        # llama-swap refuses for a moment while it reloads, and a card frees its memory a little late.
+        for delay in _RETRY_SECONDS:
+            with suppress(Failure):
+                return self.swap.load(model, self.settings.wait_seconds)
+            time.sleep(delay)
+        return self.swap.load(model, self.settings.wait_seconds)
 
     def _pause(self, deadline: float, what: str) -> None:
         if time.monotonic() > deadline:
@@ -162,9 +172,9 @@ class Cards:
 
 
 @contextmanager
-def borrowed(project: Project, plan: str, *, yes: bool) -> Iterator[Loan]:
+def borrowed(project: Project, plan: str, *, yes: bool, stops_all: bool = False) -> Iterator[Loan]:
     """Consent before, and the restore after, whatever happens between."""
-    loan = Loan(project)
+    loan = Loan(project, stops_all=stops_all)
     with locked(loan.debt_file.with_suffix(".lock"), "llama-swap"):
         loan.repay()
         loan.ask(plan, yes=yes)
