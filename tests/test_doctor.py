@@ -221,3 +221,9 @@ def test_each_form_of_sycl_ls(selected):
         ListedDevice("level_zero", "gpu", f"{B70} 20.2.0"),
         ListedDevice("opencl", "cpu", "AMD EPYC OpenCL 3.0 (Build 0)"),
     ]
+
+
+@pytest.mark.skipif(not ON_WINDOWS, reason="the flag that ccache misses is icx's on Windows")
+def test_no_ccache_is_used_with_icx_on_windows(machine):
+    stand_in.write(machine.folder / "path" / "ccache.bat", "@echo ccache version 4.14\n")
+    assert "CMAKE_CXX_COMPILER_LAUNCHER" not in machine.examine().toolchain().options

@@ -1,11 +1,15 @@
 """Real CMake on a project that drops features the way ggml does."""
 
+import shutil
+
 import pytest
 
 from llama_suffix.build import cmake, features, toolchain
 from llama_suffix.build.profile import load_profile
 from llama_suffix.errors import Failure
 from llama_suffix.project import Workspace
+from llama_suffix.series.apply import apply_stock
+from llama_suffix.series.worktree import WorkTree
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.14)
@@ -60,3 +64,26 @@ def test_misspelt_and_overruled_options(configure):
         "GGML_SYCL_F61 is no option of this build",
         "ZZ_LAST is no option of this build",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cuda", "vulkan"])
+def test_the_data_only_profiles_configure_the_real_tree(checkout, tmp_path, name):
+    """Needs the whole CUDA Toolkit, cuBLAS included, or the Vulkan SDK."""
+    profile, log = load_profile(checkout, name), tmp_path / "log"
+    if not all(map(shutil.which, profile.here.programs)):
+        pytest.skip(f"needs {', '.join(profile.here.programs)}")
+    workspace = Workspace(tmp_path)
+    apply_stock(WorkTree(workspace.tree), checkout.pin)
+    tools = toolchain.resolve(checkout, profile)
+    folder = cmake.configure(workspace, name, tools, cmake.options_for(checkout.pin, tools.options, profile.cmake), log)
+    features.require_enabled(folder, profile, profile.cmake, log)
+    assert cmake.options_in_effect(folder)[f"GGML_{name.upper()}"] == "ON"
+
+
+def test_every_shipped_profile_names_a_macro_for_its_back_end(checkout):
+    profiles = [load_profile(checkout, path.stem) for path in checkout.resource("buildenv").glob("*.toml")]
+    assert {profile.name for profile in profiles} >= {"cpu", "cuda", "graft", "sycl", "vulkan"}
+    for profile in profiles:
+        back_end = f"GGML_{profile.name.upper()}"
+        assert (back_end in profile.cmake) == (back_end in profile.defines) == (profile.name not in ("cpu", "graft"))

@@ -66,16 +66,24 @@ def require(name: str, profile: Profile) -> Path:
     raise Failure(f"{name} was not found.", profile.here.programs.get(name, f"Run `pip install {name}`."))
 
 
+def why_uncached(project: Project, profile: Profile) -> str | None:
+    """Why no compiler cache is wanted at all."""
+    if sys.platform == "win32" and profile.toolchain == "oneapi":
+        # ccache does not know icx's -QMF, so after a hit Ninja would not rebuild the object when a header changes.
+        return "not used with icx on Windows, where it could leave stale objects"
+    return None if project.config.build.ccache else "turned off by build.ccache"
+
+
 def compiler_cache(project: Project, profile: Profile) -> tuple[Path | None, str]:
     """ccache if it is fit for the profile's compilers, with its version or the reason why it is not used."""
-    if not project.config.build.ccache:
-        return None, "turned off by build.ccache"
+    if reason := why_uncached(project, profile):
+        return None, reason
     if not (ccache := process.find_program("ccache")):
-        return None, "ccache is not installed" + (", and sccache is never used" * bool(process.find_program("sccache")))
+        return None, "ccache is not installed"
     version = version_of(ccache, os.environ)
     oldest = (4, 11) if profile.toolchain == "oneapi" else (4, 8) if sys.platform == "win32" else (0, 0)
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
-        return None, f"{version} is not used: before {oldest[0]}.{oldest[1]} it mishandles this compiler"
+        return None, f"{version} mishandles this compiler, which needs {oldest[0]}.{oldest[1]}"
     return ccache, version
 
 
@@ -83,7 +91,8 @@ def runtime_folders(profile: Profile, found: Compilers) -> list[Path]:
     """Where a stage's libraries may come from. PATH is no such place: any program may have left a copy there."""
     folders = [prefix / name for prefix in found.prefixes for name in ("bin", "lib", "lib64")]
     programs = filter(None, (_find(name, profile) for name in profile.here.programs))
-    folders += [program.resolve().parent / relative for program in programs for relative in profile.here.runtime]
+    relatives = [os.path.expandvars(relative) for relative in profile.here.runtime]
+    folders += [program.resolve().parent / relative for program in programs for relative in relatives]
     folders += [*visual_studio.runtime_folders(found.env), *scripts.folders(found.env.get("LD_LIBRARY_PATH", ""))]
     distinct = dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir())
     return [folder for folder in distinct if not _SYSTEM_FOLDER.fullmatch(str(folder))]

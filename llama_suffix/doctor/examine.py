@@ -97,8 +97,8 @@ class Examination:
 
     def _cache(self) -> str:
         ccache, detail = toolchain.compiler_cache(self._project, self._profile)
-        if not ccache and self._project.config.build.ccache:
-            raise Caution(f"{detail}, so a build in a new folder compiles everything.", _INSTALL["ccache"])
+        if not (ccache or toolchain.why_uncached(self._project, self._profile)):
+            raise Caution(f"{detail}, so builds go without a cache.", _INSTALL["ccache"])
         return detail
 
     def _stock(self) -> str:
