@@ -21,7 +21,12 @@ _OWN_GROUP: dict[str, Any] = {"start_new_session": True}
 if sys.platform == "win32":
     _OWN_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
-_DISK_FULL_SIGNS = ("No space left on device", "not enough space on the disk", "Disk quota exceeded")
+_DISK_FULL_SIGNS = (
+    "No space left on device",
+    "not enough space on the disk",
+    "Disk quota exceeded",
+    "Out of diskspace",
+)
 
 
 def find_program(name: str, env: Env = os.environ) -> Path | None:
