@@ -2,10 +2,11 @@
 
 import json
 import os
+import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from queue import Empty, Queue
 from typing import Any
 from urllib.parse import quote
 
@@ -19,6 +20,8 @@ from llama_suffix.swap.config import SwapConfig
 KEY_VARIABLE = "LLAMA_SWAP_API_KEY"
 READY = "ready"
 _GONE = ("stopped", "shutdown")
+_FIRST_REPORT_SECONDS = 15
+_ENDED = object()
 
 
 class Unreachable(Failure):
@@ -37,7 +40,7 @@ class _Traffic:
     def busy(self) -> bool:
         return bool(self.total or self.ids)
 
-    def update(self, event: dict[str, Any]) -> None:
+    def update(self, event: Any) -> None:
         operation = event.get("operation")
         if operation == "upsert":
             self.ids.add(event["request"]["id"])
@@ -85,33 +88,32 @@ class Swap:
 
     def stays_idle(self, seconds: float) -> bool:
         """Watch the event stream for `seconds`, and say whether no request was in flight in all that time."""
+        reports: Queue[object] = Queue()
+        done = threading.Event()
+        response = self._request("GET", "/api/events", seconds + _FIRST_REPORT_SECONDS, stream=True)
+        threading.Thread(target=_forward_traffic, args=(response, reports, done), daemon=True).start()
         traffic, was_busy = _Traffic(), False
-        until = time.monotonic() + seconds
+        until = time.monotonic() + _FIRST_REPORT_SECONDS
         try:
-            for event in self._events(silence=max(seconds, 1)):
-                if event["type"] == "inflight":
-                    traffic.update(json.loads(event["data"]) if isinstance(event["data"], str) else event["data"])
+            # The stream opens with the present state, and the quiet time counts from there.
+            while (left := until - time.monotonic()) > 0 and (report := reports.get(timeout=left)) is not _ENDED:
+                was_known = traffic.known
+                traffic.update(json.loads(report) if isinstance(report, str) else report)
                 was_busy |= traffic.busy
-                if time.monotonic() > until + (0 if traffic.known else 5):
-                    break
+                until = time.monotonic() + seconds if traffic.known and not was_known else until
+            was_busy |= left > 0  # a stream that broke off may have missed a request
+        except Empty:
+            pass
         except (ValueError, KeyError, TypeError, AttributeError):
             raise self._strange("/api/events") from None
+        finally:
+            done.set()
         if not traffic.known:
             raise Failure(
                 f"llama-swap at {self.url} does not report requests in flight, so unloading might cut one off.",
                 "Update llama-swap, or unload its models yourself first.",
             )
-        return not was_busy and time.monotonic() >= until  # a stream that broke off early may have missed some
-
-    def _events(self, silence: float) -> Iterator[dict[str, Any]]:
-        pending = b""
-        with (
-            self._request("GET", "/api/events", silence, stream=True) as response,
-            suppress(urllib3.exceptions.HTTPError),
-        ):
-            while chunk := response.raw.read1(1 << 16, decode_content=True):
-                *lines, pending = (pending + chunk).split(b"\n")
-                yield from (json.loads(line[5:]) for line in lines if line.startswith(b"data:"))
+        return not was_busy
 
     def _listed(self, route: str, key: str, *fields: str) -> list[dict[str, str]]:
         try:
@@ -149,3 +151,15 @@ class Swap:
         if response.status_code >= 300:
             raise Failure(f"llama-swap answered {route} with {response.status_code}.", "Check swap.url and its log.")
         return response
+
+
+def _forward_traffic(response: requests.Response, reports: Queue[object], done: threading.Event) -> None:
+    """Pass on the reports of requests in flight. The stream also carries logs, which we drop unread."""
+    pending = b""
+    with response, suppress(urllib3.exceptions.HTTPError, ValueError, KeyError, TypeError):
+        while not done.is_set() and (chunk := response.raw.read1(1 << 16, decode_content=True)):
+            *lines, pending = (pending + chunk).split(b"\n")
+            for event in (json.loads(line[5:]) for line in lines if line.startswith(b"data:")):
+                if event["type"] == "inflight":
+                    reports.put(event["data"])
+    reports.put(_ENDED)

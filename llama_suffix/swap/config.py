@@ -63,6 +63,14 @@ def with_environment(text: str) -> str:
     return ENV_MACRO.sub(value, text)
 
 
+def config_files(project: Project) -> list[Path]:
+    """In the order that llama-swap merges them."""
+    settings = project.config.swap
+    files = [project.path(settings.config)] if settings.config else []
+    found = sorted(project.path(settings.config_dir).iterdir()) if settings.config_dir else []
+    return files + [path for path in found if path.suffix in (".yml", ".yaml") and path.is_file()]
+
+
 def section(document: Any, *keys: str) -> dict[str, Any]:
     """The mapping under `keys`, empty where there is none."""
     for key in keys:
@@ -109,11 +117,7 @@ class SwapConfig:
 
     @classmethod
     def of(cls, project: Project) -> "SwapConfig":
-        settings = project.config.swap
-        files = [project.path(settings.config)] if settings.config else []
-        if settings.config_dir:
-            found = sorted(project.path(settings.config_dir).iterdir())
-            files += [path for path in found if path.suffix in (".yml", ".yaml") and path.is_file()]
+        files = config_files(project)
         if not files:
             raise Failure(
                 "No llama-swap config is known.",
