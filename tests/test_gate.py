@@ -179,7 +179,7 @@ def test_a_server_that_never_gets_ready_is_stopped(lab):
 
 @pytest.mark.parametrize(
     ("script", "code", "verdict"),
-    [({}, 0, "pass"), ({"speed": 0.5}, 1, "fail"), ({"noise": 0.05}, 2, "inconclusive"), ({"fault": "crash"}, 3, None)],
+    [({}, 0, "pass"), ({"speed": 0.5}, 3, "fail"), ({"noise": 0.05}, 2, "inconclusive"), ({"fault": "crash"}, 1, None)],
 )
 def test_each_outcome_has_its_exit_code_and_json(lab, cli, script, code, verdict):
     sides = ["--baseline", lab.server("stock"), "--candidate", lab.server("ours", **script)]

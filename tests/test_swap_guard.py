@@ -1,7 +1,9 @@
+import errno
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 from lab import is_alive, lab_fixture, wait_for  # noqa: F401
@@ -110,6 +112,13 @@ def test_production_comes_back_after_a_failure(lab):
     assert swap.history == ["unload prod", "load prod"]
 
 
+def test_production_comes_back_when_the_terminal_is_gone(lab, monkeypatch):
+    swap = lab.swap()
+    with cards_reserved(lab.project, yes=True):
+        monkeypatch.setattr("llama_suffix.console.note", Mock(side_effect=OSError(errno.EIO, "Input/output error")))
+    assert swap.history == ["unload prod", "load prod"]
+
+
 def test_a_restore_that_fails_is_reported_and_owed(lab, monkeypatch):
     monkeypatch.setattr("llama_suffix.swap.guard._RETRY_SECONDS", ())
     swap = lab.swap()
@@ -174,7 +183,7 @@ def test_production_comes_back_after_ctrl_c_and_on_the_run_after_a_kill(lab, cli
     wait_for(lambda: not is_alive(server))
     if stop == "kill":
         assert swap.states == {}
-        cli(lab.root, "gate", *sides, expect=3)  # even a run that has no consent
+        cli(lab.root, "gate", *sides, expect=1)  # even a run that has no consent
     else:
         assert command.returncode == 130
     assert swap.history == ["unload prod", "load prod"]

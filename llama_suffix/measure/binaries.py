@@ -69,6 +69,8 @@ def baseline(project: Project, named: str | None, setup: Setup, rival: Binary, *
     if named or settings.baseline:
         place = Path(named).expanduser() if named else project.path(settings.baseline or "")
         return Binary.at(place, "user", "the user's stock binary")
+    if (grafted_on := project.config.graft.stock) and project.config.upstream.tag == settings.baseline_tag:
+        return Binary.at(project.path(grafted_on), "user", "the user's stock binary")
     if (serving := _production_binary(setup)) and not serving.path.is_relative_to(project.workspace.root):
         return serving
     tag, profile = settings.baseline_tag, rival.profile or project.config.build.profile

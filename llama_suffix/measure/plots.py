@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from typing import Any
 
 import matplotlib
@@ -18,7 +19,8 @@ _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "text.parse_math": False, "svg
 
 def data_url(plot: Plot) -> str:
     svg = io.BytesIO()
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
         _figure(plot).savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 

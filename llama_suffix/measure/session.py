@@ -104,7 +104,9 @@ class Session:
                 self._measure(arm, launch, epilogue)
             except ServerFailure as failure:
                 if not may_fail:
-                    raise Failure(f"{arm.name}: {failure.cause}", failure.next_step) from None
+                    other_stock = " If the release cannot run here, give --baseline or set gate.download = false."
+                    advice = failure.next_step + other_stock * (arm.binary.source == "release")
+                    raise Failure(f"{arm.name}: {failure.cause}", advice) from None
                 console.warn(f"{arm.name}: {failure.cause}")
                 launch.error = failure.summary
             return launch

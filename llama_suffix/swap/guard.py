@@ -90,9 +90,9 @@ class Loan:
         try:
             loaded = self.loaded()
             if newcomers := [model for model in loaded if model not in owed]:
-                console.warn(f"Traffic has loaded {', '.join(newcomers)}, which stays in place of {', '.join(owed)}.")
+                _try_to_say(f"Traffic has loaded {', '.join(newcomers)}, which stays in place of {', '.join(owed)}.")
             for model in [] if newcomers else [model for model in owed if loaded.get(model) != READY]:
-                console.note(f"Loading {model} again ...")
+                _try_to_say(f"Loading {model} again ...")
                 self._load(model)
         except Failure as failure:
             raise Failure(
@@ -211,6 +211,12 @@ def restore_after_kill(project: Project) -> bool:
     with locked(_debt_file(url).with_suffix(".lock"), "llama-swap"):
         Loan(project).repay()
     return True
+
+
+def _try_to_say(message: str) -> None:
+    """A closed terminal or pipe must not keep production from coming back."""
+    with suppress(OSError, SystemExit):
+        console.note(message)
 
 
 def _debt_file(url: str) -> Path:

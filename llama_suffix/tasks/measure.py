@@ -7,8 +7,8 @@ from invoke.exceptions import Exit
 
 from llama_suffix.tasks.command import command
 
-GATE_EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 2}
-COULD_NOT_RUN = 3
+# 1 is "could not run", as for every command and for a mistyped option.
+GATE_EXIT_CODES = {"pass": 0, "inconclusive": 2, "fail": 3}
 
 _JSON = {"json": "Print JSON alone."}
 _SHARED = _JSON | {
@@ -30,7 +30,6 @@ _OWN_TRAFFIC = {
 
 
 @command(
-    failure_code=COULD_NOT_RUN,
     help=_SHARED
     | {
         "baseline": "Stock llama-server, its folder or its archive (default: see docs/gate.md).",
@@ -55,7 +54,7 @@ def gate(
     fresh: bool = False,
     json: bool = False,
 ) -> None:
-    """Check that the staged build is as fast as stock. Exits 0 pass, 1 fail, 2 inconclusive, 3 could not run."""
+    """Check that the staged build is as fast as stock. Exits 0 pass, 1 could not run, 2 inconclusive, 3 fail."""
     from llama_suffix import console
     from llama_suffix.measure import gate as step
     from llama_suffix.measure.definitions import Request
@@ -70,8 +69,8 @@ def gate(
     show(result, as_json=json)
     if result.more_launches:
         total = result.launches + result.more_launches
-        advice = f"Add --launches {total} to go on with this run, or" if total <= MAX_LAUNCHES else "It is too noisy:"
-        console.note(f"next: {advice} run it again on a quieter machine.")
+        go_on = f", or add --launches {total} to go on with this run" * (total <= MAX_LAUNCHES)
+        console.note(f"next: Run it again when the machine is quieter{go_on}.")
     if code := GATE_EXIT_CODES[result.verdict]:
         raise Exit(code=code)
 
