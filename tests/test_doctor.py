@@ -111,7 +111,7 @@ def test_a_compiler_that_does_not_know_battlemage_stops_the_build(machine):
     stand_in.write(machine.compiler / ARCHITECTURES, "intel_gpu_bmg_g21")
     with pytest.raises(Failure, match="does not know intel_gpu_bmg_g31, intel_gpu_wcl") as raised:
         machine.examine().toolchain()
-    assert raised.value.next_step == oneapi.INSTALL
+    assert raised.value.next_step.startswith(oneapi.INSTALL)
 
 
 def test_a_card_newer_than_the_compiler(machine):
@@ -139,7 +139,7 @@ def test_level_zero_without_its_headers(machine):
 def test_onemkl_of_another_version(machine, tmp_path):
     library(machine.mkl, "mkl_sycl_blas", 6, library(tmp_path / "elsewhere", "sycl", 8))
     library(machine.compiler, "sycl", 9)
-    assert "needs libsycl.so.8" in machine.finding("oneMKL", "failed")
+    assert "another version than icx: libsycl.so.8 is missing" in machine.finding("oneMKL", "failed")
 
 
 def test_an_empty_library_is_caught_before_the_compile(machine):

@@ -16,8 +16,10 @@ _WINDOWS = sys.platform == "win32"
 _USUAL = (
     {"CC": ("cl",), "CXX": ("cl",)} if _WINDOWS else {"CC": ("cc", "gcc", "clang"), "CXX": ("c++", "g++", "clang++")}
 )
+_CMAKE_PREFIXES = "CMAKE_PREFIX_PATH"
 _PREFIX_VARIABLES = ("MKLROOT", "DNNLROOT", "TBBROOT", "LEVEL_ZERO_V1_SDK_PATH")
-_GRAFT_OFFER = "\nOr do without oneAPI: `invoke build --profile graft` runs the patched server on a stock back end."
+_GNU_CXX = re.compile(r"\bg\+\+")
+GRAFT_OFFER = "\nOr do without oneAPI: `invoke build --profile graft` runs the patched server on a stock back end."
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def marks(project: Project, profile: Profile) -> list[object]:
 
 
 def find_studio(project: Project, profile: Profile) -> visual_studio.VisualStudio | None:
-    is_mingw = profile.toolchain == "system" and "g++" in Path(os.environ.get("CXX", "")).name.replace("clang", "")
+    is_mingw = profile.toolchain == "system" and _GNU_CXX.search(os.environ.get("CXX", ""))
     if not _WINDOWS or is_mingw:
         return None
     chosen = project.config.windows.visual_studio
@@ -78,11 +80,11 @@ def find_oneapi(project: Project) -> oneapi.OneApi | None:
     if root:
         raise Failure(
             f"sycl.oneapi_root is {root}, which has no {oneapi.CXX}.",
-            f"Name the folder that holds oneAPI's `compiler` folder, or remove the setting.{_GRAFT_OFFER}",
+            f"Name the folder that holds oneAPI's `compiler` folder, or remove the setting.{GRAFT_OFFER}",
         )
     if not process.find_program(oneapi.CXX):
         places = ", ".join(map(str, oneapi.roots()))
-        raise Failure(f"oneAPI's compiler {oneapi.CXX} is not in {places} or on PATH.", oneapi.INSTALL + _GRAFT_OFFER)
+        raise Failure(f"oneAPI's compiler {oneapi.CXX} is not in {places} or on PATH.", oneapi.INSTALL + GRAFT_OFFER)
     return None
 
 
@@ -110,9 +112,9 @@ def _intel(project: Project, studio: visual_studio.VisualStudio | None) -> Compi
         env["LEVEL_ZERO_V1_SDK_PATH"] = sdk.as_posix()
         if not _WINDOWS:  # where ggml does not add the headers itself
             env["CPATH"] = scripts.joined(env.get("CPATH", ""), sdk / "include")
-    own = install.prefixes if install else [cxx.resolve().parent.parent]
+    own = install.prefixes if install else [cxx.resolve().parent.parent, *scripts.folders(env.get(_CMAKE_PREFIXES, ""))]
     prefixes = list(dict.fromkeys([*own, *(Path(env[name]) for name in _PREFIX_VARIABLES if env.get(name))]))
-    env["CMAKE_PREFIX_PATH"] = scripts.joined(*prefixes, env.get("CMAKE_PREFIX_PATH", ""))
+    env[_CMAKE_PREFIXES] = scripts.joined(*prefixes, env.get(_CMAKE_PREFIXES, ""))
     return Compilers(cc, cxx, env, prefixes, studio)
 
 

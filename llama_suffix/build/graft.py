@@ -51,7 +51,8 @@ def open_stock(project: Project, pin: Pin) -> Stock:
     server = folder / stage.SERVER
     if not server.exists():
         raise Failure(f"The stock in {folder} is for another operating system.", _ANOTHER)
-    own = libraries.gather({server.name: server}, libraries.Search([folder]), libraries.machine_of(server)).files
+    beside, machine = libraries.Search([folder]), libraries.machine_of(server)
+    own = libraries.gather({server.name: server}, beside, machine).files
     loadable = stage.libraries_in(folder).keys() - own.keys()
     if not any(map(_CPU_BACK_END.fullmatch, loadable)):
         raise Failure(f"The stock in {folder} has no loadable back ends (it lacks GGML_BACKEND_DL=ON).", _ANOTHER)
@@ -59,7 +60,9 @@ def open_stock(project: Project, pin: Pin) -> Stock:
     # A shallow clone counts its commits wrongly, so the pinned commit also proves the tag.
     if number != pin.number and not (len(commit) >= 7 and (pin.commit or "").startswith(commit)):
         raise Failure(f"The stock in {folder} is b{number}, but the pin is {pin.tag}; their ggml may differ.", _ANOTHER)
-    return Stock(folder, f"{pin.tag} ({commit})")
+    stock = Stock(folder, f"{pin.tag} ({commit})")
+    libraries.gather(stock.files, beside, machine)  # an empty or missing library is better met before the compile
+    return stock
 
 
 def require_stock_ggml(plan: Plan) -> None:

@@ -22,6 +22,8 @@ def make_stage(plan: Plan, tools: Toolchain, *, jobs: int | None, use_cards: boo
     needed = _with_libraries(stock.under(built) if stock else built, profile, tools)
 
     with stage.assembling(workspace, needed.files) as (draft, hashes):
+        if stock and not accelerators.accelerator_in(draft):
+            console.warn(f"The stock in {stock.folder} has only the CPU back end, and so has this stage.")
         console.note("Smoke-testing ...")
         smoke = accelerators.prove(project, draft, workspace.logs, patched=plan.patched, use_cards=use_cards, yes=yes)
         source = plan.applied.source

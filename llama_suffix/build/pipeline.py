@@ -38,8 +38,8 @@ def build(project: Project, request: BuildRequest) -> stage.Stage:
         return _stage_for(Plan(project, project.workspace, project.pin, profile, applied, contents), request, tools)
 
 
-def build_stock(project: Project, pin: Pin, profile: str, *, yes: bool = False) -> stage.Stage:
-    """The unpatched pin, built like the patched one in a workspace of its own."""
+def build_stock(project: Project, pin: Pin, profile: str) -> stage.Stage:
+    """The unpatched pin, built like the patched one in a workspace of its own. It leaves the cards to its caller."""
     from llama_suffix.series.apply import apply_stock
 
     workspace = project.workspace.nested("stock")
@@ -47,7 +47,9 @@ def build_stock(project: Project, pin: Pin, profile: str, *, yes: bool = False) 
     with workspace.lock():
         tree = WorkTree(workspace.tree)
         applied = apply_stock(tree, pin)
-        return _stage_for(Plan(project, workspace, pin, chosen, applied, tree.contents()), BuildRequest(yes=yes))
+        return _stage_for(
+            Plan(project, workspace, pin, chosen, applied, tree.contents()), BuildRequest(use_cards=False)
+        )
 
 
 def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str, Any]:

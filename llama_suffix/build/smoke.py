@@ -31,9 +31,9 @@ class _Reply:
     drafted: int
 
 
-def bare_environment() -> dict[str, str]:
+def bare_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     """What a service would start the server with: no toolchain, whose libraries could hide a gap in the stage."""
-    env = without_prompt_variables(inherited_environment())
+    env = without_prompt_variables({**inherited_environment(), **(extra or {})})
     windows = env.get("SYSTEMROOT", r"C:\Windows")
     path = rf"{windows}\System32;{windows}" if sys.platform == "win32" else os.defpath
     kept = {name: value for name, value in env.items() if name not in _LIBRARY_VARIABLES}
@@ -51,7 +51,7 @@ def smoke_test(
 ) -> dict[str, Any]:
     """What the manifest records. `exact` requires plain decoding's greedy tokens, as holds on the CPU."""
     # ggml also loads back ends from the current folder.
-    start = partial(serve, binary, tiny_model(), env={**bare_environment(), **(env or {})}, cwd=binary.parent)
+    start = partial(serve, binary, tiny_model(), env=bare_environment(env), cwd=binary.parent)
     with start(_FLAGS, logs / "smoke-plain.log") as server:
         devices = _devices_in_use(server)
         check_devices(devices)

@@ -11,7 +11,7 @@ from pathlib import Path
 from llama_suffix import process
 from llama_suffix.build import libraries, toolchain
 from llama_suffix.build.accelerators import sycl_backend_wanted
-from llama_suffix.build.compilers import Compilers
+from llama_suffix.build.compilers import GRAFT_OFFER, Compilers
 from llama_suffix.build.profile import Profile, is_on, requested_options
 from llama_suffix.devices import LEVEL_ZERO
 from llama_suffix.doctor.findings import Caution, Findings
@@ -26,7 +26,6 @@ _ARCHITECTURES = "include/sycl/ext/oneapi/experimental/device_architecture.def"
 _DEVICE = re.compile(
     r"^\[(?:ext_oneapi_)?(\w+):(\w+)(?::\d+)?\](?:\[[\w:]+\])? [^,]*, (.*?)\s*(?:\[[^][]*\])?\s*$", re.M
 )
-_SYCL_RUNTIME = re.compile(r"sycl\d+\.dll|libsycl\.so\.\d+", re.IGNORECASE)
 
 _SDK = "https://github.com/oneapi-src/level-zero/releases/download/v1.28.2/level-zero-win-sdk-1.28.2.zip"
 _INSTALL_LEVEL_ZERO = (
@@ -92,7 +91,7 @@ class _Checks:
             raise Failure(
                 f"{self.found.cxx} is too old: it does not know {', '.join(unknown)}. "
                 "Do not patch the names out; such a build has run at a third of stock's speed.",
-                oneapi.INSTALL,
+                oneapi.INSTALL + GRAFT_OFFER,
             )
         for card in self._cards:
             # Level Zero ends a card's name with its generation, release and stepping.
@@ -181,14 +180,14 @@ class _Checks:
 
     def _library(self, title: str, package_file: str, library: str, fix: str) -> str:
         package = next(self._files("", "lib*/cmake", package_file), None)
-        lib = package and package.parents[2]
-        shared = lib and next((lib.with_name("bin") if _WINDOWS else lib).glob(library), None)
-        if not shared:
-            raise Failure(f"{title} with SYCL support was not found.", fix)
-        for name in filter(_SYCL_RUNTIME.fullmatch, libraries.inspect(shared).imports):
-            if not any((folder / name).exists() for folder in self._folders):
-                raise Failure(f"{shared} needs {name}, so it belongs to another version of the compiler.", fix)
-        return str(shared)
+        if not package:
+            raise Failure(f"{title} was not found (no {package_file}).", fix)
+        try:
+            # One from another release of oneAPI imports a SYCL run-time that this compiler does not have.
+            closure = libraries.gather({}, libraries.Search([*self._folders, package.parents[2]], [library]), _MACHINE)
+        except Failure as failure:
+            raise Failure(f"{title} is incomplete, or of another version than icx: {failure.cause}", fix) from None
+        return str(next(iter(closure.files.values())))
 
     def _files(self, variable: str, subfolder: str, name: str) -> Iterator[Path]:
         """Where CMake would find `name`."""
