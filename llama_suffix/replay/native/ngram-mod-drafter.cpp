@@ -1,0 +1,44 @@
+// Upstream's drafter is private to speculative.cpp, which needs all of libllama. So its two structs are cut out of
+// that file into upstream-ngram-mod.inc when this program is built, and compiled unchanged.
+
+#include "drafters.h"
+#include "ngram-mod.h"
+#include "speculative.h"
+
+#include <cassert>
+#include <cstdlib>
+
+#define SPC_DBG(...)
+#define SPC_TRC(...)
+#define SPC_INF(...)
+#define SPC_WRN(...)
+
+using common_speculative_draft_params_vec = std::vector<common_speculative_draft_params>;
+
+#include "upstream-ngram-mod.inc"
+
+namespace {
+
+struct ngram_mod_drafter : replay_drafter {
+    common_speculative_impl_ngram_mod impl{ common_params_speculative{}, 1 };
+
+    void begin(const token_list & prompt) override { impl.begin(0, prompt); }
+
+    void draft(const token_list & context, int32_t last, token_list & result) override {
+        common_speculative_draft_params_vec params(1);
+
+        params[0].drafting = true;
+        params[0].id_last  = last;
+        params[0].prompt   = &context;
+        params[0].result   = &result;
+        impl.draft(params);
+    }
+
+    void accept(int32_t n_accepted, bool is_other) override { impl.accept(0, (uint16_t) n_accepted, is_other); }
+};
+
+}  // namespace
+
+std::unique_ptr<replay_drafter> make_ngram_mod() {
+    return std::make_unique<ngram_mod_drafter>();
+}

@@ -1,0 +1,85 @@
+"""Runs the replay program."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import tiktoken
+
+from llama_suffix import process
+from llama_suffix.config import SourceKind
+from llama_suffix.conversations import read_conversations
+from llama_suffix.project import Project
+from llama_suffix.replay.costs import CostProfile
+from llama_suffix.replay.program import REPLAY_SOURCES, Programs, compile_against_tree
+from llama_suffix.replay.tokenizer import load_tokenizer
+from llama_suffix.replay.trace import Trace
+
+Drafter = Literal["baseline", "ngram-mod", "suffix"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    seed: int = 1
+    policy: Literal["cost", "fixed"] = "cost"
+    noise: float = 0.08  # the spread of the step times that the drafter sees, as between runs of a real server
+    stall_ms: float = 0  # added to what it sees of the first batch of each size
+    misled: bool = False  # MTP's wrong guesses are the ones that copying would make too
+    rehearsed: bool = False  # the server has already done the same work in other words
+
+
+@dataclass(frozen=True)
+class Run:
+    request_ms: list[float]
+    steps: int
+    own_ms: float  # real time spent simulating and drafting
+    statistics: dict[str, Any] | None
+
+    @property
+    def total_ms(self) -> float:
+        return sum(self.request_ms)
+
+
+@dataclass(frozen=True)
+class Session:
+    """One trace, ready to be run through any drafter."""
+
+    programs: Programs
+    folder: Path
+
+    def run(self, drafter: Drafter, profile: CostProfile, conditions: Conditions) -> Run:
+        settings = {
+            **profile.model_dump(include={"mtp_tokens", "mtp_draft_ms", "checkpoint_ms", "restore_ms"}),
+            **asdict(conditions),
+            "drafter": drafter,
+            "verify_ms": ",".join(f"{size}:{ms}" for size, ms in profile.verify_ms.items()),
+            "window": -1 if profile.rollback_window is None else profile.rollback_window,
+        }
+        arguments = [f"{key}={int(value) if isinstance(value, bool) else value}" for key, value in settings.items()]
+        # A relative name, since a C++ main() on Windows cannot be given every path.
+        argv: process.Argv = [self.programs.path("replay"), "trace", *arguments]
+        return Run(**json.loads(process.run(argv, cwd=self.folder, env=self.programs.env).stdout))
+
+
+class Simulator:
+    def __init__(self, project: Project, kind: SourceKind | None = None) -> None:
+        self._tree = project.workspace.tree
+        self._programs = compile_against_tree(project, "replay", REPLAY_SOURCES, kind=kind)
+
+    @cached_property
+    def tokenizer(self) -> tiktoken.Encoding:
+        return load_tokenizer(self._tree)
+
+    def read(self, log: Path) -> Trace:
+        return Trace.of(read_conversations(log), self.tokenizer, log)
+
+    @contextmanager
+    def session(self, trace: Trace) -> Iterator[Session]:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "trace").write_text(trace.serialized(), encoding="ascii")
+            yield Session(self._programs, Path(folder))

@@ -1,0 +1,144 @@
+"""The replay, costs and corpus commands."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from invoke.context import Context
+
+from llama_suffix.errors import Failure
+from llama_suffix.tasks.command import JSON_HELP, SOURCE_HELP, command, one_of, source_kind
+
+
+@command(
+    help={
+        "trace": "A chat log: JSONL with one conversation a line. By default a small sample.",
+        "costs": "A file of cost profiles; by default the shipped ones.",
+        "cost_profile": "The profile to use; by default the file's first.",
+        "policy": "cost, as the server by default, or fixed for the paper's rule.",
+        "seed": "For the timing noise and the stand-in for MTP.",
+        **SOURCE_HELP,
+        **JSON_HELP,
+    }
+)
+def replay(
+    _: Context,
+    trace: str | None = None,
+    costs: str | None = None,
+    cost_profile: str | None = None,
+    policy: str = "cost",
+    seed: str = "1",
+    source: str | None = None,
+    mirror: str | None = None,
+    json: bool = False,
+) -> None:
+    """Predict the gain of suffix and of ngram-mod on recorded conversations, with no model."""
+    from llama_suffix import console
+    from llama_suffix.conversations import read_conversations
+    from llama_suffix.project import Project
+    from llama_suffix.replay.costs import choose_profile, shipped_costs
+    from llama_suffix.replay.prediction import predict
+    from llama_suffix.replay.simulator import Conditions, Simulator
+
+    project = Project.find().with_mirror(mirror)
+    is_fixed = one_of("--policy", policy, ("cost", "fixed")) == "fixed"
+    conditions = Conditions(seed=_whole_number("--seed", seed), policy="fixed" if is_fixed else "cost")
+    name, profile = choose_profile(Path(costs).expanduser() if costs else shipped_costs(project), cost_profile)
+    log = Path(trace).expanduser() if trace else shipped_costs(project).with_name("sample.jsonl")
+    next(read_conversations(log), None)  # a wrong file should not wait for a compile
+
+    simulator = Simulator(project, source_kind(source))
+    result = predict(simulator, simulator.read(log), profile, conditions)
+    if json:
+        console.emit_json({"trace": log, "cost_profile": name, "simulated": True, **asdict(result)})
+        return
+    console.out.print(f"{log.name} under {name}, simulated: {result.requests} requests, {result.tokens} tokens")
+    for drafter, speed in result.tokens_per_second.items():
+        label, ratio = (drafter, result.speedup[drafter]) if drafter in result.speedup else (result.baseline, 1)
+        console.out.print(f"  {label:<11}{speed:9.1f} t/s {ratio:6.2f}x")
+    first = result.learning
+    console.out.print(
+        f"On the first {first.requests} requests suffix gives {first.new_server:.2f}x in a new server, "
+        f"and {first.experienced_server:.2f}x in one that has learned its costs."
+    )
+
+
+@command(
+    help={
+        "url": "A running llama-server, stock or patched. Its API key is read from LLAMA_API_KEY.",
+        "name": "The name of the profile.",
+        "out": "The file to add the profile to.",
+        "rollback_window": "How many drafted tokens the model can take back; 0 for a recurrent one with no MTP.",
+        **JSON_HELP,
+    }
+)
+def costs(
+    _: Context,
+    url: str | None = None,
+    name: str = "measured",
+    out: str = "costs.json",
+    rollback_window: str | None = None,
+    json: bool = False,
+) -> None:
+    """Measure a cost profile for replay on a running server, with about 150 short requests."""
+    from llama_suffix import console
+    from llama_suffix.replay.costs import load_profiles, store_profile
+    from llama_suffix.replay.probe import measure_profile
+
+    if not url:
+        raise Failure("There is no server to measure.", "Name it, as in --url http://127.0.0.1:8080.")
+    if name == "version":
+        raise Failure("A profile cannot be named 'version'.", "Choose another --name.")
+    path = Path(out).expanduser()
+    if path.exists():
+        load_profiles(path)  # refuse some other file before the server is kept busy
+    window = None if rollback_window is None else _whole_number("--rollback-window", rollback_window, 1024)
+    profile = measure_profile(url, window)
+    store_profile(path, name, profile)
+    if json:
+        console.emit_json({"path": path, "name": name, "profile": profile.model_dump()})
+        return
+    console.out.print("batch      ms\n" + "\n".join(f"{size:5}{ms:8.1f}" for size, ms in profile.verify_ms.items()))
+    next_step = ["invoke", "replay", "--trace", "LOG.jsonl", "--costs", str(path), "--cost-profile", name]
+    console.out.print(f"Replay a log with it:\n  {console.command_line(next_step)}")
+
+
+@command(
+    iterable=["from_"],
+    help={
+        "from_": "A chat log (*.jsonl), a text file or a source folder; may be repeated.",
+        "out": "The corpus to write.",
+        "prompts": "Take all messages of a log, not only the assistant's.",
+        "max_mib": "The most text to take, in MiB; the default is about what the server holds by default.",
+        **JSON_HELP,
+    },
+)
+def corpus(
+    _: Context,
+    from_: list[str] | None = None,
+    out: str = "corpus.jsonl",
+    prompts: bool = False,
+    max_mib: str = "16",
+    json: bool = False,
+) -> None:
+    """Make a corpus for --spec-suffix-corpus from logs or source folders."""
+    from llama_suffix import console
+    from llama_suffix.corpus import make_corpus
+
+    inputs = [Path(each).expanduser() for each in from_ or []]
+    limit = _whole_number("--max-mib", max_mib, 1024) << 20
+    made = make_corpus(inputs, Path(out).expanduser().resolve(), max_bytes=limit, prompts=prompts)
+    if made.skipped:
+        console.warn(f"Left out {len(made.skipped)} files that are not text or over 1 MiB, such as {made.skipped[0]}.")
+    if made.over_limit:
+        console.warn(f"Left out {made.over_limit} texts that did not fit into --max-mib {max_mib}.")
+    if json:
+        console.emit_json(asdict(made))
+        return
+    console.out.print(f"Wrote {made.documents} texts ({made.text_bytes:,} bytes). Start the server with:")
+    console.out.print("  " + console.command_line(["--spec-type", "suffix", "--spec-suffix-corpus", made.path]))
+
+
+def _whole_number(flag: str, value: str, most: int = 2**31) -> int:
+    if not (value.isdecimal() and len(value) < 20 and int(value) <= most):
+        raise Failure(f"{flag} cannot be {value!r}.", f"Give a whole number from 0 to {most}.")
+    return int(value)
