@@ -25,10 +25,8 @@ SOURCE_HELP = {
 }
 
 
-def command(
-    *, help: dict[str, str] | None = None, failure_code: int | None = None, **task_options: Any
-) -> Callable[[Body], "Task[Body]"]:
-    """Like Invoke's `task`. `failure_code` replaces the exit code of every failure."""
+def command(*, help: dict[str, str] | None = None, **task_options: Any) -> Callable[[Body], "Task[Body]"]:
+    """Like Invoke's `task`."""
 
     def decorate(body: Body) -> "Task[Body]":
         @functools.wraps(body)
@@ -39,8 +37,7 @@ def command(
             except (Failure, OSError, KeyboardInterrupt) as error:
                 failure = _as_failure(error)
                 _report(failure, as_json=bool(flags.get("json")))
-                interrupted = failure.exit_code == INTERRUPTED
-                raise Exit(code=failure.exit_code if interrupted else failure_code or failure.exit_code) from None
+                raise Exit(code=failure.exit_code) from None
 
         return Task(guarded, help=dict(help or {}), auto_shortflags=False, **task_options)
 
