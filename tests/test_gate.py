@@ -197,9 +197,11 @@ def test_each_outcome_has_its_exit_code_and_json(lab, cli, script, code, verdict
         ({"model": "missing.gguf"}, "does not exist"),
         ({"flags": '-c "8'}, "quote is never closed"),
         ({"from_swap": "prod"}, "No llama-swap config"),
+        ({"setup": "EMPTY.TOML"}, "is empty"),
     ],
 )
 def test_bad_options_are_refused_before_any_launch(lab, options, message):
+    (lab.root / "EMPTY.TOML").touch()
     with pytest.raises(Failure, match=message):
         run_gate(lab, options=options)
     assert not lab.calls()
@@ -217,7 +219,7 @@ def test_the_baseline_is_the_users_else_the_release_else_the_pin_built_here(lab,
     def unreachable(tag, asset):
         raise Failure("Cannot download.")
 
-    def build_stock(project, pin, profile, yes):
+    def build_stock(project, pin, profile):
         asked.append((pin.tag, pin.commit[:7], pin.mirror, profile))
         return SimpleNamespace(server=stock)
 

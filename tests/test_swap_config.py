@@ -143,7 +143,7 @@ def test_a_gate_takes_stock_model_flags_and_environment_from_the_entry(lab):
 
 
 def test_the_lab_set_ups_are_ready_to_use(lab):
-    production = resolve_setup(lab.project, SetupChoice(setup="lab-production", flags="-ub 256"))
+    production = resolve_setup(lab.project, SetupChoice(setup="lab-production", flags="-ub\xa0256"))
     assert (production.flags.values("--ctx-size"), production.flags.values("--ubatch-size")) == (["131072"], ["256"])
     lab.configure(measure={"setup": "lab-sandbox", "env": {"ZES_ENABLE_SYSMAN": 0}})
     env = resolve_setup(lab.project, SetupChoice()).env
@@ -182,6 +182,7 @@ def test_add_update_and_remove_leave_every_other_byte(lab, layout, saved_on_wind
         ("models:\n  prod:\n    aliases: [fast]\n    cmd: {cmd}\n", "fast", "already a name of 'prod'"),
         ("models:\n  prod:\n    cmd: {cmd}\n  prod-suffix:\n    cmd: mine\n", None, "did not write"),
         (LAYOUTS["block group"] + "    swap: false\n", None, "both models would be loaded"),
+        (LAYOUTS["block group"] + "    swap: off\n", None, "both models would be loaded"),
         ("models: {{prod: {{cmd: '{cmd}'}}}}", None, "cannot be edited safely"),
         (LAYOUTS["block group"], "x\nhooks: y", "cannot be an id"),
     ],

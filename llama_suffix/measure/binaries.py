@@ -63,7 +63,7 @@ def _staged(stage: stages.Stage) -> Binary:
     return Binary(stage.server, "staged", description, binary_fingerprint(stage.server), manifest.profile, series_hash)
 
 
-def baseline(project: Project, named: str | None, setup: Setup, rival: Binary, *, yes: bool = False) -> Binary:
+def baseline(project: Project, named: str | None, setup: Setup, rival: Binary) -> Binary:
     """The user's stock, else the official release, else the unpatched pin built like the candidate."""
     settings = project.config.gate
     if named or settings.baseline:
@@ -83,7 +83,7 @@ def baseline(project: Project, named: str | None, setup: Setup, rival: Binary, *
             console.warn(f"{failure.cause} Using the unpatched {tag}, built here, in its place.")
     from llama_suffix.build.pipeline import build_stock
 
-    stock = build_stock(project, baseline_pin(project), profile, yes=yes)
+    stock = build_stock(project, baseline_pin(project), profile)
     return Binary.at(stock.server, "built", f"unpatched {tag}, built with profile {profile}")
 
 

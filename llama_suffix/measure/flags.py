@@ -71,7 +71,8 @@ class Flags:
     @classmethod
     def parse(cls, flags: str | Sequence[str], origin: str = "The flags") -> "Flags":
         try:
-            words = command_line.split(flags) if isinstance(flags, str) else flags
+            # Flags copied from a web page come with no-break spaces.
+            words = command_line.split(flags.replace("\xa0", " ")) if isinstance(flags, str) else flags
         except ValueError:
             raise Failure(f"{origin}: a quote is never closed.", "Close it.") from None
         groups: list[list[str]] = []

@@ -33,7 +33,7 @@ def gate(project: Project, request: Request, baseline: str | None = None, margin
     workloads = load_workloads(project, definition.workloads, max_tokens=definition.max_tokens)
     setup = resolve_setup(project, request.choice)
     ours = binaries.candidate(project, request.candidate)
-    stock = binaries.baseline(project, baseline, setup, ours, yes=request.yes)
+    stock = binaries.baseline(project, baseline, setup, ours)
     flags = gate_flags(setup)
     facts = {"Baseline": stock.description, "Candidate": ours.description, "Flags": flags.public()}
     plan = Plan("gate", setup, ours, [Arm(BASELINE, stock, flags), Arm(CANDIDATE, ours, flags)], workloads, facts=facts)

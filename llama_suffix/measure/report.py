@@ -91,7 +91,7 @@ def _gate(result: GateResult) -> Report:
     lines = list(result.reasons)
     if result.more_launches:
         lines.append(f"At this noise it needs about {result.more_launches} more launches a side.")
-    text = "Small differences in text are normal on quantised weights." if differences else "Greedy text is identical."
+    text = "Near ties flip on quantised weights, which is normal." if differences else "Greedy text is identical."
     return Report(
         f"Gate, run {result.run}",
         f"{result.verdict.upper()} after {result.launches} launch{'es' * (result.launches > 1)} a side",

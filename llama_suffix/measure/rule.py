@@ -18,6 +18,7 @@ ACCEPTANCE = "draft acceptance"
 LOOKS = {2: 0.002, 4: 0.024, 6: 0.005, 8: 0.009, 12: 0.002, 16: 0.002} | dict.fromkeys((24, 32, 48, 64, 96, 128), 0.001)
 
 _POWER_80 = 0.84
+_DOUBTS_SHOWN = 2
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,9 @@ class Rule:
             if contrast.bounds(tail if name == DECODE else detail_tail)[1] < self._floor(name)
         ]:
             return Decision("fail", bounds, tail, clearly_worse)
-        doubts = [
-            f"The {name} is {contrast.ratio:.3f} of the baseline's, which may be noise."
-            for name, contrast in contrasts.items()
-            if name != DECODE and contrast.ratio < self._floor(name)
-        ]
+        doubtful = {name: each.ratio for name, each in contrasts.items() if each.ratio < self._floor(name)}
+        worst = sorted(doubtful.keys() - {DECODE}, key=lambda name: (doubtful[name], name))[:_DOUBTS_SHOWN]
+        doubts = [f"The {name} is {doubtful[name]:.3f} of the baseline's, which may be noise." for name in worst]
         low, high = decode.bounds(tail)
         floor = self._floor(DECODE)
         # An early pass would hide a detail that the remaining launches might show to be worse.

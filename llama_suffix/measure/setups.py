@@ -122,7 +122,7 @@ def resolve_setup(project: Project, choice: SetupChoice) -> Setup:
 def named_file(project: Project, kind: str, name: str) -> Path:
     """A file of the user's, or one of ci/<kind>/ by its name."""
     folder = project.resource("ci") / kind
-    if name.endswith(".toml"):
+    if name.lower().endswith(".toml"):
         return Path(name).resolve() if Path(name).exists() else project.path(name)
     known = sorted(path.stem for path in folder.glob("*.toml"))
     if name not in known:
@@ -138,6 +138,8 @@ def _settings(project: Project, choice: SetupChoice) -> tuple[SetupSettings, Pat
         return SetupSettings() if choice.from_swap else measure, project.root
     path = named_file(project, "setups", name)
     settings = load_toml(SetupFile, path)
+    if not settings.model_fields_set - {"version"}:
+        raise Failure(f"The set-up {path} is empty.", "Give it a model, flags or env, as in ci/setups.")
     model = settings.model and str(path.parent / Path(settings.model).expanduser())
     if choice.setup:
         return settings.model_copy(update={"model": model or measure.model}), project.root

@@ -21,6 +21,7 @@ from llama_suffix.swap.guard import Loan, borrowed, restore_after_kill
 from llama_suffix.swap.sibling import HIDDEN, quoted, sibling_of
 
 _GROUP_SECTIONS = (("groups",), ("routing", "router", "settings", "groups"))
+_YAML_FALSE = ("false", "no", "off", "n")  # llama-swap's parser takes the old spellings too
 
 Group = tuple[str, ...]  # the keys that lead to it
 
@@ -111,7 +112,7 @@ def _danger(config: SwapConfig, group: Group | None) -> str | None:
     router = config.merged("routing", "router").get("use") or "group"
     if router not in ("group", "matrix"):
         return f"With the router {router!r} there is no telling whether both models would be loaded at once."
-    if router == "group" and group and config.merged(*group).get("swap") is False:
+    if router == "group" and group and str(config.merged(*group).get("swap")).lower() in _YAML_FALSE:
         return f"The group {group[-1]!r} has swap: false, so both models would be loaded at once."
     return None
 

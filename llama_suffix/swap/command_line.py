@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 WINDOWS = sys.platform == "win32"
 
-_WINDOWS_PIECE = re.compile(r'(?P<slashes>\\*)(?P<quotes>"+)|(?P<space>\s+)|(?P<plain>\\+|[^\\"\s]+)')
+_WINDOWS_PIECE = re.compile(r'(?P<slashes>\\*)(?P<quotes>"+)|(?P<space>\s+)|(?P<plain>\\+|[^\\"\s]+)', re.ASCII)
 
 
 def split(text: str, *, windows: bool = WINDOWS) -> list[str]:

@@ -64,8 +64,8 @@ def sibling_of(
         words[:2] = [words[0] + words[1].removeprefix(_SPACE.strip())]
     flags = _flags(production, production.server_arguments(words), extra)
     env = _environment(production, server)
-    ttl = production.fields.get("ttl")
-    rest = {"proxy": f"http://{LOOPBACK}:${{PORT}}", "ttl": ttl if isinstance(ttl, int) and ttl > 0 else _IDLE_TTL}
+    ttl = str(production.fields.get("ttl"))
+    rest = {"proxy": f"http://{LOOPBACK}:${{PORT}}", "ttl": (int(ttl) if ttl.isdecimal() else 0) or _IDLE_TTL}
     rest |= _copied_fields(production)
 
     def fields(flags: Flags, env: list[str]) -> dict[str, Any]:
