@@ -40,12 +40,15 @@ def parse_devices(log_text: str) -> Devices:
     # A device is announced even with -ngl 0, when it gets no layer.
     if not any(int(count) for count in _OFFLOADED.findall(log_text)):
         return Devices()
-    sycl = {f"SYCL{index}": OPENCL for index in _NOT_LEVEL_ZERO.findall(log_text)}
+    used = dict(_USING.findall(log_text))
+    # Under the default `--fit on` ggml-sycl's table is not logged, but its warning about any other back end is.
+    sycl = {name: LEVEL_ZERO for name in used if name.startswith("SYCL")}
+    sycl |= {f"SYCL{index}": OPENCL for index in _NOT_LEVEL_ZERO.findall(log_text)}
     for index, backend, kind in _SYCL_ROW.findall(log_text):
         sycl[f"SYCL{index}"] = CPU if kind == CPU else backend
     return Devices(
         tuple(
             Device(name, description.strip(), sycl.get(name, name.rstrip("0123456789").lower()))
-            for name, description in dict(_USING.findall(log_text)).items()
+            for name, description in used.items()
         )
     )

@@ -1,4 +1,7 @@
+import pytest
+
 from llama_suffix.devices import Device, parse_devices
+from llama_suffix.series.sync import sync
 
 B70 = "Intel(R) Arc(TM) Pro B70 Graphics"
 
@@ -32,8 +35,24 @@ def test_the_warning_alone_shows_opencl():
     assert parse_devices(log).backend == "opencl"
 
 
-def test_level_zero_is_never_assumed():
-    assert parse_devices(sycl_log("")).backend == "sycl"
+def test_no_table_and_no_warning_means_level_zero():
+    assert parse_devices(sycl_log("")).backend == "level_zero"
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("src/llama.cpp", "using device %s (%s) (%s) - %zu MiB free"),
+        ("src/llama-model.cpp", "offloaded %d/%d layers to GPU"),
+        ("ggml/src/ggml-sycl/ggml-sycl.cpp", "|%2d|%19s|%39s|"),
+        ("ggml/src/ggml-sycl/ggml-sycl.cpp", 'GGML_LOG_WARN("SYCL GPU device %d does not use Level Zero backend'),
+    ],
+)
+def test_the_pinned_source_still_logs_these_messages(checkout, file, message):
+    with checkout.workspace.lock():
+        sync(checkout, None)
+    assert message in (checkout.workspace.tree / file).read_text(encoding="utf-8")
 
 
 def test_a_card_without_layers_is_not_in_use():

@@ -19,7 +19,8 @@ from llama_suffix.tiny_model import tiny_model
 _PROMPT = [1, 300, 400, 500]
 _TOKENS = 96
 # Two threads suit so small a model, and the drafters' statistics are logged from level 4.
-_FLAGS = ("-c", "2048", "-np", "1", "-t", "2", "-lv", "4", "-ngl", "99")
+# Fitting would load the model once in silence, and ggml-sycl lists its devices only the first time.
+_FLAGS = ("-c", "2048", "-np", "1", "-t", "2", "-lv", "4", "--fit", "off")
 _SPEC_TYPES = ("suffix", "suffix,draft-mtp")
 _LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "OCL_ICD_FILENAMES", "GGML_BACKEND_PATH")
 _LOG_LAG_SECONDS = 5
