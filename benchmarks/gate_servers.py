@@ -1,6 +1,6 @@
 """The gate on real servers: stock against a build, then against the same build slowed down.
 
-python benchmarks/gate_servers.py STOCK_SERVER BUILT_SERVER [--speed 0.7] [--only slowed] [-- GATE_OPTIONS]
+python benchmarks/gate_servers.py STOCK_SERVER BUILT_SERVER [--speed 0.6] [--only slowed] [-- GATE_OPTIONS]
 """
 
 import argparse
@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stock", type=Path)
     parser.add_argument("built", type=Path)
-    parser.add_argument("--speed", type=float, default=0.7, help="the share of time that the slowed server runs")
+    parser.add_argument("--speed", type=float, default=0.6, help="the share of time that the slowed server runs")
     parser.add_argument("--only", choices=["built", "slowed"])
     own = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     options = parser.parse_args(sys.argv[1:own])

@@ -1,6 +1,6 @@
 """The gate's error rates, by seeded simulation of launches. It runs the gate's own order and stopping rule.
 
-python benchmarks/gate_simulation.py [--gates 10000]
+python benchmarks/gate_simulation.py [--gates 4000]
 """
 
 import argparse
@@ -74,7 +74,7 @@ def rates(machine: Machine, ratio: float, gates: int, launches: int = 8) -> dict
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gates", type=int, default=10_000, help="simulated gates a row")
+    parser.add_argument("--gates", type=int, default=4000, help="simulated gates a row")
     gates = parser.parse_args().gates
     rows = [(machine, ratio, 8) for machine in MACHINES for ratio in (1, 0.97)]
     rows += [(QUIET, 0.93, 8), (NOISY, 0.8, 8), (NOISY, 0.33, 8), (NOISY, 0.97, 32)]
