@@ -45,6 +45,8 @@ def test_four_arms_with_cold_and_warm_apart_and_no_inherited_drafter(lab):
         "suffix+mtp": ["suffix", "draft-mtp"],
     }
     assert result.arms["mtp"].drafters["draft-mtp"].drafted == 800  # the warm-up is not counted
+    samples = records.find_run(lab.project, result.run).attempts()[0].samples
+    assert [each.phase for each in samples] == ["cold", "cold", "warm", "warm"]
 
 
 def test_no_mtp_where_the_model_lacks_it(lab):

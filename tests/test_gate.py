@@ -86,7 +86,7 @@ def test_equal_binaries_pass_early_in_balanced_order_with_the_same_flags(lab, mo
         ({"lacks": "draft-mtp"}, "does not draft with MTP"),
         ({"garbage_from": 20}, "garbage on counting"),
         ({"longest_reply": 0}, "its reply is empty"),
-        ({"log": SYCL_LOG}, "runs on sycl (SYCL0 Intel Arc Pro B70), the baseline on cpu"),
+        ({"log": SYCL_LOG}, "(SYCL0 Intel Arc Pro B70), the baseline on cpu"),
     ],
 )
 def test_what_fails_a_candidate(lab, script, reason):

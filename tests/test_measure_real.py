@@ -72,7 +72,7 @@ def test_a_build_that_computes_wrongly_writes_garbage(real, staged_server, tiny_
     scrambled = shutil.copy(tiny_model, real.root / "scrambled.gguf")
     head = next(each for each in gguf.GGUFReader(scrambled, "r+").tensors if each.name == "output.weight")
     head.data[300:] = head.data[300:][::-1].copy()
-    result = run_gate(real, staged_server, rewriting(real, staged_server, str(tiny_model.resolve()), str(scrambled)))
+    result = run_gate(real, staged_server, rewriting(real, staged_server, str(tiny_model), str(scrambled)))
     assert result.verdict == "fail"
     assert "garbage" in result.reasons[0]
 

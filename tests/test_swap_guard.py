@@ -144,6 +144,17 @@ def test_traffic_stops_our_server_and_keeps_the_model_that_it_loaded(lab):
     assert swap.states == {"org/sandbox": "ready"}
 
 
+def test_our_server_stops_when_llama_swap_can_no_longer_be_watched(lab):
+    swap = lab.swap()
+    with cards_reserved(lab.project, yes=True), serve(lab.server("ours"), lab.root, [], lab.root / "log") as server:
+        swap.key = "changed"
+        server.child.wait(120)
+        swap.key = None
+        with pytest.raises(Displaced, match="no longer says"):
+            server.get("/props")
+    assert swap.states == {"prod": "ready"}
+
+
 @pytest.mark.parametrize("patience", [1, 0])
 def test_a_launch_that_production_interrupts_is_void(lab, patience):
     swap = lab.swap(max_interruptions=patience)
@@ -160,7 +171,7 @@ def test_a_launch_that_production_interrupts_is_void(lab, patience):
     if patience:
         result = running.result()
         assert (result.verdict, result.launches, len(attempts)) == ("pass", 2, 5)
-        assert "because llama-swap loaded a model: 1" in result.notes[-1]
+        assert "make way for llama-swap: 1" in result.notes[-1]
     else:
         assert isinstance(error, Displaced)
         assert swap.history == ["unload prod", "load prod"]

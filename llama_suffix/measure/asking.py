@@ -13,6 +13,7 @@ from llama_suffix.measure.workloads import Turn, Workload, filled
 from llama_suffix.server import Server
 
 Reply = TypeVar("Reply", bound=BaseModel)
+Prompts = dict[int, list[int]]  # tokens by turn
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 # Penalties in the set-up's flags would bend greedy decoding away from the model's own choice.
@@ -77,7 +78,7 @@ class Asker:
         props = self._checked(_Props, "/props", self.server.get("/props", self.timeout))
         self.context, self.build = props.default_generation_settings.n_ctx, props.build_info
 
-    def prompts(self, workload: Workload) -> dict[int, list[int]]:
+    def prompts(self, workload: Workload) -> Prompts:
         """The tokens of each turn that fits the context together with its reply."""
         if workload.fill_to + workload.max_tokens > self.context:
             return {}

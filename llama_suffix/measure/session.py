@@ -12,7 +12,7 @@ from llama_suffix import console
 from llama_suffix.devices import parse_devices
 from llama_suffix.errors import Failure
 from llama_suffix.files import digest, locked
-from llama_suffix.measure.asking import Asker
+from llama_suffix.measure.asking import Asker, Prompts
 from llama_suffix.measure.binaries import Binary
 from llama_suffix.measure.flags import Flags
 from llama_suffix.measure.records import (
@@ -98,7 +98,7 @@ class Session:
 
         def attempt() -> Launch:
             self._attempt += 1
-            console.note(f"Launch {self._attempt}: {arm.name}, round {round_number} ...")
+            console.note(f"Launch {self._attempt}: {arm.name} ...")
             launch = Launch(attempt=self._attempt, arm=arm.name, round=round_number)
             try:
                 self._measure(arm, launch, epilogue)
@@ -123,7 +123,7 @@ class Session:
         attempts = self.run.attempts()
         notes = list(dict.fromkeys(note for launch in attempts for note in launch.skipped))
         if voided := sum(bool(launch.void) for launch in attempts):
-            notes.append(f"Launches voided and repeated because llama-swap loaded a model: {voided}.")
+            notes.append(f"Launches voided and repeated to make way for llama-swap: {voided}.")
         return notes
 
     def _measure(self, arm: Arm, launch: Launch, epilogue: Epilogue | None) -> None:
@@ -141,8 +141,11 @@ class Session:
             for prompt in asker.prompts(self._warm_up).values():
                 asker.complete(prompt, self._warm_up.max_tokens, cached=False)
             before = asker.drafters()
-            for workload in self.plan.workloads:
-                self._run_workload(asker, workload, launch)
+            prompts = [_fitting_prompts(asker, workload, launch) for workload in self.plan.workloads]
+            # All cold passes come first, since a drafter that learns would grow bold on a repeat.
+            for phase in self.plan.phases:
+                for workload, turns in zip(self.plan.workloads, prompts, strict=True):
+                    self._run_pass(asker, workload, turns, phase, launch)
             if not launch.samples:
                 raise Failure(f"No workload fits the context of {asker.context} tokens.", "Raise -c with --flags.")
             launch.drafters = {name: _since(before.get(name), totals) for name, totals in asker.drafters().items()}
@@ -152,38 +155,41 @@ class Session:
             if epilogue:
                 epilogue(asker, launch)
 
-    def _run_workload(self, asker: Asker, workload: Workload, launch: Launch) -> None:
-        prompts = asker.prompts(workload)
-        if left_out := len(workload.turns) - len(prompts):
-            what = f"{left_out} of the {len(workload.turns)} turns of {workload.name}" if prompts else workload.name
-            launch.skipped.append(f"Left out {what}: too long for the context of {asker.context} tokens.")
+    def _run_pass(self, asker: Asker, workload: Workload, prompts: Prompts, phase: Phase, launch: Launch) -> None:
         keeps_replies = self.plan.kind == "gate"
-        for phase in self.plan.phases:
-            for position, (turn, prompt) in enumerate(prompts.items()):
-                started = time.perf_counter()
-                # Later turns use the prompt cache, as they do in real conversations.
-                reply = asker.complete(prompt, workload.max_tokens, cached=phase == "warm" or position > 0)
-                wall_ms = (time.perf_counter() - started) * 1000
-                timings = reply.timings
-                sample = Sample(
-                    attempt=launch.attempt,
-                    workload=workload.name,
-                    turn=turn,
-                    phase=phase,
-                    prompt_n=timings.prompt_n,
-                    prompt_ms=timings.prompt_ms,
-                    # Builds differ on whether the first token, which comes with the prompt, counts; their rate knows.
-                    decode_n=round(timings.predicted_per_second * timings.predicted_ms / 1000),
-                    decode_ms=timings.predicted_ms,
-                    wall_ms=wall_ms,
-                    drafted=timings.draft_n,
-                    accepted=timings.draft_n_accepted,
-                    reply_digest=digest(workload.name, turn, reply.tokens)[:16],
-                    tokens=reply.tokens if keeps_replies else [],
-                    text=reply.content if keeps_replies else "",
-                )
-                self.run.append(sample)
-                launch.samples.append(sample)
+        for position, (turn, prompt) in enumerate(prompts.items()):
+            started = time.perf_counter()
+            # Later turns use the prompt cache, as they do in real conversations.
+            reply = asker.complete(prompt, workload.max_tokens, cached=phase == "warm" or position > 0)
+            wall_ms = (time.perf_counter() - started) * 1000
+            timings = reply.timings
+            sample = Sample(
+                attempt=launch.attempt,
+                workload=workload.name,
+                turn=turn,
+                phase=phase,
+                prompt_n=timings.prompt_n,
+                prompt_ms=timings.prompt_ms,
+                # Builds differ on whether the first token, which comes with the prompt, counts; their rate knows.
+                decode_n=round(timings.predicted_per_second * timings.predicted_ms / 1000),
+                decode_ms=timings.predicted_ms,
+                wall_ms=wall_ms,
+                drafted=timings.draft_n,
+                accepted=timings.draft_n_accepted,
+                reply_digest=digest(workload.name, turn, reply.tokens)[:16],
+                tokens=reply.tokens if keeps_replies else [],
+                text=reply.content if keeps_replies else "",
+            )
+            self.run.append(sample)
+            launch.samples.append(sample)
+
+
+def _fitting_prompts(asker: Asker, workload: Workload, launch: Launch) -> Prompts:
+    prompts = asker.prompts(workload)
+    if left_out := len(workload.turns) - len(prompts):
+        what = f"{left_out} of the {len(workload.turns)} turns of {workload.name}" if prompts else workload.name
+        launch.skipped.append(f"Left out {what}: too long for the context of {asker.context} tokens.")
+    return prompts
 
 
 def _since(before: Drafted | None, now: Drafted) -> Drafted:
@@ -204,6 +210,7 @@ def measuring(
         if last and not fresh and not last.header.stale and (not last.header.finished or extends(last)):
             console.note(f"Going on with the run {last.name}; --fresh starts a new one.")
             run = last
+            run.update(finished=None, outcome=None)
         else:
             run = Run.create(project, header)
         yield Session(project, plan, run, cards)

@@ -91,7 +91,8 @@ class _Layer:
             flags = Flags((*flags.groups, (SPEC_TYPE, types)))
         return replace(
             self,
-            model=(folder / Path(model).expanduser()).resolve() if model else self.model,
+            # Links stay as they are: the parts of a split model are found by their names.
+            model=(folder / Path(model).expanduser()).absolute() if model else self.model,
             flags=self.flags.overridden_by(flags.without("--model".__eq__)),
             env=self.env | {name: value for name, value in env.items() if not _NOT_FOR_MEASURING.fullmatch(name)},
         )

@@ -160,13 +160,13 @@ def _run(session: Session, arms: Mapping[str, Arm], definition: TuneDefinition) 
     if len(errors) == len(race.names):
         session.run.finish("failed")
         raise Failure(f"Every set of flags {next(iter(errors.values()))}.", "Correct the sweep; the logs are above.")
-    fresh: dict[str, list[Launch]] = {name: [] for name in ([CURRENT, finalist] if finalist else [])}
-    for round_number in range(1, definition.launches + 1) if finalist else []:
-        for name in balanced_order(list(fresh), round_number):
-            fresh[name].append(checked_launch(session, arms[name], _CONFIRMATION + round_number))
-
     confirmation, cells, improved = None, [], False
     if finalist:
+        console.note(f"Confirming {finalist} on fresh launches.")
+        fresh: dict[str, list[Launch]] = {CURRENT: [], finalist: []}
+        for round_number in range(1, definition.launches + 1):
+            for name in balanced_order(list(fresh), round_number):
+                fresh[name].append(checked_launch(session, arms[name], _CONFIRMATION + round_number))
         scope = Scope([*fresh[CURRENT], *fresh[finalist]])
         decode = Contrast.of(*(scope.values(decode_speed, launches) for launches in fresh.values()))
         improved = decode.bounds(TAIL_95)[0] > 1 and decode.ratio >= 1 + definition.min_gain

@@ -148,10 +148,14 @@ class Cards:
                     interlock.reset()
 
     def look(self) -> None:
-        # A llama-swap that is restarting does not answer; it is seen again as soon as it does.
-        with self._looking, suppress(Failure):
-            if self._loan and (loaded := self._loan.loaded()):
-                interlock.trip(f"llama-swap began to load {', '.join(loaded)}")
+        with self._looking:
+            try:
+                if self._loan and (loaded := self._loan.loaded()):
+                    interlock.trip(f"llama-swap began to load {', '.join(loaded)}")
+            except Unreachable:
+                pass  # while it is down it loads nothing
+            except Failure:
+                interlock.trip("llama-swap no longer says what it has loaded")
 
     @contextmanager
     def watched(self) -> Iterator[None]:
