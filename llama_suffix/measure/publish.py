@@ -78,7 +78,8 @@ def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]
     for column in columns:
         table.add_column(Text(column), overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        # With no space in it, an interval is not broken across the lines of a narrow terminal.
+        table.add_row(*(Text(re.sub(r"(\[[\d.%]+,) ", r"\1", cell)) for cell in row))
     if not console.out.is_terminal:
         console.out.width = _WIDTH_OF_A_PIPE
     console.out.print(f"\n{title}", style="bold")

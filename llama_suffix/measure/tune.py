@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from llama_suffix import console
 from llama_suffix.errors import Failure
 from llama_suffix.measure import binaries
 from llama_suffix.measure.bench import checked_launch, gate_standing

@@ -199,7 +199,7 @@ def cards_reserved(project: Project, *, yes: bool) -> Iterator[Cards]:
     if not project.config.swap.configured:
         yield Cards()
         return
-    plan = "This unloads it whenever it is idle, runs our own server on the cards, and then loads it again."
+    plan = "This unloads its models whenever it is idle, runs our own server on the cards, and then restores them."
     with borrowed(project, plan, yes=yes) as loan:
         loan.clear()
         cards = Cards(loan)
