@@ -41,7 +41,8 @@ class ServerFailure(Failure):
         self.log_text = log.read_text(encoding="utf-8", errors="replace")
         why, advice = _diagnose(process.tail(self.log_text, 60))
         self.summary = f"llama-server {what}{why}"
-        super().__init__(f"{self.summary}. Its log ends:\n{process.tail(self.log_text)}", f"{advice}Read {log}.")
+        end = process.tail(self.log_text) or "  (it is empty)"
+        super().__init__(f"{self.summary}. Its log ends:\n{end}", f"{advice}Read {log}.")
 
 
 def _diagnose(log_end: str) -> tuple[str, str]:
@@ -145,7 +146,14 @@ class Server:
             if time.monotonic() > deadline:
                 raise self.failure(f"was not ready within {timeout:g} s")
             time.sleep(0.05)
-        raise self.failure(f"{self._fate()} while starting")
+        # A server that exits at once may lose the end of its log, so this cause is checked and not only read.
+        where = " on a port that another program holds" if self._port_answers() else ""
+        raise self.failure(f"{self._fate()} while starting{where}")
+
+    def _port_answers(self) -> bool:
+        with suppress(OSError), socket.create_connection((LOOPBACK, int(self.url.rpartition(":")[2])), timeout=1):
+            return True
+        return False
 
 
 def free_port() -> int:

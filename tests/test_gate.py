@@ -160,6 +160,7 @@ def test_a_run_resumes_after_a_crash_and_a_torn_record(lab):
         ({"fault": "html"}, "malformed reply to /completion.*\n.*last words"),
         ({"fault": "wrong types"}, r"malformed reply to /completion \(timings.prompt_n.*\n.*last words"),
         ({"dies_with": "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"}, "ran out of memory.*\n.*UR_RESULT"),
+        ({"dies_with": "failed to load model"}, "could not load the model.*\n.*failed to load"),
         ({"dies_with": "couldn't bind HTTP server socket"}, "port is in use.*\n.*couldn't bind"),
     ],
 )

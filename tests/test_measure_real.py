@@ -79,14 +79,14 @@ def test_a_build_that_computes_wrongly_writes_garbage(real, staged_server, tiny_
 
 def test_a_damaged_model_is_named_with_the_log(real, staged_server, tiny_model):
     (real.root / "cut.gguf").write_bytes(tiny_model.read_bytes()[:5_000_000])
-    with pytest.raises(Failure, match=r"(?s)could not load the model.*Its log ends.*cut\.gguf"):
+    with pytest.raises(Failure, match=r"(?s)while starting.*Its log ends.*cut\.gguf looks damaged"):
         run_gate(real, staged_server, staged_server, model="cut.gguf")
 
 
 def test_a_port_in_use_is_named_with_the_log(real, staged_server, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         monkeypatch.setattr("llama_suffix.server.free_port", lambda: taken.getsockname()[1])
-        with pytest.raises(Failure, match=r"(?s)port is in use.*Its log ends.*couldn't bind"):
+        with pytest.raises(Failure, match=r"(?s)port that another program holds.*Its log ends"):
             run_gate(real, staged_server, staged_server)
 
 

@@ -104,9 +104,7 @@ class Session:
                 self._measure(arm, launch, epilogue)
             except ServerFailure as failure:
                 if not may_fail:
-                    other_stock = " If the release cannot run here, give --baseline or set gate.download = false."
-                    advice = failure.next_step + other_stock * (arm.binary.source == "release")
-                    raise Failure(f"{arm.name}: {failure.cause}", advice) from None
+                    raise self._explained(arm, failure) from None
                 console.warn(f"{arm.name}: {failure.cause}")
                 launch.error = failure.summary
             return launch
@@ -125,6 +123,14 @@ class Session:
         if voided := sum(bool(launch.void) for launch in attempts):
             notes.append(f"Launches voided and repeated to make way for llama-swap: {voided}.")
         return notes
+
+    def _explained(self, arm: Arm, failure: ServerFailure) -> Failure:
+        cause, advice = f"{arm.name}: {failure.cause}", failure.next_step
+        if self.plan.setup.facts.has_mtp is None:
+            cause += f"\nThe model {self.plan.setup.model} looks damaged."
+        if arm.binary.source == "release":
+            advice += " If the release cannot run here, give --baseline or set gate.download = false."
+        return Failure(cause, advice)
 
     def _measure(self, arm: Arm, launch: Launch, epilogue: Epilogue | None) -> None:
         setup, settings = self.plan.setup, self.project.config.measure
