@@ -13,7 +13,16 @@ from llama_suffix.gitrepo import Repo
 from llama_suffix.project import Project, cache_dir
 from llama_suffix.series.worktree import BRANCH, WorkTree
 
-_CACHE_FOLDERS = ("sources", "models", "releases")
+# By our own names alone: the work folder and the cache may be places that also hold the user's files.
+_IN_CACHE = (
+    "sources/b[0-9]*-git-*",
+    "sources/b[0-9]*-archive-*",
+    "releases/b[0-9]*",
+    "releases/local/*",
+    "models/tiny-mtp-*",
+    "models/vocabulary-v*.json",
+)
+_LOGS = ("build-*.log", "smoke-*.log", "check.log")
 
 
 def clean(project: Project, *, everything: bool, cache: bool) -> list[Path]:
@@ -22,22 +31,25 @@ def clean(project: Project, *, everything: bool, cache: bool) -> list[Path]:
         if main.rebase_state.exists():
             raise Failure("A rebase is in progress.", "Run `invoke rebase --continue` or `invoke rebase --abort`.")
         stock, rebase = main.nested("stock"), main.nested("rebase")
-        doomed = [folder for each in (main, stock, rebase) for folder in (each.root / "b", each.logs)]
-        for workspace in (main, stock):
-            spared = set() if everything else stage.current_paths(workspace)
-            doomed += [path for path in workspace.stages.glob("*") if path.is_dir() and path not in spared]
+        doomed = []
+        for each in (main, stock, rebase):
+            doomed += [stamp.parent for stamp in each.root.glob("b/*/configured")]
+            doomed += [log for pattern in _LOGS for log in each.logs.glob(pattern)]
+            stages = {manifest.parent for manifest in each.stages.glob(f"b[0-9]*/{stage.MANIFEST}")}
+            doomed += sorted(stages if everything else stages - stage.current_paths(each))
         if everything:
             WorkTree(main.tree).require_no_own_work()
-            doomed += [each.tree for each in (main, stock, rebase) if (each.tree / ".git").is_dir()]
+            doomed += [each.tree for each in (main, stock) if WorkTree(each.tree).applied()]
+            doomed += [rebase.tree] if (rebase.tree / ".git").is_dir() else []
         if cache:
-            doomed += [cache_dir() / name for name in _CACHE_FOLDERS]
+            doomed += [path for pattern in _IN_CACHE for path in cache_dir().glob(pattern)]
 
         removed = []
         for folder in filter(Path.exists, doomed):
             if reason := _reason_to_keep(project, folder):
                 console.warn(f"Kept {folder}: {reason}.")
             else:
-                remove_tree(folder)
+                remove_tree(folder) if folder.is_dir() else folder.unlink()
                 removed.append(folder)
         return removed
 
@@ -56,4 +68,8 @@ def _reason_to_keep(project: Project, folder: Path) -> str | None:
         refs = set(Repo(folder).lines("for-each-ref", "--format=%(refname)"))
         if own := sorted(refs - {f"refs/heads/{BRANCH}", "refs/tags/base"}):
             return f"it holds {', '.join(own)}"
+        if ignored := Repo(folder).lines("ls-files", "--others", "--ignored", "--exclude-standard", "--directory"):
+            return f"it holds {', '.join(ignored[:3])}"
+        if any(folder.glob(".git/rr-cache/*/postimage*")):
+            return "it holds remembered resolutions"
     return None

@@ -1,5 +1,7 @@
 """The one kind of error that users are meant to see."""
 
+INTERRUPTED = 130
+
 
 class Failure(Exception):
     """An expected failure: its cause, and what to do next."""

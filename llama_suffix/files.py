@@ -24,7 +24,10 @@ Model = TypeVar("Model", bound=BaseModel)
 _RENAME_TRIES = 20
 
 # A pasted "C:\temp\new" is meant literally, while TOML would read a tab and a newline.
-_PASTED_WINDOWS_PATH = re.compile(r'(?<=[=\[,\s])"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\(?!\\)[^"\n]*"')
+# The first alternative steps over literal strings, which need no help.
+_PASTED_WINDOWS_PATH = re.compile(
+    r"""(?<=[=\[,\s])(?:'[^'\n]*'|(?P<path>"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\(?!\\)[^"\n]*"))"""
+)
 
 
 class Strict(BaseModel):
@@ -43,7 +46,9 @@ def read_text(path: Path) -> str:
 
 
 def toml_text(path: Path) -> str:
-    return _PASTED_WINDOWS_PATH.sub(lambda found: found[0].replace("\\", "\\\\"), read_text(path))
+    return _PASTED_WINDOWS_PATH.sub(
+        lambda found: found[0].replace("\\", "\\\\") if found["path"] else found[0], read_text(path)
+    )
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -58,6 +63,8 @@ def validate(model: type[Model], data: object, origin: object) -> Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
+        if any(each["loc"] == ("version",) and each["type"] == "literal_error" for each in error.errors()):
+            raise Failure(f"{origin} has a version from a newer release.", "Update llama-suffix.") from None
         problems = [
             f"  {'.'.join(map(str, each['loc'])) or 'top level'}: "
             + ("unknown key" if each["type"] == "extra_forbidden" else each["msg"].removeprefix("Value error, "))

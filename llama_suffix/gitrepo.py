@@ -38,7 +38,9 @@ for _name in ("DIR", "WORK_TREE", "INDEX_FILE", "COMMON_DIR", "OBJECT_DIRECTORY"
 
 class GitFailure(Failure):
     def __init__(self, command: str, folder: Path, output: str) -> None:
-        super().__init__(f"git {command} failed in {folder}:\n{process.tail(output)}", "Correct that, and try again.")
+        damaged = "not a git repository" in output
+        next_step = "If this tool made that folder, move it away." if damaged else "Correct that, and try again."
+        super().__init__(f"git {command} failed in {folder}:\n{process.tail(output)}", next_step)
         self.output = output
 
 

@@ -16,10 +16,12 @@ from llama_suffix.errors import Failure, disk_full
 Argv = Sequence[str | Path]
 Env = Mapping[str, str]
 
-# In a group of its own a child misses Ctrl-C, so its tree is still whole when we come to end it.
-_OWN_GROUP: dict[str, Any] = {"start_new_session": True}
+# Out of our group a process misses Ctrl-C. The guard must, and on POSIX a child's tree is then still whole when we
+# come to end it. On Windows a child has to hear it, since nothing else would interrupt our wait for that child.
+_GUARD_GROUP: dict[str, Any] = {"start_new_session": True}
+_CHILD_GROUP = _GUARD_GROUP
 if sys.platform == "win32":
-    _OWN_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    _GUARD_GROUP, _CHILD_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}, {}
 
 _DISK_FULL_SIGNS = (
     "No space left on device",
@@ -57,7 +59,7 @@ def spawn(
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Start a program and end its whole tree on leaving; if `guarded`, even when we are killed."""
     try:
-        child = subprocess.Popen(argv, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, **_OWN_GROUP)
+        child = subprocess.Popen(argv, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, **_CHILD_GROUP)
     except OSError as error:
         raise Failure(f"Cannot start {argv[0]}: {error.strerror}.", "Check that it is installed.") from error
     guard = None
@@ -69,7 +71,7 @@ def spawn(
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
-                    **_OWN_GROUP,
+                    **_GUARD_GROUP,
                 )
             yield child
         finally:

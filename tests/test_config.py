@@ -18,7 +18,7 @@ def test_an_unknown_key_is_named_with_its_file_and_never_its_value(mini, cli):
 
 def test_a_newer_format_is_refused(mini):
     replace_in(mini.root / "fork.toml", "# the pin", "version = 2")
-    with pytest.raises(Failure, match="version"):
+    with pytest.raises(Failure, match="from a newer release"):
         Project.at(mini.root)
 
 
@@ -34,6 +34,7 @@ def test_the_local_file_overrides_key_by_key(mini):
         (r'"C:\Users\me\"', "C:\\Users\\me\\"),
         (r'"C:\\temp\\new"', r"C:\temp\new"),
         (r"'C:\temp\new'", r"C:\temp\new"),
+        (r"""'a "C:\b"'""", r'a "C:\b"'),
         (r'"..\build"', r"..\build"),
         (r'"\\nas\builds"', r"\\nas\builds"),
         (r'"\\\\nas\\builds"', r"\\nas\builds"),

@@ -66,6 +66,20 @@ def test_running_again_takes_the_users_words_and_never_drops_their_commits(mini,
     assert git(clone, "rev-parse", first.name) == mine
     assert (third.name, third.left_alone) == ("suffix-squashed-new", first.name)
     assert f"rebase --onto {third.commit} {second.commit} {first.name}" in third.carry_over
+    assert run(mini, clone, squash=True)[0].carry_over == third.carry_over
+
+    git(clone, "rebase", "--onto", third.commit, second.commit, first.name)
+    [fourth] = run(mini, clone, squash=True)
+    assert (fourth.name, fourth.commit, fourth.left_alone) == (first.name, third.commit, None)
+
+
+def test_a_message_that_the_user_amended_stands(mini, clone):
+    [first] = run(mini, clone, squash=True)
+    git(clone, "checkout", first.name)
+    git(clone, "commit", "--amend", "-m", "spec : my words\n\nAssisted-by: a model")
+    [second] = run(mini, clone, squash=True)
+    assert (second.name, second.commit) == (first.name, git(clone, "rev-parse", "HEAD"))
+    assert (second.message_written, second.discloses) == (True, True)
 
 
 def test_onto_a_newer_commit(mini):
@@ -79,6 +93,8 @@ def test_onto_a_newer_commit(mini):
 def test_the_work_tree_serves_when_it_came_from_git(mini):
     [branch] = run(mini, None, squash=True)
     assert git(mini.tree, "rev-parse", f"{branch.name}^") == mini.project.pin.commit
+    git(mini.tree, "checkout", branch.name)
+    assert run(mini, None, squash=True)[0].commit == branch.commit
 
 
 def test_an_imported_base_is_refused(mini, tmp_path):

@@ -60,6 +60,11 @@ def test_a_conflict_stops_aborts_continues_and_is_remembered(mini):
     with pytest.raises(Stopped, match="hunk at line 31"):
         session.resume(mini.project)
 
+    write(rebase_tree(mini), {"notes.txt": "half resolved\n>>>>>>> theirs\n"})
+    with pytest.raises(Stopped, match="hunk at line 2"):
+        session.resume(mini.project)
+
+    write(rebase_tree(mini), {"notes.txt": "a resolution that is given up\n"})
     replace_in(mini.root / "templates/options.toml", "default = 8", "default = 9")
     session.abort(mini.project)
     assert snapshot(mini.root) == before
@@ -67,8 +72,9 @@ def test_a_conflict_stops_aborts_continues_and_is_remembered(mini):
     assert "default = 9" in backup.read_text()
 
     stopped_at(mini, "b101")
-    write(rebase_tree(mini), RESOLVED)
+    write(rebase_tree(mini), RESOLVED | {"notes.txt.orig": "left by a merge tool"})
     session.resume(mini.project)
+    assert not (mini.tree / "notes.txt.orig").exists()
     assert (mini.tree / "notes.txt").read_text() == RESOLVED["notes.txt"]
 
     for name, content in before.items():
@@ -92,7 +98,12 @@ def test_a_clean_merge_that_does_not_compile_stops_until_it_is_corrected(mini):
     before = snapshot(mini.root)
     mini.release("b101", "rename the type", RENAMED)
     cause = stopped_at(mini, "b101")
-    for part in ("Compile error in the patch 'common : add the index'", "suffix-tree.cpp", "TYPE_NONE"):
+    for part in (
+        "Compile error in the patch 'common : add the index'",
+        "suffix-tree.cpp",
+        "TYPE_NONE",
+        "rename the type",
+    ):
         assert part in cause
     assert snapshot(mini.root) == before
     replace_in(rebase_tree(mini) / "common/suffix-tree.cpp", "TYPE_NONE + 3", "TYPE_OFF + 4")
@@ -113,7 +124,9 @@ def test_a_missing_anchor_is_corrected_in_the_template(mini):
     mini.release("b101", "reword", {"common/engine.cpp": FILES["common/engine.cpp"].replace("drafters", "guessers")})
     assert "'// drafters' is missing from common/engine.cpp" in stopped_at(mini, "b101")
     replace_in(mini.root / "templates/wiring/patch.toml", "// drafters", "// guessers")
+    mine = commit(rebase_tree(mini), "mine", {"mine.txt": ""})
     assert session.resume(mini.project).new_tag == "b101"
+    assert "refs/kept/" in git(rebase_tree(mini), "for-each-ref", "--contains", mine)
 
 
 @pytest.mark.parametrize("ending", ["continue", "abort"])
@@ -125,7 +138,7 @@ def test_a_kill_in_mid_merge_is_taken_up(mini, monkeypatch, ending):
         write(rebase_tree(mini), {".git/index.lock": ""})
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(Failure, match="Interrupted"):
         patch.setattr(Merger, "_commit_index", die)
         session.start(mini.project, "b101", None)
     if ending == "abort":

@@ -268,3 +268,53 @@ def test_clean_keeps_a_tree_that_holds_the_users_refs(mini, cli):
     git(mini.tree, "update-ref", "-d", git(mini.tree, "for-each-ref", "--format=%(refname)", "refs/kept"))
     cli(mini.root, "clean", "--all")
     assert not mini.tree.exists()
+
+
+def test_clean_leaves_the_users_files_in_shared_folders(mini, cli):
+    theirs = {"ai/models/my.gguf": "m", "ai/logs/mine.log": "l", "ai/b/c/d": "", "ai/stages/x/y": ""}
+    write(mini.root, theirs | {"fork.local.toml": '[build]\nwork_dir = "ai"\n'})
+    env = {"LLAMA_SUFFIX_CACHE": str(mini.root / "ai")}
+    cli(mini.root, "apply", env=env)
+    removed = cli(mini.root, "clean", "--all", "--cache", env=env).stdout
+    assert ("b100-git-" in removed, mini.tree.exists()) == (True, False)
+    assert all((mini.root / name).exists() for name in theirs)
+
+
+def test_commits_are_safe_while_something_else_is_checked_out(mini):
+    mine, before = commit(mini.tree, "mine", {"mine.txt": "x"}), snapshot(mini.root)
+    git(mini.tree, "checkout", "HEAD~1")
+    with pytest.raises(Failure, match="not on the branch suffix"):
+        export(mini.project)
+    with pytest.raises(Failure, match="commits that are not exported"):
+        apply(mini.project)
+    apply(mini.project, force=True)
+    assert "refs/kept/" in git(mini.tree, "for-each-ref", "--contains", mine)
+    assert snapshot(mini.root) == before
+
+
+def test_a_new_template_is_drift_and_survives_an_export(mini):
+    edit = '[[edit]]\nfile = "extra.txt"\ncreate = true\ntext = "{{ 1 + 1 }}"\n'
+    write(mini.root, {"templates/extra/patch.toml": f'subject = "x : extra"\nreason = "Why."\n{edit}'})
+    assert "templates/extra is not in the series" in find_drift(mini.project, None)[0]
+    commit(mini.tree, "docs : more\n\nWhy.", {"more.txt": "x\n"})
+    generate(mini.project, None)
+    export(mini.project)
+    assert [(mini.tree / name).read_text() for name in ("extra.txt", "more.txt")] == ["2", "x\n"]
+    replace_in(mini.root / "templates/extra/patch.toml", "1 + 1", "1 + 'a'")
+    with pytest.raises(Failure, match=r"cannot render extra\.txt: TypeError"):
+        generate(mini.project, None)
+
+
+def test_files_that_the_user_ignores_everywhere_are_no_edits(mini):
+    write(Path.home(), {".gitconfig": "[core]\nexcludesFile = ~/ignore\n", "ignore": ".idea/\n"})
+    write(mini.tree, {".idea/workspace.xml": ""})
+    assert export(mini.project) == []
+    assert (mini.tree / ".idea/workspace.xml").exists()
+
+
+def test_upstreams_own_commits_are_not_adopted(mini):
+    commit(mini.upstream, "untagged", {"later.txt": "x"})
+    clone = with_plain_git_am(mini)
+    git(clone, "remote", "set-url", "origin", mini.project.pin.url)
+    with pytest.raises(Failure, match="upstream's later commit"):
+        adopt(mini.project, clone, "HEAD", None)

@@ -11,6 +11,7 @@ from llama_suffix.series.worktree import WorkTree
 from llama_suffix.source.model import ARCHIVE_MARK
 
 _MADE = "refs/suffix-made/"  # the commit that was last made for each branch
+_BESIDE = "-new"
 
 
 @dataclass(frozen=True)
@@ -68,23 +69,32 @@ class Clone:
         return None
 
     def commit(self, branch: str, tree: str, parent: str, message: str, author: tuple[str, str]) -> str:
-        """A commit for the branch; the last one again if it would differ only by its date."""
-        previous = self.repo.resolve(_MADE + branch)
+        """A commit for the branch: the user's own if they only reworded ours, else ours unless that is out of date."""
         facts = ("log", "-1", "--no-show-signature", "--format=%T %P %an %ae %B")
-        if previous and self.repo.text(*facts, previous) == f"{tree} {parent} {' '.join(author)} {message}":
-            return previous
+        tip, made = self.repo.resolve(f"refs/heads/{branch}"), self._made_for(branch)
+        if tip and tip not in made and self.repo.text(*facts, tip).startswith(f"{tree} {parent} "):
+            return tip
+        for previous in made:
+            if self.repo.text(*facts, previous) == f"{tree} {parent} {' '.join(author)} {message}":
+                return previous
         as_author = self.repo.with_env(**identity(*author))
         return as_author.text("commit-tree", "--no-gpg-sign", tree, "-p", parent, stdin=f"{message}\n".encode())
 
     def update(self, branch: str, commit: str) -> Update:
         """Point the branch at the commit. If that would drop commits of the user's, make one beside it instead."""
-        tip, previous = self.repo.resolve(f"refs/heads/{branch}"), self.repo.resolve(_MADE + branch)
-        current = tip is not None and self.repo.is_ancestor(commit, tip)
-        moved = current or (tip in (None, previous) and self._move(branch, commit))
-        self.repo.run("update-ref", _MADE + branch, commit)
-        if moved:
+        tip, made = self.repo.resolve(f"refs/heads/{branch}"), self._made_for(branch)
+        if tip == commit and commit not in made:
+            return Update(branch, commit, None)
+        previous = next((each for each in made if tip and self.repo.is_ancestor(each, tip)), None)
+        if (tip and self.repo.is_ancestor(commit, tip)) or (tip in (None, *made) and self._move(branch, commit)):
+            self.repo.run("update-ref", _MADE + branch, commit)
             return Update(branch, commit, previous)
-        return Update(self.update(f"{branch}-new", commit).branch, commit, previous, left_alone=branch)
+        if previous:
+            self.repo.run("update-ref", _MADE + branch, previous)
+        return Update(self.update(branch + _BESIDE, commit).branch, commit, previous, left_alone=branch)
+
+    def _made_for(self, branch: str) -> list[str]:
+        return list(filter(None, (self.repo.resolve(_MADE + name) for name in (branch + _BESIDE, branch))))
 
     def _move(self, branch: str, commit: str) -> bool:
         if self.repo.attempt("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{branch}":

@@ -22,6 +22,8 @@ from llama_suffix.series.store import read_groups, read_series, series_hash
 from llama_suffix.series.worktree import WorkTree
 from llama_suffix.source import cache
 
+_UNWRITTEN = "spec : WRITE THIS MESSAGE"
+
 
 @dataclass(frozen=True, kw_only=True)
 class PrRequest:
@@ -37,6 +39,7 @@ class Branch:
     name: str
     commit: str
     message_written: bool
+    discloses: bool  # its message has an Assisted-by line
     message_file: Path
     description_file: Path
     facts_file: Path
@@ -65,7 +68,7 @@ class _Checked:
 
 def make_branches(project: Project, request: PrRequest) -> Outcome:
     with project.workspace.lock(), trial_workspace(project) as workspace:
-        WorkTree(project.workspace.tree).require_no_own_work()
+        _require_exported(WorkTree(project.workspace.tree))
         clone = Clone.at(request.clone, project.workspace.tree)
         base, author = clone.base(project.pin, request.onto), clone.author(request.author)
         repo = Merger.open(workspace.tree)
@@ -84,7 +87,7 @@ def make_branches(project: Project, request: PrRequest) -> Outcome:
         branches, parent = [], base
         for each in checked:
             repo.copy_commit_to(clone.repo, each.layer.tip, base)
-            message = each.message or f"spec : WRITE THIS MESSAGE ({each.layer.name})"
+            message = each.message or f"{_UNWRITTEN} ({each.layer.name})"
             commit = clone.commit(each.layer.branch, repo.tree_of(each.layer.tip), parent, message, author)
             update = clone.update(each.layer.branch, commit)
             _write_papers(project, clone.repo, base, each, update)
@@ -92,10 +95,18 @@ def make_branches(project: Project, request: PrRequest) -> Outcome:
             parent = commit
 
     remote, owner = clone.fork(project.pin.url) or ("YOUR-FORK", "YOUR-NAME")
-    first = branches[0].name
+    first = branches[0].left_alone or branches[0].name
     push = console.command_line(["git", "-C", clone.repo.path, "push", "--force-with-lease", remote, first])
     compare = f"{project.pin.url.removesuffix('.git')}/compare/master...{owner}:{first}?expand=1"
     return Outcome(clone.repo.path, base, branches, push, compare)
+
+
+def _require_exported(tree: WorkTree) -> None:
+    """One of our own branches may be checked out, as the fact sheets suggest."""
+    if tree.pending_work():
+        contents = tree.contents()
+        if contents.edited or not contents.branch.startswith("suffix-"):
+            tree.require_no_own_work()
 
 
 def _series_on(project: Project, repo: Repo, clone: Clone, base: str) -> Series:
@@ -152,15 +163,17 @@ def _write_papers(project: Project, repo: Repo, base: str, checked: _Checked, up
 
 def _describe(repo: Repo, checked: _Checked, update: Update) -> Branch:
     old, new, papers = update.previous, update.commit, checked.papers
+    message = repo.text("log", "-1", "--no-show-signature", "--format=%B", new)
     changed = old not in (None, new)
     carry_over = None
     if update.left_alone:
-        upto = old if old and repo.is_ancestor(old, update.left_alone) else "YOUR-FIRST-COMMIT~"
+        upto = old or "THE-COMMIT-BELOW-YOURS"
         carry_over = console.command_line(["git", "-C", repo.path, "rebase", "--onto", new, upto, update.left_alone])
     return Branch(
         name=update.branch,
         commit=new,
-        message_written=checked.message is not None,
+        message_written=not message.startswith(_UNWRITTEN),
+        discloses="assisted-by:" in message.lower(),
         message_file=papers.message_file,
         description_file=papers.description_file,
         facts_file=papers.facts_file,

@@ -43,10 +43,9 @@ class Papers:
         for path, blank in ((self.message_file, _BLANK_MESSAGE.encode()), (self.description_file, pr_template)):
             if not path.exists():
                 write_atomic(path, blank)
-        sheet = jinja2.Template(
-            read_text(templates / "pr-facts.md.j2"),
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            keep_trailing_newline=True,
-        )
-        write_atomic(self.facts_file, sheet.render(facts))
+        path = templates / "pr-facts.md.j2"
+        jinja = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+        try:
+            write_atomic(self.facts_file, jinja.from_string(read_text(path)).render(facts))
+        except jinja2.TemplateError as error:
+            raise Failure(f"Cannot render {path}: {error}.", "Correct the template, and run this again.") from None

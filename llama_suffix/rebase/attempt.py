@@ -66,6 +66,7 @@ class Attempt:
         repo = Merger.open(workspace.tree)
         for source in (old, new):
             cache.copy_into(source, repo)
+        repo.run("update-ref", "refs/tags/base", new.base)
         # Applied on its own base first, the series has every blob that a three-way merge needs.
         old_tip = compose(repo, old.base, load_series(project, repo))
         state = State(
@@ -122,7 +123,8 @@ class Attempt:
             return
         # The merge is unfinished, or a kill left HEAD behind it: the tree is about to be replaced.
         if progress.pending or (repo.resolve("HEAD") != progress.tip and repo.is_ancestor("HEAD", progress.tip)):
-            if (tree := WorkTree(repo.path)).contents().edited:
+            tree = WorkTree(repo.path)
+            if tree.contents().edited or not repo.is_ancestor("HEAD", progress.tip):
                 tree.keep()
             return
         repo.run("add", "--all")
@@ -152,10 +154,8 @@ class Attempt:
         self.save(self.state)
 
     def _history(self, files: list[str]) -> str:
-        # A compile error in a file of ours comes from a change in one of upstream's that we patch.
         repo = self.merger.repo
-        theirs = [name for name in files if repo.file_at(self.state.source.base, name) is not None]
-        theirs = theirs or repo.changed_files(self.state.old_base, self.state.old_tip)
+        theirs = upstream_news.upstream_files_behind(repo, self.state.source.base, files)
         from_git = self.state.source.kind == "git"
         target = self.state.target(self.project)
         commits = upstream_news.commits_touching(self.project.pin, target, theirs) if from_git else None

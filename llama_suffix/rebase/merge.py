@@ -17,6 +17,7 @@ from llama_suffix.series.render import AnchorFailure, Templates
 from llama_suffix.series.worktree import remove_stale_locks
 
 _CONFLICT = re.compile(rb"^<{7} .*?^>{7} [^\n]*", re.M | re.S)
+_MARKER = re.compile(rb"^(<{7}|>{7}) [^\n]*", re.M)
 _HUNK_LINES_SHOWN = 24
 
 
@@ -96,16 +97,25 @@ class Merger:
                 raise Stopped("conflict", change.subject, files, self._hunks(files)) from None
             if "using previous resolution" not in error.output:
                 raise
-            console.note(f"A remembered resolution was used for {change.subject!r}.")
+            console.warn(
+                f"A remembered resolution was used for {change.subject!r}. "
+                "To forget them all, delete rebase/tree/.git/rr-cache in the work folder."
+            )
         return self._commit_index(progress, change)
 
     def _take_resolution(self, progress: Progress) -> Progress:
         change = self._change(progress.pending[0])
-        marked = [name for name in progress.conflicted if _CONFLICT.search(self._content(name))]
+        marked = [name for name in progress.conflicted if _MARKER.search(self._content(name))]
         if marked:
             raise Stopped("conflict", change.subject, marked, self._hunks(marked))
+        # `git mergetool` leaves .orig files behind.
+        if strays := self.repo.lines("ls-files", "--others", "--exclude-standard", "--exclude=*.orig"):
+            raise Failure(
+                f"{self.repo.path} has files that git does not track: {', '.join(strays)}.",
+                "`git add` those that belong to the patch, delete the rest, and continue.",
+            )
         self.repo.run("rerere")
-        self.repo.run("add", "--all")
+        self.repo.run("add", "--update")
         return self._commit_index(progress, change)
 
     def _commit_index(self, progress: Progress, change: Change) -> Progress:
@@ -136,7 +146,7 @@ class Merger:
         lines = []
         for name in files:
             content = self._content(name)
-            hunks = list(_CONFLICT.finditer(content))
+            hunks = list(_CONFLICT.finditer(content)) or list(_MARKER.finditer(content))
             if not hunks:
                 lines.append(f"{name}: deleted on one side, or not text; keep it as it is, or delete it")
             for hunk in hunks:

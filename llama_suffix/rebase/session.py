@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llama_suffix import console, journal
 from llama_suffix.config import SourceKind
-from llama_suffix.errors import Failure
+from llama_suffix.errors import INTERRUPTED, Failure
 from llama_suffix.files import load_json, remove_tree, write_atomic
 from llama_suffix.measure.records import mark_gate_stale
 from llama_suffix.project import Project, Workspace
@@ -53,7 +53,6 @@ def abort(project: Project) -> None:
         attempt = _in_progress(project)
         tree = WorkTree(attempt.workspace.tree)
         if tree.repo.resolve("HEAD"):
-            tree.repo.attempt("rerere")  # a resolution that was made is worth remembering even so
             contents = tree.contents()
             if contents.edited or contents.head != attempt.state.progress.tip:
                 tree.keep()
@@ -89,6 +88,10 @@ def _carry_out(attempt: Attempt, *, resumed: bool) -> Report:
         if resumed:
             attempt.take_corrections()
         report = attempt.run()
+    except KeyboardInterrupt:
+        raise Failure(
+            "Interrupted.", "Run `invoke rebase --continue` or `invoke rebase --abort`.", exit_code=INTERRUPTED
+        ) from None
     except Stopped as stop:
         how = _HOW_TO_RESOLVE.get(stop.kind, "Correct the code in {tree}, or generated code in templates/")
         stop.next_step = (
@@ -105,6 +108,8 @@ def _finish(attempt: Attempt, report: Report) -> None:
     folder = project.resource("patches")
     patches = format_series(attempt.merger.repo, state.source.base, state.progress.tip)
     files = series_files(folder, patches) | repin.groups_file(folder, report.dropped)
+    if report.dropped:
+        journal.back_up(project.root, files, project.workspace.backups)
     files |= repin.config_files(project.root, state.target(project))
     mark_gate_stale(project, f"the pin moved from {report.old_tag} to {report.new_tag}")
     journal.write_together(project.root, files | {project.workspace.rebase_state: None})

@@ -31,6 +31,16 @@ def overlaps(repo: Repo, base: str, options: Sequence[Option]) -> list[str]:
     return found
 
 
+def upstream_files_behind(repo: Repo, base: str, files: Sequence[str]) -> list[str]:
+    """Those of the files that are upstream's, and upstream's headers that they include; else its whole folders."""
+    candidates = list(files)
+    for path in filter(Path.is_file, (repo.path / name for name in files)):
+        for header in re.findall(r'#include "([^"]+)"', path.read_text(encoding="utf-8", errors="replace")):
+            candidates += [f"{folder}/{header}" for folder in ("common", "include")]
+    theirs = repo.lines("ls-tree", "--name-only", base, "--", *candidates)
+    return theirs or sorted({name.split("/")[0] for name in files})
+
+
 def commits_touching(old: Pin, new: Pin, files: Sequence[str]) -> list[str] | None:
     """Upstream's commits between two pins that touch the files, newest first; None where there is no history."""
     older, newer = sorted((old, new), key=lambda pin: pin.number)

@@ -8,7 +8,7 @@ from llama_suffix.series.change import format_series
 from llama_suffix.series.compose import compose, load_series
 from llama_suffix.series.store import read_series, series_hash
 from llama_suffix.series.sync import inputs_of
-from llama_suffix.series.worktree import Applied, WorkTree, own_work_failure
+from llama_suffix.series.worktree import BRANCH, Applied, WorkTree, own_work_failure
 from llama_suffix.source import cache
 from llama_suffix.source.model import Source
 
@@ -57,7 +57,7 @@ def _make_room(tree: WorkTree, tip: str, *, force: bool) -> None:
         return
     contents = tree.contents()
     own = tree.own_work(before, contents)
-    if not own or (contents.head == tip and not contents.edited):
+    if not own or (contents.head == tip == tree.repo.resolve(BRANCH) and not contents.edited):
         return
     if not (force or tree.interrupted(before)):
         raise own_work_failure(tree.path, own)

@@ -44,14 +44,16 @@ def _add_or_fold(changes: dict[str, Change], commit: str, change: Change) -> Non
 
 
 def refuse_edits_to_generated(changes: Sequence[Change], rendered: Sequence[Change]) -> None:
-    known = {change.template: _changed_lines(change) for change in rendered}
+    known = {change.template: _essence(change) for change in rendered}
     for change in changes:
-        if change.template and known.get(change.template, _changed_lines(change)) != _changed_lines(change):
+        if change.template and known.get(change.template, _essence(change)) != _essence(change):
             raise Failure(
                 f"{change.name} is generated, and rendering it again would lose your edit.",
                 f"Make the edit in templates/{change.template} or templates/options.toml, and drop it from the commit.",
             )
 
 
-def _changed_lines(change: Change) -> list[bytes]:
-    return sorted(line for diff in change.diffs for line in diff.split(b"\n") if line[:1] in (b"+", b"-"))
+def _essence(change: Change) -> tuple[str, list[bytes]]:
+    """What stays the same when a commit is merely moved."""
+    lines = (line for diff in change.diffs for line in diff.split(b"\n"))
+    return f"{change.subject}\n{change.body}", sorted(line for line in lines if line[:1] in (b"+", b"-"))

@@ -5,6 +5,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from llama_suffix import console
 from llama_suffix.errors import Failure
 from llama_suffix.gitrepo import AUTHOR, AUTHOR_EMAIL, Repo, identity
 
@@ -68,6 +69,8 @@ def read_commit(repo: Repo, commit: str) -> Change | None:
         return None
     subject, _, body = repo.text("log", "-1", "--no-show-signature", "--format=%s%n%b", commit).partition("\n")
     name = f"commit {commit[:9]} ({subject})"
+    if not subject:
+        raise Failure(f"Commit {commit[:9]} has no message.", "Give it a subject with `git rebase -i base`.")
     if re.search(r"^(---(\s*$| \S)|diff -|Index: )", body, re.M):
         raise Failure(
             f"The message of {name} has a line that `git am` would take for the start of the diff.",
@@ -86,6 +89,8 @@ def format_commit(repo: Repo, commit: str) -> bytes:
         for path in repo.changed_files(f"{commit}^", commit)
         if any(b"\r" in (repo.file_at(side, path) or b"") for side in (f"{commit}^", commit))
     ]
+    for path in set(with_cr) & set(repo.changed_files(f"{commit}^", commit, "--diff-filter=A")):
+        console.warn(f"The new file {path} has CRLF, so its patch is binary. Save it with LF for a readable one.")
     with tempfile.TemporaryDirectory() as folder:
         attributes = Path(folder) / "attributes"
         patterns = (re.sub(r"[^A-Za-z0-9/._\x80-\U0010ffff-]", "?", path) for path in with_cr)

@@ -29,6 +29,12 @@ def find_drift(project: Project, kind: SourceKind | None) -> list[str]:
         for change in series.changes
         if not change.body
     ]
+    used = {change.template for change in series.changes}
+    drift += [
+        f"templates/{name} is not in the series: run `invoke generate`, or delete it"
+        for name in series.templates.names()
+        if name not in used
+    ]
     subjects = {change.subject for change in series.changes}
     drift += [
         f"groups.toml lists {subject!r}, which no patch has as its subject"

@@ -13,6 +13,15 @@ from llama_suffix.series.change import GENERATED_TRAILER, Change, parse_patch
 from llama_suffix.series.render import Templates
 from llama_suffix.series.store import read_groups, read_series
 
+_AFTER_A_BAD_PATCH = (
+    "Correct the patch, or its place in patches/series and groups.toml. "
+    "If you changed the pin, restore it and run `invoke rebase --onto TAG`."
+)
+_AFTER_A_BAD_FIXUP = (
+    "Aim the fixup at the patch that last changed those lines, with `git rebase -i base`. "
+    "Generated lines are changed in templates/."
+)
+
 
 @dataclass(frozen=True)
 class Series:
@@ -47,8 +56,8 @@ def compose(repo: Repo, base: str, series: Series) -> str:
 
 def commit_plain(repo: Repo, parent: str, change: Change) -> str:
     with repo.scratch_index(parent) as index:
-        for diff in change.diffs:
-            _apply(index, change, diff)
+        for number, diff in enumerate(change.diffs):
+            _apply(index, change, diff, _AFTER_A_BAD_FIXUP if number else _AFTER_A_BAD_PATCH)
         return _commit_if_changed(index, parent, change)
 
 
@@ -71,7 +80,7 @@ def _commit_if_changed(index: Repo, parent: str, change: Change) -> str:
     return parent if tree == index.tree_of(parent) else change.commit(index, tree, parent)
 
 
-def _apply(index: Repo, change: Change, diff: bytes) -> None:
+def _apply(index: Repo, change: Change, diff: bytes, next_step: str) -> None:
     apply = ("apply", "--cached", "--whitespace=nowarn")
     try:
         index.run(*apply, stdin=diff)
@@ -81,7 +90,7 @@ def _apply(index: Repo, change: Change, diff: bytes) -> None:
         except GitFailure:
             raise Failure(
                 f"{change.name} does not apply: {_describe_rejection(diff, plain.output)}.",
-                "Correct or restore the patch. To move to another tag, restore the pin and run `invoke rebase`.",
+                next_step,
             ) from None
 
 

@@ -15,7 +15,7 @@ from llama_suffix.series.change import Change, format_series
 from llama_suffix.series.compose import Series, compose, generated_change, load_series, load_templates
 from llama_suffix.series.store import read_series, series_files, series_hash
 from llama_suffix.series.sync import inputs_of
-from llama_suffix.series.worktree import Applied, WorkTree
+from llama_suffix.series.worktree import BRANCH, Applied, WorkTree
 
 
 def export(project: Project, *, force: bool = False) -> list[Path]:
@@ -32,11 +32,19 @@ def export(project: Project, *, force: bool = False) -> list[Path]:
                 f"The work tree {tree.path} has {tree.own_work(applied, contents) or 'an unfinished rebase'}.",
                 "Finish there with `git commit` or `git commit --fixup COMMIT`, then export.",
             )
+        if contents.branch != BRANCH:
+            raise Failure(
+                f"The work tree {tree.path} is not on the branch {BRANCH}.",
+                f"Run `git switch {BRANCH}` there; `invoke export --from` adopts any other branch.",
+            )
         if not force:
             _refuse_to_overwrite(project, applied)
         base = applied.source.base
         changes = read_branch(repo, base, contents.head)
-        refuse_edits_to_generated(changes, read_branch(repo, base, applied.tip))
+        before = read_branch(repo, base, applied.tip)
+        refuse_edits_to_generated(changes, before)
+        known = {None, *(change.template for change in [*before, *changes])}
+        changes += [change for change in load_series(project, repo).changes if change.template not in known]
         tip = compose(repo, base, _with_templates(project, changes))
         patches = format_series(repo, base, tip)
         written = _write(project, patches, backup=force)
@@ -93,7 +101,7 @@ def _with_templates(project: Project, changes: Sequence[Change]) -> Series:
 def _write(project: Project, patches: dict[str, bytes], *, backup: bool) -> list[Path]:
     folder = project.resource("patches")
     files = series_files(folder, patches)
-    if backup:
+    if backup or len(patches) < len(list(folder.glob("*.patch"))):
         journal.back_up(project.root, files, project.workspace.backups)
     return journal.write_together(project.root, files)
 
@@ -119,9 +127,20 @@ def _pin_in(clone: Repo, pin: Pin, tip: str) -> str:
     base = next((commit for commit in candidates if clone.is_ancestor(commit, tip)), None)
     tags = clone.lines("tag", "--merged", tip, "--list", "b[0-9]*")
     newer = [tag for tag in tags if tag[1:].isdigit() and int(tag[1:]) > pin.number]
+    if base and (shared := _last_upstream_commit(clone, pin, tip)) and not clone.is_ancestor(shared, base):
+        newer = newer or [f"upstream's later commit {shared[:9]}"]
     if base is None or newer:
         raise Failure(
             f"That branch of {clone.path} does not start at {pin.tag}" + (f" but at {newer[-1]}." if newer else "."),
             f"Rebase it onto {pin.tag} there, or move the pin first with `invoke rebase --onto TAG`.",
         )
     return base
+
+
+def _last_upstream_commit(clone: Repo, pin: Pin, tip: str) -> str | None:
+    """Where the branch left upstream's master, if the clone has upstream as a remote."""
+    repository = "/".join(pin.url.removesuffix(".git").split("/")[-2:])
+    for remote in clone.lines("remote"):
+        if clone.text("remote", "get-url", remote).removesuffix(".git").endswith(repository):
+            return clone.attempt("merge-base", tip, f"refs/remotes/{remote}/master")
+    return None

@@ -95,7 +95,9 @@ class Templates:
                 template = jinja.get_template(edit.template) if edit.template else jinja.from_string(edit.text or "")
                 text = template.render()
                 anchor = jinja.from_string(edit.after or edit.before or edit.replace or "").render()
-            except jinja2.TemplateError as error:
+            except Failure:
+                raise
+            except Exception as error:  # a template can raise anything
                 line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
                 raise Failure(
                     f"{path}: cannot render {edit.template or edit.file}{line}: {type(error).__name__} {error}.",

@@ -32,6 +32,7 @@ class Applied(Strict):
 @dataclass(frozen=True)
 class Contents:
     head: str
+    branch: str
     edited: dict[str, str]  # the hash of each file that differs from HEAD
 
     @property
@@ -65,20 +66,27 @@ class WorkTree:
         if not self._record.exists() and self.path.exists() and any(e.name != ".git" for e in self.path.iterdir()):
             raise Failure(f"{self.path} holds files that llama-suffix did not put there.", "Move that folder away.")
         remove_stale_locks(self.path)
-        return self.repo if self._record.exists() else Repo.create(self.path)
+        repo = self.repo if self._record.exists() else Repo.create(self.path)
+        # The one setting of the user's that we follow: their editor's files are not edits.
+        if excludes := Repo(self.path, shielded=False).attempt("config", "--global", "core.excludesFile"):
+            repo.run("config", "core.excludesFile", excludes)
+        return repo
 
     def contents(self) -> Contents:
         entries = self.repo.text("status", "--porcelain=v2", "-z", "--branch", "--no-renames", "-uall").split("\0")
-        head = next(entry.split()[2] for entry in entries if entry.startswith("# branch.oid"))
+        head, branch = (entry.split()[2] for entry in entries if entry.startswith(("# branch.oid", "# branch.head")))
         fields_before_path = {"1": 8, "u": 10, "?": 1}
         names = [e.split(" ", fields_before_path[e[0]])[-1] for e in entries if e[:1] in fields_before_path]
-        return Contents(head, {n: sha256(self.path / n) if (self.path / n).is_file() else "" for n in names})
+        return Contents(head, branch, {n: sha256(self.path / n) if (self.path / n).is_file() else "" for n in names})
 
     def own_work(self, applied: Applied, contents: Contents) -> str | None:
         """What the user has in the tree that patches/ does not have."""
         found = []
-        if contents.head != applied.tip:
+        on_branch = contents.branch == BRANCH
+        if (contents.head if on_branch else self.repo.resolve(BRANCH) or applied.tip) != applied.tip:
             found.append("commits that are not exported")
+        if not on_branch and contents.head != applied.tip:
+            found.append(f"something else than the branch {BRANCH} checked out")
         if contents.edited:
             names = sorted(contents.edited)
             found.append(f"uncommitted edits ({', '.join(names[:3])}{', ...' if names[3:] else ''})")
@@ -97,9 +105,11 @@ class WorkTree:
             raise own_work_failure(self.path, own)
 
     def keep(self) -> str:
-        """Save HEAD, the index and every edit under a new ref."""
+        """Save HEAD, our branch, the index and every edit under a new ref."""
         repo = self.repo
         parents = ["-p", "HEAD"]
+        if repo.resolve(BRANCH) and not repo.is_ancestor(BRANCH, "HEAD"):
+            parents += ["-p", BRANCH]
         if (staged := repo.attempt("write-tree")) and staged != repo.tree_of("HEAD"):
             parents += ["-p", repo.text("commit-tree", staged, "-p", "HEAD", "-m", "Staged edits")]
         with repo.scratch_index("HEAD") as index:
@@ -128,7 +138,8 @@ class WorkTree:
 def own_work_failure(tree: Path, own: str) -> Failure:
     return Failure(
         f"The work tree {tree} has {own}.",
-        "Commit them and run `invoke export`, or run `invoke apply --force` to set them aside under a git ref.",
+        f"Commit your work on the branch {BRANCH} and run `invoke export`, "
+        "or run `invoke apply --force` to set it aside under a git ref.",
     )
 
 

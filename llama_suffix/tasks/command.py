@@ -11,12 +11,10 @@ from typing import Any, Literal, TypeVar
 from invoke.exceptions import Exit
 from invoke.tasks import Task
 
-from llama_suffix.errors import Failure, disk_full
+from llama_suffix.errors import INTERRUPTED, Failure, disk_full
 
 Body = Callable[..., None]
 Choice = TypeVar("Choice", bound=str)
-
-INTERRUPTED = 130
 
 JSON_HELP = {"json": "Print the result as JSON."}
 SOURCE_HELP = {

@@ -53,10 +53,14 @@ def pr(
         lines.append(f"  description: {branch.description_file} (yours to write)")
         if not branch.message_written:
             lines.append(f"  You must still write its commit message in {branch.message_file}, and run this again.")
+        elif not branch.discloses:
+            lines.append("  Its message has no `Assisted-by:` line; upstream requires you to disclose the model.")
         if branch.left_alone:
             lines.append(f"  {branch.left_alone} has work of yours and was left alone. To move that work:")
             lines.append(f"    {branch.carry_over}")
         if branch.range_diff:
             lines += ["  Changed since the last run, for reviewers:", branch.range_diff]
-    lines += ["", _BEFORE_YOU_SUBMIT, "", "For the first branch:", f"  {outcome.push}", f"  {outcome.compare}"]
+    first = outcome.branches[0]
+    when = "" if first.message_written and not first.left_alone else ", once you have done what it asks above"
+    lines += ["", _BEFORE_YOU_SUBMIT, "", f"For the first branch{when}:", f"  {outcome.push}", f"  {outcome.compare}"]
     console.out.print("\n".join(lines))

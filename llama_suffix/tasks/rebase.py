@@ -70,7 +70,10 @@ def _describe(report: "Report", dry_run: bool) -> str:
     parts = [
         f"How the series changed:\n{report.range_diff or ' no patch is left'}\n",
         f"What upstream changed in the files that it patches:\n{report.upstream_changes or ' nothing'}\n",
-        *(f"Dropped, since upstream has it: {subject}" for subject in report.dropped),
+        *(
+            f"Dropped, since upstream has it or your resolution left nothing of it: {subject}"
+            for subject in report.dropped
+        ),
         *report.overlaps,
         f"It compiles, and its tests pass ({', '.join(report.tests) or 'it has none'}).",
         done,
