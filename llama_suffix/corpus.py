@@ -74,8 +74,10 @@ def _file_texts(path: Path, prompts: bool) -> Iterator[str]:
     if path.suffix.lower() in _LOG_SUFFIXES:
         for conversation in read_conversations(path):
             yield from (message.content for message in conversation if prompts or message.role == "assistant")
+    elif "\0" in (text := read_text(path)):
+        raise Failure(f"{path} is not text.", "The server reads a file of token ids as it is; leave it out here.")
     else:
-        yield read_text(path)
+        yield text
 
 
 def _folder_texts(folder: Path, out: Path, summary: Summary) -> Iterator[str]:

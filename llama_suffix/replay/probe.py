@@ -64,6 +64,7 @@ def measure_profile(url: str, rollback_window: int | None) -> CostProfile:
         raise Failure(f"--url cannot be {shown!r}.", "Give the server's address, as in http://127.0.0.1:8080.")
     with requests.Session() as session:
         session.trust_env = False  # a proxy must not see the key
+        session.headers["Connection"] = "close"  # the server drops it after a stream, racing the next request
         if key := os.environ.get(KEY_VARIABLE, "").strip():
             session.headers["Authorization"] = f"Bearer {key}"
         try:
