@@ -30,8 +30,8 @@ ARCTIC_SHA256 = "7f22e3e1b1071c6061c0d6951be17c0fb50b08d06d6e543144c8f52faba60a3
 ARCTIC_FILES = ("suffix_tree.cc", "suffix_tree.h", "int32_map.h")
 
 SMALL, LARGE, DRAFTED = 131_072, 1_310_720, 20_000
-# Ten times the tokens no longer fit into the processor's caches, which alone makes each dearer.
-MOST_GROWTH_PER_TOKEN = {"index_ms": 3.0, "bytes": 1.5}
+# From the small size to the large one; 1 is linear.
+MOST_GROWTH_PER_TOKEN = {"index_ms": 1.5, "bytes": 1.5}
 
 
 def fetch_arctic(project: Project) -> Path:

@@ -40,23 +40,7 @@ def merge_intervals(intervals):
 Sorting dominates, so this takes O(n log n) time, and the result needs at most as much memory as the input does.
 Empty input gives an empty list, and ranges that only share an end point are joined too.'''
 
-WORDS = [
-    "amber",
-    "basalt",
-    "cedar",
-    "delta",
-    "ember",
-    "fjord",
-    "garnet",
-    "harbour",
-    "indigo",
-    "juniper",
-    "kelp",
-    "lichen",
-    "meadow",
-    "nectar",
-    "opal",
-]
+WORDS = ["amber", "basalt", "cedar", "delta", "ember", "fjord", "garnet", "harbour", "indigo", "juniper", "kelp"]
 KEYS = ["id", "label", "colour", "owner", "weight", "score", "region", "status", "size", "rank", "code", "group"]
 
 

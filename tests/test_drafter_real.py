@@ -297,6 +297,6 @@ def test_the_cache_file_survives_a_kill_and_is_refused_when_unfit(start, counter
 def test_measuring_a_cost_profile(start, counter, tiny_model, is_hybrid):
     flags = ("--spec-type", "draft-mtp") if is_hybrid else ()
     with start("-c", 1024, *flags, model=tiny_model if is_hybrid else counter) as server:
-        profile = measure_profile(server.url, None)
+        profile = measure_profile(server.url, 128)
     assert tuple(profile.verify_ms) == BATCH_SIZES
     assert (profile.mtp_tokens, profile.rollback_window) == ((3, 3) if is_hybrid else (0, None))

@@ -197,9 +197,9 @@ def test_measuring_sees_through_the_checkpoints_of_a_hybrid_model(monkeypatch):
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv(KEY_VARIABLE, "wrong")
         with pytest.raises(Failure, match="API key"):
-            measure_profile(url, None)
+            measure_profile(url, 128)
         monkeypatch.setenv(KEY_VARIABLE, "key")
-        profile = measure_profile(url, None)
+        profile = measure_profile(url, 128)
         server.shutdown()
     assert profile.verify_ms == {size: jumping_ms(size) for size in BATCH_SIZES}
     assert (profile.mtp_tokens, profile.mtp_draft_ms, profile.rollback_window, profile.checkpoint_ms) == (3, 9, 3, 30)

@@ -18,7 +18,7 @@ KEY_VARIABLE = "LLAMA_API_KEY"
 
 # Both sides of each power of two, where back ends change kernels.
 BATCH_SIZES = (1, 2, 4, 8, 9, 16, 17, 32, 33, 64, 65, 128, 256)
-CONTEXT_NEEDED = 1024
+_ROOM = 768  # tokens that are added to the context at most
 _SAMPLES = 5
 _TIMEOUT = (10, 300)
 _TEXT = "The quick brown fox jumps over the lazy dog, then writes a short program that counts its own words."
@@ -28,14 +28,16 @@ _SPLIT_TAIL = 4
 
 
 class _Client:
-    def __init__(self, url: str, session: requests.Session) -> None:
+    def __init__(self, url: str, session: requests.Session, context: int) -> None:
         self._url, self._session = url.rstrip("/"), session
         self._random = random.Random()  # a drafter must not remember the prompts of an earlier measurement
+        self._context = context
         self._words: list[int] = self._post("/tokenize", {"content": _TEXT})[-1]["tokens"]
         self._prompt: list[int] = []
+        self.extend(context)
 
     def restart(self) -> None:
-        self._prompt = []
+        del self._prompt[self._context :]
         self.extend(32)
 
     def extend(self, size: int, generate: int = 1) -> list[dict[str, Any]]:
@@ -53,12 +55,13 @@ class _Client:
         if not response.ok or any("error" in event for event in events):
             raise Failure(
                 f"The server answered {route} with {response.status_code}: {response.text[-300:]}",
-                f"It must be a llama-server with a model loaded and a context of at least {CONTEXT_NEEDED} tokens.",
+                f"It must be a llama-server with room for {self._context + _ROOM} tokens; --context lowers that.",
             )
         return events
 
 
-def measure_profile(url: str, rollback_window: int | None) -> CostProfile:
+def measure_profile(url: str, context: int, rollback_window: int | None = None) -> CostProfile:
+    """Time batches behind `context` tokens, since attention makes a batch dearer the more comes before it."""
     shown = without_credentials(url)
     if not url.startswith(("http://", "https://")):
         raise Failure(f"--url cannot be {shown!r}.", "Give the server's address, as in http://127.0.0.1:8080.")
@@ -68,7 +71,7 @@ def measure_profile(url: str, rollback_window: int | None) -> CostProfile:
         if key := os.environ.get(KEY_VARIABLE, "").strip():
             session.headers["Authorization"] = f"Bearer {key}"
         try:
-            return _measure(_Client(url, session), rollback_window)
+            return _measure(_Client(url, session, max(1, context)), rollback_window)
         except requests.RequestException as error:
             raise Failure(f"No answer from {shown} ({type(error).__name__}).", "Check that the server runs.") from None
         except (ValueError, LookupError, TypeError):
@@ -120,7 +123,7 @@ def _prompt_ms(client: _Client, size: int) -> float:
     """The first batch is left out: it may compile a kernel."""
     samples: list[float] = []
     for attempt in range(3 * _SAMPLES):
-        if attempt == 0 or size * _SAMPLES > CONTEXT_NEEDED // 2:
+        if attempt == 0 or size * (_SAMPLES + 2) > _ROOM:
             client.restart()
         timings = client.extend(size)[-1]["timings"]
         if timings["prompt_n"] == size:

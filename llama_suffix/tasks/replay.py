@@ -67,6 +67,7 @@ def replay(
         "url": "A running llama-server, stock or patched. Its API key is read from LLAMA_API_KEY.",
         "name": "The name of the profile.",
         "out": "The file to add the profile to.",
+        "context": "How many tokens come before the batches; choose what is usual in your requests.",
         "rollback_window": "How many drafted tokens the model can take back; 0 for a recurrent one with no MTP.",
         **JSON_HELP,
     }
@@ -76,6 +77,7 @@ def costs(
     url: str | None = None,
     name: str = "measured",
     out: str = "costs.json",
+    context: str = "1024",
     rollback_window: str | None = None,
     json: bool = False,
 ) -> None:
@@ -92,7 +94,7 @@ def costs(
     if path.exists():
         load_profiles(path)  # refuse some other file before the server is kept busy
     window = None if rollback_window is None else _whole_number("--rollback-window", rollback_window, 1024)
-    profile = measure_profile(url, window)
+    profile = measure_profile(url, _whole_number("--context", context, 1 << 20), window)
     store_profile(path, name, profile)
     if json:
         console.emit_json({"path": path, "name": name, "profile": profile.model_dump()})
