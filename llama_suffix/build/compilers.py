@@ -112,6 +112,9 @@ def _intel(project: Project, studio: visual_studio.VisualStudio | None) -> Compi
         env["LEVEL_ZERO_V1_SDK_PATH"] = sdk.as_posix()
         if not _WINDOWS:  # where ggml does not add the headers itself
             env["CPATH"] = scripts.joined(env.get("CPATH", ""), sdk / "include")
+    if not (install or _WINDOWS) and "MKLROOT" in env:
+        # As Intel's scripts would: the linker looks there for what ggml's libraries import, such as OpenMP.
+        env["LD_LIBRARY_PATH"] = scripts.joined(env.get("LD_LIBRARY_PATH", ""), Path(env["MKLROOT"], "lib"))
     own = install.prefixes if install else [cxx.resolve().parent.parent, *scripts.folders(env.get(_CMAKE_PREFIXES, ""))]
     prefixes = list(dict.fromkeys([*own, *(Path(env[name]) for name in _PREFIX_VARIABLES if env.get(name))]))
     env[_CMAKE_PREFIXES] = scripts.joined(*prefixes, env.get(_CMAKE_PREFIXES, ""))
