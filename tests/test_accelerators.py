@@ -3,9 +3,9 @@
 import json
 import shutil
 import sys
-from contextlib import contextmanager
 
 import pytest
+from lab import lab_fixture  # noqa: F401
 from test_devices import B70, sycl_log
 from windows_programs import compile_source
 
@@ -13,7 +13,6 @@ from llama_suffix.build import accelerators, smoke, stage
 from llama_suffix.errors import Failure
 from llama_suffix.host import cards
 from llama_suffix.project import Project
-from llama_suffix.swap.guard import Cards
 
 pytestmark = [pytest.mark.real, pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is an ELF library")]
 
@@ -34,12 +33,12 @@ def prove(staged_server, tmp_path, monkeypatch):
     monkeypatch.delenv("ONEAPI_DEVICE_SELECTOR", raising=False)
     folder = shutil.copytree(staged_server.parent, tmp_path / "stage")
 
-    def run(behaviour, vendors, *, use_cards=True, patched=False):
+    def run(behaviour, vendors, *, root=tmp_path, use_cards=True, patched=False, yes=False):
         source = BACK_END.replace("BEHAVIOUR", behaviour)
         compile_source("c++", folder / "libggml-sycl.so", source, "-shared", "-fPIC")
         monkeypatch.setattr(cards, "vendors", lambda: vendors)
-        project = Project.at(tmp_path)
-        return accelerators.prove(project, folder, tmp_path / "logs", patched=patched, use_cards=use_cards, yes=False)
+        project = Project.at(root)
+        return accelerators.prove(project, folder, tmp_path / "logs", patched=patched, use_cards=use_cards, yes=yes)
 
     return run
 
@@ -80,21 +79,15 @@ def test_without_a_card_the_stage_is_unproven_but_drafts(prove, behaviour, cause
     assert result["drafters"]["suffix"]["suffix_accepted"] > 0
 
 
-def test_the_back_end_is_opened_only_while_the_cards_are_reserved(prove, tmp_path, monkeypatch):
-    opened = tmp_path / "opened"
+def test_the_cards_of_a_llama_swap_are_used_only_with_consent(prove, lab, tmp_path):
+    swap, opened = lab.swap(), tmp_path / "opened"
     behaviour = f'fclose(fopen("{opened}", "w")); {says("level_zero:gpu")}'
-    seen = []
-
-    @contextmanager
-    def reserved(project, *, yes):
-        seen.append((yes, opened.exists()))
-        yield Cards()
-        seen.append((yes, opened.exists()))
-
-    monkeypatch.setattr(accelerators, "cards_reserved", reserved)
-    assert "--no-cards" in prove(behaviour, {cards.INTEL}, use_cards=False)["unproven"]
-    prove(behaviour, {cards.INTEL})
-    assert seen == [(False, False), (False, True)]
+    assert "--no-cards" in prove(behaviour, {cards.INTEL}, root=lab.root, use_cards=False)["unproven"]
+    with pytest.raises(Failure, match="consent"):
+        prove(behaviour, {cards.INTEL}, root=lab.root)
+    assert (swap.history, opened.exists()) == ([], False)
+    assert prove(behaviour, {cards.INTEL}, root=lab.root, yes=True)["backend"] == "level_zero"
+    assert (swap.history, opened.exists()) == (["unload prod", "load prod"], True)
 
 
 def test_the_toolchain_is_not_in_the_servers_environment(monkeypatch):
