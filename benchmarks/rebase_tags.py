@@ -1,8 +1,8 @@
-"""Tries the series on real upstream tags, and prints a Markdown table with the times.
+"""Tries the series on real upstream tags, and prints a Markdown table.
 
-    python benchmarks/rebase_tags.py [--spread N] [--mirror CLONE] [TAG ...]
+    python benchmarks/rebase_tags.py [--spread N] [--mirror CLONE] [--timed] [TAG ...]
 
-Each tag is a dry run with the source already cached and ccache off.
+Each tag is a dry run. --timed turns ccache off and adds the times, which leave out fetching the source.
 """
 
 import argparse
@@ -24,21 +24,24 @@ def main() -> None:
     parser.add_argument("tags", nargs="*")
     parser.add_argument("--spread", type=int, default=0, help="add N tags, evenly spaced after the pin")
     parser.add_argument("--mirror", help="use this git clone in place of the source archives")
+    parser.add_argument("--timed", action="store_true")
     args = parser.parse_args()
-    os.environ["CCACHE_DISABLE"] = "1"
+    if args.timed:
+        os.environ["CCACHE_DISABLE"] = "1"
     project = Project.find().with_mirror(args.mirror)
     catalogue = Catalogue.fetch(project, "git" if args.mirror else "archive")
     others = [tag for tag in catalogue.tags if number(tag) > project.pin.number and tag not in args.tags]
-    print("| Tag | Result | Merge (s) | Compile check (s) |\n|---|---|---|---|")
+    print("| Tag | Result |\n|---|---|")
     failed = False
     for tag in sorted({*args.tags, *spread(others, args.spread)}, key=number):
         try:
             report = dry_run(project, tag, catalogue.kind)
-            print(f"| {tag} | fits | {report.merge_seconds:.1f} | {report.check_seconds:.0f} |", flush=True)
+            times = f"; merge {report.merge_seconds:.1f} s, check {report.check_seconds:.0f} s" if args.timed else ""
+            print(f"| {tag} | merges, compiles, {len(report.tests)} test programs pass{times} |", flush=True)
         except Stopped as stop:
             failed = True
             print(stop.cause, file=sys.stderr)
-            print(f"| {tag} | {stop.kind} in {stop.files[0]} | | |", flush=True)
+            print(f"| {tag} | {stop.kind} in {stop.files[0]} |", flush=True)
     sys.exit(failed)
 
 

@@ -93,7 +93,7 @@ class Repo:
             feed.seek(0)
             status, output, errors = runner.execute(
                 argv,
-                istream=feed,
+                istream=feed.fileno(),
                 env=self.environment(),
                 with_extended_output=True,
                 with_exceptions=False,

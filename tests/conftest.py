@@ -45,7 +45,13 @@ def cli(cli_argv):
     def run(folder, *args, expect=0, env=None):
         argv = [*cli_argv, *map(str, args)]
         done = subprocess.run(
-            argv, cwd=folder, env=os.environ | (env or {}), input="", capture_output=True, encoding="utf-8", errors="replace"
+            argv,
+            cwd=folder,
+            env=os.environ | (env or {}),
+            input="",
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
         )
         assert "Traceback" not in done.stderr, done.stderr
         assert expect is None or done.returncode == expect, done.stdout + done.stderr

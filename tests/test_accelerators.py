@@ -90,6 +90,11 @@ def test_the_cards_of_a_llama_swap_are_used_only_with_consent(prove, lab, tmp_pa
     assert (swap.history, opened.exists()) == (["unload prod", "load prod"], True)
 
 
+def test_the_card_variables_of_the_configured_set_up_reach_the_smoke_test(tmp_path):
+    (tmp_path / "fork.local.toml").write_text('[measure]\nsetup = "lab-sandbox"\n')
+    assert accelerators.card_environment(Project.at(tmp_path))["ONEAPI_DEVICE_SELECTOR"] == "level_zero:0"
+
+
 def test_the_toolchain_is_not_in_the_servers_environment(monkeypatch):
     for name in ("LD_LIBRARY_PATH", "ONEAPI_ROOT", "MKLROOT", "PATH"):
         monkeypatch.setenv(name, "/opt/intel/oneapi")

@@ -35,6 +35,12 @@ def test_nothing_is_touched_without_consent(lab, cli, command):
     assert (swap.history, lab.calls(), swap.config.read_bytes()) == ([], [], config)
 
 
+def test_measuring_costs_through_llama_swap_needs_consent(lab, cli):
+    swap = lab.swap()
+    done = cli(lab.root, "costs", "--url", f"{lab.project.config.swap.url}/upstream/prod", expect=1)
+    assert ("--yes" in done.stderr, swap.history) == (True, [])
+
+
 @pytest.mark.parametrize(("answer", "history"), [("y", ["unload prod", "load prod"]), ("", [])])
 def test_the_prompt_asks_and_the_default_is_no(lab, monkeypatch, answer, history):
     swap = lab.swap()

@@ -16,6 +16,7 @@ from llama_suffix.build.smoke import smoke_test
 from llama_suffix.devices import CPU, LEVEL_ZERO, OPENCL, Devices
 from llama_suffix.errors import Failure
 from llama_suffix.host import cards
+from llama_suffix.measure.setups import configured_card_variables
 from llama_suffix.project import Project
 from llama_suffix.server import ServerFailure
 from llama_suffix.swap.guard import cards_reserved
@@ -59,7 +60,7 @@ class Accelerator:
 
 def card_environment(project: Project) -> dict[str, str]:
     """The variables that the user's servers run with, such as a device selector."""
-    return {name: str(value) for name, value in project.config.measure.env.items()}
+    return configured_card_variables(project) | {name: str(value) for name, value in project.config.measure.env.items()}
 
 
 def sycl_backend_wanted(project: Project) -> str:

@@ -22,6 +22,7 @@ _NOT_FOR_MEASURING = re.compile(
     r"LLAMA_API_KEY|HF_TOKEN|LLAMA_(ARG_)?LOG_\w+"
     r"|LLAMA_ARG_(MODEL|SPEC_TYPE|SPEC_SUFFIX_CACHE_FILE|HOST|PORT|REUSE_PORT|ALIAS|API_\w+|SSL_\w+)"
 )
+_FOR_THE_CARDS = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|VK)_")
 _SAFE_TO_SHOW = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|OMP|KMP|LLAMA_ARG)_(?!.*(KEY|TOKEN$|SECRET|PASSW))")
 
 
@@ -118,6 +119,13 @@ def resolve_setup(project: Project, choice: SetupChoice) -> Setup:
     drafts = [model_facts(layer.folder / name).has_mtp for name in flags.values(DRAFT_MODEL)]
     has_mtp = any(drafts) or (MTP in flags.drafters if facts.has_mtp is None else facts.has_mtp)
     return Setup(model, facts, has_mtp, flags, layer.env, layer.folder, layer.production_binary, layer.model is None)
+
+
+def configured_card_variables(project: Project) -> dict[str, str]:
+    """What the configured llama-swap entry and set-up say to the cards' run-time, such as which ones to use."""
+    settings, _ = _settings(project, SetupChoice())
+    env = (_from_swap(project, settings.from_swap).env if settings.from_swap else {}) | settings.env
+    return {name: str(value) for name, value in env.items() if _FOR_THE_CARDS.match(name)}
 
 
 def named_file(project: Project, kind: str, name: str) -> Path:

@@ -207,6 +207,12 @@ def cards_reserved(project: Project, *, yes: bool) -> Iterator[Cards]:
             yield cards
 
 
+def ask_before_sending_to(project: Project, url: str, *, yes: bool) -> None:
+    """Any request to one of llama-swap's /upstream/ addresses loads that model."""
+    if project.config.swap.configured and "/upstream/" in url:
+        Loan(project).ask("This sends requests that load the named model in place of any other, and keep it.", yes=yes)
+
+
 def restore_after_kill(project: Project) -> bool:
     """Load what a killed command left unloaded, and say whether there was any. It had the consent already."""
     url = project.config.swap.url

@@ -69,6 +69,7 @@ def replay(
         "out": "The file to add the profile to.",
         "context": "How many tokens come before the batches; choose what is usual in your requests.",
         "rollback_window": "How many drafted tokens the model can take back; 0 for a recurrent one with no MTP.",
+        "yes": "Consent to loading a model, where --url leads through the configured llama-swap.",
         **JSON_HELP,
     }
 )
@@ -79,12 +80,15 @@ def costs(
     out: str = "costs.json",
     context: str = "1024",
     rollback_window: str | None = None,
+    yes: bool = False,
     json: bool = False,
 ) -> None:
     """Measure a cost profile for replay on a running server, with about 150 short requests."""
     from llama_suffix import console
+    from llama_suffix.project import Project
     from llama_suffix.replay.costs import load_profiles, store_profile
     from llama_suffix.replay.probe import measure_profile
+    from llama_suffix.swap.guard import ask_before_sending_to
 
     if not url:
         raise Failure("There is no server to measure.", "Name it, as in --url http://127.0.0.1:8080.")
@@ -94,6 +98,7 @@ def costs(
     if path.exists():
         load_profiles(path)  # refuse some other file before the server is kept busy
     window = None if rollback_window is None else _whole_number("--rollback-window", rollback_window, 1024)
+    ask_before_sending_to(Project.find(), url, yes=yes)
     profile = measure_profile(url, _whole_number("--context", context, 1 << 20), window)
     store_profile(path, name, profile)
     if json:
