@@ -32,7 +32,7 @@ def read_conversations(path: Path) -> Iterator[Conversation]:
         try:
             record = json.loads(line)
             messages = record["messages"] if isinstance(record, dict) else record
-            yield [Message(_string(each["role"]), _text_of(each)) for each in messages]
+            yield [Message(_string(each["role"]).strip().lower(), _text_of(each)) for each in messages]
         except json.JSONDecodeError as error:
             raise Failure(f"{path}, line {number}: not JSON ({error.msg}, column {error.colno}).", _FORM) from None
         except KeyError as error:
