@@ -114,7 +114,9 @@ def test_a_missing_compiler_is_named_and_the_last_stage_stays(built, cli):
 def test_a_full_disk_is_named_and_the_last_stage_stays(built, cli_argv):
     before = snapshot(built / ".work/stages")
     append(built / INDEX, "// edited\n")
-    onto_a_full_disk = "import shutil; shutil.copy = lambda origin, _: shutil.copyfile(origin, '/dev/full'); "
+    onto_a_full_disk = (
+        "import shutil; copy = shutil.copyfile; shutil.copyfile = lambda a, *_, **__: copy(a, '/dev/full'); "
+    )
     done = process.run([*cli_argv[:-1], onto_a_full_disk + cli_argv[-1], *BUILD], cwd=built, check=False)
     assert (done.returncode, "error: The disk is full" in done.stderr) == (1, True)
     assert snapshot(built / ".work/stages") == before
