@@ -95,5 +95,6 @@ def _stage_for(plan: Plan, request: BuildRequest, tools: Toolchain | None = None
 
         tools = tools or _checked_toolchain(plan.project, plan.profile, plan.pin, request)
         result = make_stage(plan, tools, jobs=request.jobs, use_cards=request.use_cards, yes=request.yes)
+        WorkTree(plan.workspace.tree).settle()
     stage.select(plan.workspace, result, inputs)
     return result

@@ -79,6 +79,10 @@ class WorkTree:
         names = [e.split(" ", fields_before_path[e[0]])[-1] for e in entries if e[:1] in fields_before_path]
         return Contents(head, branch, {n: sha256(self.path / n) if (self.path / n).is_file() else "" for n in names})
 
+    def settle(self) -> None:
+        """Git reads a file again on every status while its index is no newer than that file."""
+        self.repo.attempt("update-index", "-q", "--refresh")
+
     def own_work(self, applied: Applied, contents: Contents) -> str | None:
         """What the user has in the tree that patches/ does not have."""
         found = []
@@ -128,7 +132,7 @@ class WorkTree:
         write_atomic(self._record, applied.model_copy(update={"complete": False}).model_dump_json())
         for unfinished in ("rebase-apply", "rebase-merge", "sequencer"):
             remove_tree(self.path / ".git" / unfinished)
-        repo.attempt("update-index", "-q", "--refresh")  # or a file that was merely saved again would be rewritten
+        self.settle()  # or a file that was merely saved again would be rewritten
         repo.run("checkout", "--quiet", "--force", "-B", BRANCH, applied.tip)
         repo.run("clean", "--quiet", "--force", "-d")
         repo.run("update-ref", "refs/tags/base", applied.source.base)
