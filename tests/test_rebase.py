@@ -46,6 +46,15 @@ def test_there_and_back_restores_every_byte(mini, cli):
     assert snapshot(mini.root) == before
 
 
+def test_a_local_mirrors_own_commits_stay_in_the_local_file(mini):
+    local = f'[upstream]\ncommit = "{mini.project.pin.commit}"\n'
+    write(mini.root, {"fork.local.toml": local, "ci/known-tags.toml": f'tags.b101.commit = "{"a" * 40}"\n'})
+    mirrored = mini.release("b101", "later", {"later.txt": ""})
+    session.start(mini.project, "b101", "git")
+    assert mini.project.pin.commit == mirrored
+    assert "a" * 40 in (mini.root / "fork.toml").read_text()
+
+
 def test_a_conflict_stops_aborts_continues_and_is_remembered(mini):
     before = snapshot(mini.root)
     commit(mini.upstream, "unrelated work", {"other.txt": ""})

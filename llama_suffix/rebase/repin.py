@@ -11,16 +11,18 @@ from llama_suffix.files import toml_text
 from llama_suffix.project import CONFIG, LOCAL_CONFIG
 
 
-def config_files(root: Path, pin: Pin) -> dict[Path, bytes | None]:
+def config_files(root: Path, pin: Pin, upstreams_commit: str | None) -> dict[Path, bytes | None]:
     values = {"tag": pin.tag, "commit": pin.commit or "", "archive_sha256": pin.archive_sha256 or ""}
     files: dict[Path, bytes | None] = {}
-    for path in (root / CONFIG, root / LOCAL_CONFIG):
+    for path in (root / LOCAL_CONFIG, root / CONFIG):
         document = tomlkit.parse(toml_text(path)) if path.exists() else tomlkit.document()
         upstream = document.get("upstream", {})
         # The local file follows only where it overrides the pin.
         if changed := {key: new for key, new in values.items() if key in upstream or (new and path.name == CONFIG)}:
             upstream.update(changed)
             files[path] = _saved_like(path, document)
+        if "commit" in changed and upstreams_commit:
+            values["commit"] = upstreams_commit  # one machine's mirror, with commits of its own, stays in its file
     return files
 
 

@@ -12,7 +12,7 @@ from llama_suffix.project import Project, Workspace
 from llama_suffix.rebase import repin
 from llama_suffix.rebase.attempt import Attempt, Report, State
 from llama_suffix.rebase.merge import Merger, Stopped
-from llama_suffix.rebase.tags import resolve_target
+from llama_suffix.rebase.tags import known_proofs, resolve_target
 from llama_suffix.series.apply import apply
 from llama_suffix.series.change import format_series
 from llama_suffix.series.store import read_series, series_files, series_hash
@@ -110,7 +110,7 @@ def _finish(attempt: Attempt, report: Report) -> None:
     files = series_files(folder, patches) | repin.groups_file(folder, report.dropped)
     if report.dropped:
         journal.back_up(project.root, files, project.workspace.backups)
-    files |= repin.config_files(project.root, state.target(project))
+    files |= repin.config_files(project.root, state.target(project), known_proofs(project, report.new_tag).commit)
     mark_gate_stale(project, f"the pin moved from {report.old_tag} to {report.new_tag}")
     journal.write_together(project.root, files | {project.workspace.rebase_state: None})
     console.note("Updating the work tree ...")

@@ -15,14 +15,14 @@ from llama_suffix.project import Project
 from llama_suffix.source import archive, cache, remote
 
 
-class _Proofs(Strict):
+class Proofs(Strict):
     commit: str | None = None
     archive_sha256: str | None = None
 
 
 class _KnownTags(Strict):
     version: Literal[1] = 1
-    tags: dict[str, _Proofs] = Field(default_factory=dict)
+    tags: dict[str, Proofs] = Field(default_factory=dict)
 
 
 def number(tag: str) -> int:
@@ -56,7 +56,7 @@ class Catalogue:
                 f"There is no tag {tag} in {'git' if self.kind == 'git' else 'the source archives'}.",
                 f"Numbers are skipped; the nearest are {', '.join(nearest)}." if nearest else "Check the mirror.",
             )
-        known = _known(self.project, tag)
+        known = known_proofs(self.project, tag)
         if self.kind == "archive":
             return _pin(self.project, tag, known.commit, known.archive_sha256 or self.proofs[tag])
         if known.commit not in (None, self.proofs[tag]):
@@ -67,7 +67,7 @@ class Catalogue:
 def resolve_target(project: Project, wanted: str, forced: SourceKind | None) -> tuple[Pin, SourceKind]:
     """The pin for `--onto`, and the kind of source that has it."""
     require_tag_name(wanted)
-    known = _known(project, wanted)
+    known = known_proofs(project, wanted)
     if forced == "archive" and known.archive_sha256:
         return _pin(project, wanted, known.commit, known.archive_sha256), forced
     catalogue = Catalogue.fetch(project, forced)
@@ -83,9 +83,9 @@ def require_tag_name(wanted: str) -> None:
         raise Failure(f"{wanted!r} is not an upstream tag.", "Give --onto a tag such as b10825, or latest.")
 
 
-def _known(project: Project, tag: str) -> _Proofs:
+def known_proofs(project: Project, tag: str) -> Proofs:
     path = project.resource("ci") / "known-tags.toml"
-    return (load_toml(_KnownTags, path) if path.exists() else _KnownTags()).tags.get(tag, _Proofs())
+    return (load_toml(_KnownTags, path) if path.exists() else _KnownTags()).tags.get(tag, Proofs())
 
 
 def _pin(project: Project, tag: str, commit: str | None, archive_sha256: str | None) -> Pin:
