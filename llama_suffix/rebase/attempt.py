@@ -15,6 +15,7 @@ from llama_suffix.rebase import upstream_news
 from llama_suffix.rebase.compile_check import compile_check
 from llama_suffix.rebase.merge import Merger, Progress, Stopped
 from llama_suffix.series.branch import read_branch, refuse_edits_to_generated
+from llama_suffix.series.change import GENERATED_TRAILER
 from llama_suffix.series.compose import Series, compose, load_series, load_templates
 from llama_suffix.series.render import AnchorFailure
 from llama_suffix.series.store import read_series, series_hash
@@ -140,7 +141,7 @@ class Attempt:
 
     def _commit_correction(self, repo: Repo, name: str) -> None:
         """An uncommitted edit goes to the last plain patch that touches its file."""
-        plain = ("--invert-grep", "--grep=^Generated-from: ")
+        plain = ("--invert-grep", f"--grep=^{GENERATED_TRAILER}")
         subject = repo.text("log", "-1", "--format=%s", *plain, f"{self.state.source.base}..HEAD", "--", name)
         if not subject:
             raise Failure(

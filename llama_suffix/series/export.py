@@ -11,7 +11,7 @@ from llama_suffix.gitrepo import Repo
 from llama_suffix.project import Project
 from llama_suffix.series.apply import apply, base_in
 from llama_suffix.series.branch import read_branch, refuse_edits_to_generated
-from llama_suffix.series.change import Change, format_series
+from llama_suffix.series.change import GENERATED_TRAILER, Change, format_series
 from llama_suffix.series.compose import Series, compose, generated_change, load_series, load_templates
 from llama_suffix.series.store import read_series, series_files, series_hash
 from llama_suffix.series.sync import inputs_of
@@ -113,7 +113,8 @@ def _refuse_to_overwrite(project: Project, applied: Applied) -> None:
         return
     in_tree = format_series(repo, applied.source.base, applied.tip).values()
     on_disk = read_series(project.resource("patches")).values()
-    plain = [[patch for patch in side if b"\nGenerated-from: " not in patch] for side in (in_tree, on_disk)]
+    generated = f"\n{GENERATED_TRAILER}".encode()
+    plain = [[patch for patch in side if generated not in patch] for side in (in_tree, on_disk)]
     if plain[0] != plain[1]:
         raise Failure(
             "patches/ changed after the work tree was made from it, and an export would undo that.",
