@@ -27,11 +27,12 @@ def install(extras: str) -> None:
 
 
 def main() -> None:
-    if sys.version_info < (3, 11):  # noqa: UP036 (this runs before anything has checked the version)
-        sys.exit("error: llama-suffix needs Python 3.11 or newer.")
+    if sys.version_info < (3, 11, 4):  # the first release that can unpack a tar archive safely
+        sys.exit("error: llama-suffix needs Python 3.11.4 or newer.")
     install("[dev]" if "test" in sys.argv[1:] else "")
     invoke = [str(PYTHON), "-m", "invoke", *(sys.argv[1:] or ["--list"])]
     os.chdir(ROOT)
+    os.environ["LLAMA_SUFFIX_PROGRAM"] = f"{Path(sys.orig_argv[0]).stem} bootstrap.py"  # for the hints in messages
     if sys.platform != "win32":
         os.execv(PYTHON, invoke)
     with subprocess.Popen(invoke) as child:

@@ -14,11 +14,12 @@ import sys
 import time
 from pathlib import Path
 
-from llama_suffix import process
-from llama_suffix.files import scratch_folder
-from llama_suffix.gitrepo import Repo
-from llama_suffix.project import BUNDLED, Project, init
-from llama_suffix.source.cache import obtain
+from llama_suffix.core import process
+from llama_suffix.core.files import scratch_folder
+from llama_suffix.core.git import Repo
+from llama_suffix.core.project import BUNDLED, Project
+from llama_suffix.housekeeping.init import init
+from llama_suffix.upstream.source_cache import obtain
 
 BUILD = ("build", "--profile", "cpu")
 REPEATS = 9

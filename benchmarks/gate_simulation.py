@@ -9,7 +9,8 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from llama_suffix.measure.rule import DECODE, Decision, Figures, Rule, balanced_order
+from llama_suffix.measure.launches.order import balanced_order
+from llama_suffix.measure.statistics.stopping_rule import DECODE, Decision, LaunchMetrics, StoppingRule
 
 WORKLOADS = 7
 
@@ -38,7 +39,7 @@ MACHINES = [
 ]
 
 
-def simulate_launch(chance: random.Random, machine: Machine, speed: float, noisiness: float) -> Figures:
+def simulate_launch(chance: random.Random, machine: Machine, speed: float, noisiness: float) -> LaunchMetrics:
     bias = chance.gauss(math.log(speed), machine.launch_bias * noisiness)
     bias += math.log(0.8) * (chance.random() < machine.stalls)
     figures = {}
@@ -49,8 +50,8 @@ def simulate_launch(chance: random.Random, machine: Machine, speed: float, noisi
     return figures
 
 
-def simulate_gate(chance: random.Random, machine: Machine, ratio: float, rule: Rule) -> tuple[Decision, int]:
-    done: dict[str, list[Figures]] = {"baseline": [], "candidate": []}
+def simulate_gate(chance: random.Random, machine: Machine, ratio: float, rule: StoppingRule) -> tuple[Decision, int]:
+    done: dict[str, list[LaunchMetrics]] = {"baseline": [], "candidate": []}
     for round_number in range(1, rule.launches + 1):
         for side in balanced_order(list(done), round_number):
             speed, noisiness = (ratio, machine.candidate_noise) if side == "candidate" else (1, 1)
@@ -65,7 +66,7 @@ def rates(machine: Machine, ratio: float, gates: int, launches: int = 8) -> dict
     chance = random.Random(f"{machine.name} {ratio} {launches}")
     counts: Counter[str] = Counter()
     for _ in range(gates):
-        decision, used = simulate_gate(chance, machine, ratio, Rule(launches))
+        decision, used = simulate_gate(chance, machine, ratio, StoppingRule(launches))
         counts[decision.verdict] += 1
         counts["pass by 4"] += decision.verdict == "pass" and used <= 4
         counts["launches"] += used

@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pypi_simple import PYPI_SIMPLE_ENDPOINT, PyPISimple
 
-from llama_suffix import process
-from llama_suffix.conversations import read_conversations
-from llama_suffix.files import sha256, write_atomic
-from llama_suffix.project import Project, cache_dir
-from llama_suffix.replay.program import compile_against_tree
+from llama_suffix.chats.conversations import read_conversations
+from llama_suffix.core import fingerprints, process
+from llama_suffix.core.files import write_atomic
+from llama_suffix.core.project import Project, cache_dir
+from llama_suffix.replay.native_programs import compile_against_tree
 from llama_suffix.replay.tokenizer import load_tokenizer
 from llama_suffix.replay.trace import Trace
 
@@ -42,7 +42,7 @@ def fetch_arctic(project: Project) -> Path:
         packages = index.get_project_page("arctic-inference").packages
         archive = Path(spare, "arctic.tar.gz")
         index.download_package(next(each for each in packages if each.filename == f"{ARCTIC}.tar.gz"), archive)
-        if sha256(archive) != ARCTIC_SHA256:
+        if fingerprints.of_file(archive) != ARCTIC_SHA256:
             sys.exit(f"{ARCTIC} does not have the pinned hash.")
         with tarfile.open(archive) as members:
             for name in ARCTIC_FILES:
@@ -56,7 +56,9 @@ def read_tokens(project: Project, logs: list[Path]) -> NDArray[np.int32]:
     """The logs, and then copies in other vocabularies, since the same tokens again would be too easy."""
     tokenizer = load_tokenizer(project.workspace.tree)
     traces = [Trace.of(read_conversations(log), tokenizer, log) for log in logs]
-    once = np.array([token for trace in traces for each in trace.dialogues for token in each.tokens], dtype=np.int32)
+    once = np.array(
+        [token for trace in traces for each in trace.conversations for token in each.tokens], dtype=np.int32
+    )
     copies = (LARGE + DRAFTED) // len(once) + 1
     return np.concatenate([once + copy * tokenizer.n_vocab for copy in range(copies)])
 

@@ -8,10 +8,10 @@ Its commits are not upstream's, so set upstream.commit to the first one, which i
 import sys
 from pathlib import Path
 
-from llama_suffix.gitrepo import Repo
-from llama_suffix.project import Project
-from llama_suffix.rebase.tags import resolve_target
-from llama_suffix.source import cache
+from llama_suffix.core.git import Repo
+from llama_suffix.core.project import Project
+from llama_suffix.upstream import source_cache
+from llama_suffix.upstream.tags import resolve_target
 
 
 def main() -> None:
@@ -19,8 +19,8 @@ def main() -> None:
     project, repo = Project.find(), Repo.create(Path(folder).resolve())
     parent: list[str] = []
     for tag in tags:
-        source = cache.obtain(*resolve_target(project, tag, "archive"))
-        cache.copy_into(source, repo)
+        source = source_cache.obtain(*resolve_target(project, tag, "archive"))
+        source_cache.copy_into(source, repo)
         commit = repo.text("commit-tree", repo.tree_of(source.base), *parent, "-m", f"llama.cpp {tag}")
         repo.run("tag", tag, commit)
         parent = ["-p", commit]

@@ -9,10 +9,10 @@ import argparse
 import os
 import sys
 
-from llama_suffix.project import Project
-from llama_suffix.rebase.merge import Stopped
-from llama_suffix.rebase.tags import Catalogue, number
-from llama_suffix.rebase.trial import dry_run
+from llama_suffix.core.project import Project
+from llama_suffix.rebase.dry_runs import dry_run
+from llama_suffix.rebase.merge import SeriesDoesNotFit
+from llama_suffix.upstream.tags import TagList, tag_number
 
 
 def spread(tags: list[str], count: int) -> list[str]:
@@ -29,16 +29,16 @@ def main() -> None:
     if args.timed:
         os.environ["CCACHE_DISABLE"] = "1"
     project = Project.find().with_mirror(args.mirror)
-    catalogue = Catalogue.fetch(project, "git" if args.mirror else "archive")
-    others = [tag for tag in catalogue.tags if number(tag) > project.pin.number and tag not in args.tags]
+    tag_list = TagList.fetch(project, "git" if args.mirror else "archive")
+    others = [tag for tag in tag_list.tags if tag_number(tag) > project.pin.number and tag not in args.tags]
     print("| Tag | Result |\n|---|---|")
     failed = False
-    for tag in sorted({*args.tags, *spread(others, args.spread)}, key=number):
+    for tag in sorted({*args.tags, *spread(others, args.spread)}, key=tag_number):
         try:
-            report = dry_run(project, tag, catalogue.kind)
+            report = dry_run(project, tag, tag_list.kind)
             times = f"; merge {report.merge_seconds:.1f} s, check {report.check_seconds:.0f} s" if args.timed else ""
             print(f"| {tag} | merges, compiles, {len(report.tests)} test programs pass{times} |", flush=True)
-        except Stopped as stop:
+        except SeriesDoesNotFit as stop:
             failed = True
             print(stop.cause, file=sys.stderr)
             print(f"| {tag} | {stop.kind} in {stop.files[0]} |", flush=True)

@@ -12,9 +12,9 @@ import statistics
 import sys
 from pathlib import Path
 
-from llama_suffix.conversations import Conversation, Message, read_conversations
-from llama_suffix.project import Project
-from llama_suffix.replay.costs import choose_profile, shipped_costs
+from llama_suffix.chats.conversations import Conversation, Message, read_conversations
+from llama_suffix.core.project import Project
+from llama_suffix.replay.cost_profiles import choose_profile, shipped_costs
 from llama_suffix.replay.simulator import Conditions, Drafter, Simulator
 from llama_suffix.replay.trace import Trace
 
@@ -72,9 +72,9 @@ def main() -> int:
     for seed in SEEDS:
         rng = random.Random(seed)
         trace = Trace.of([*warm_up, code, code, *(varied_json(rng) for _ in range(JSON_REQUESTS))], tokenizer, "case")
-        with simulator.session(trace) as session:
+        with simulator.loaded(trace) as loaded:
             for drafter in drafters:
-                times = session.run(drafter, profile, Conditions(seed=seed)).request_ms
+                times = loaded.run(drafter, profile, Conditions(seed=seed)).request_ms
                 for part, requests in parts.items():
                     speeds[part, drafter].append(1000 * sum(trace.generated[requests]) / sum(times[requests]))
 

@@ -9,8 +9,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from llama_suffix.project import Project
-from llama_suffix.replay.costs import CostProfile, load_profiles, shipped_costs
+from llama_suffix.core.project import Project
+from llama_suffix.replay.cost_profiles import CostProfile, load_profiles, shipped_costs
 from llama_suffix.replay.prediction import predict
 from llama_suffix.replay.simulator import Conditions, Simulator
 

@@ -1,11 +1,15 @@
 """The `llama-suffix` script: the same commands as `invoke`, for use outside a checkout."""
 
+import os
 from importlib.metadata import version
 
 from invoke.program import Program
 
-from llama_suffix.tasks import collection
+NAME = "llama-suffix"
 
 
 def main() -> None:
-    Program(name="llama-suffix", binary="llama-suffix", version=version("llama-suffix"), namespace=collection()).run()
+    os.environ["LLAMA_SUFFIX_PROGRAM"] = NAME  # read when core.invocation is first imported
+    from llama_suffix.tasks import collection
+
+    Program(name=NAME, binary=NAME, version=version(NAME), namespace=collection()).run()

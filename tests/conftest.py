@@ -4,9 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from miniature import Miniature
 
-from llama_suffix.project import Project
+from llama_suffix.core.project import Project
+
+from support.miniature import Miniature
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 
@@ -18,7 +19,7 @@ def checkout():
 
 @pytest.fixture(scope="session")
 def tiny_model():
-    from llama_suffix.tiny_model import tiny_model
+    from llama_suffix.llama.tiny_model import tiny_model
 
     return tiny_model()
 

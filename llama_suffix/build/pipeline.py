@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llama_suffix import console
 from llama_suffix.build import stage
-from llama_suffix.build.plan import Plan
-from llama_suffix.build.profile import Profile, load_profile
-from llama_suffix.build.settings import GraftSettings
-from llama_suffix.build.toolchain import Toolchain
-from llama_suffix.config import Pin, SourceKind
-from llama_suffix.errors import Failure
-from llama_suffix.project import Project
+from llama_suffix.build.plan import BuildPlan
+from llama_suffix.core import console
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.project import Project
+from llama_suffix.core.settings import GraftSettings, Pin, SourceKind
 from llama_suffix.series.sync import sync
 from llama_suffix.series.worktree import WorkTree
+from llama_suffix.toolchain.build_tools import Toolchain
+from llama_suffix.toolchain.profile import Profile, load_profile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,9 @@ def build(project: Project, request: BuildRequest) -> stage.Stage:
         is_first = stage.current(project.workspace, profile.name) is None
         tools = _checked_toolchain(project, profile, project.pin, request) if is_first else None  # before a download
         applied, contents = sync(project, request.source)
-        return _stage_for(Plan(project, project.workspace, project.pin, profile, applied, contents), request, tools)
+        return _stage_for(
+            BuildPlan(project, project.workspace, project.pin, profile, applied, contents), request, tools
+        )
 
 
 def build_stock(project: Project, pin: Pin, profile: str) -> stage.Stage:
@@ -48,17 +50,17 @@ def build_stock(project: Project, pin: Pin, profile: str) -> stage.Stage:
         tree = WorkTree(workspace.tree)
         applied = apply_stock(tree, pin)
         return _stage_for(
-            Plan(project, workspace, pin, chosen, applied, tree.contents()), BuildRequest(use_cards=False)
+            BuildPlan(project, workspace, pin, chosen, applied, tree.contents()), BuildRequest(use_cards=False)
         )
 
 
 def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str, Any]:
     """The smoke test of a finished stage, which stays as it is. Anything short of a full proof is a failure."""
-    from llama_suffix.build import accelerators
+    from llama_suffix.build.smoke import accelerators
 
     found = stage.Stage.at(folder) if folder else stage.current(project.workspace)
     if found is None:
-        raise Failure("There is no stage yet.", "Run `invoke build`, or name one with --stage.")
+        raise Failure("There is no stage yet.", f"Run `{PROGRAM} build`, or name one with --stage.")
     if changed := stage.changed_files(found.path, found.manifest):
         raise Failure(f"{found.path} differs from its manifest in: {', '.join(changed)}.", "Build or copy it again.")
     with project.workspace.lock():
@@ -79,19 +81,19 @@ def _with_stock(project: Project, profile: Profile, stock: str) -> Project:
 
 
 def _checked_toolchain(project: Project, profile: Profile, pin: Pin, request: BuildRequest) -> Toolchain:
-    from llama_suffix.doctor.examine import Examination
+    from llama_suffix.toolchain.doctor.machine_checks import MachineChecks
 
     console.note(f"Checking the toolchain for the profile {profile.name} ...")
-    return Examination(project, profile, pin, use_cards=request.use_cards).toolchain()
+    return MachineChecks(project, profile, pin, use_cards=request.use_cards).toolchain()
 
 
-def _stage_for(plan: Plan, request: BuildRequest, tools: Toolchain | None = None) -> stage.Stage:
+def _stage_for(plan: BuildPlan, request: BuildRequest, tools: Toolchain | None = None) -> stage.Stage:
     inputs = plan.inputs
     result = stage.built_from(plan.workspace, plan.profile.name, inputs)
     if result and not (request.use_cards and result.manifest.smoke.get("cards_skipped")):
         console.note("The stage is up to date.")
     else:
-        from llama_suffix.build.make import make_stage  # NumPy and requests load slowly
+        from llama_suffix.build.new_stage import make_stage  # NumPy and requests load slowly
 
         tools = tools or _checked_toolchain(plan.project, plan.profile, plan.pin, request)
         result = make_stage(plan, tools, jobs=request.jobs, use_cards=request.use_cards, yes=request.yes)

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from llama_suffix.build import toolchain
-from llama_suffix.build.profile import Profile
-from llama_suffix.config import Pin
-from llama_suffix.files import digest
-from llama_suffix.project import Project, Workspace
+from llama_suffix.core import fingerprints
+from llama_suffix.core.project import Project, Workspace
+from llama_suffix.core.settings import Pin
 from llama_suffix.series.worktree import Applied, Contents
+from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.profile import Profile
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     project: Project
     workspace: Workspace
     pin: Pin
@@ -30,10 +30,10 @@ class Plan:
     @property
     def inputs(self) -> str:
         settings = self.project.config.build.cmake
-        tools = toolchain.fingerprint(self.project, self.profile)
+        toolchain = build_tools.fingerprint(self.project, self.profile)
         stock = self._stock_files if self.profile.graft else None
-        return digest(
-            self.contents.fingerprint, self.applied.tip, self.pin.commit, self.profile, settings, tools, stock
+        return fingerprints.of_values(
+            self.contents.fingerprint, self.applied.tip, self.pin.commit, self.profile, settings, toolchain, stock
         )
 
     @property
@@ -44,4 +44,4 @@ class Plan:
         stock = self.project.path(named)
         folder = stock.parent if stock.stem.lower() == "llama-server" else stock
         found = [path for depth in ("", "*/", "*/*/") for path in folder.glob(f"{depth}*ggml*")]
-        return [str(stock), *map(toolchain.stamp, sorted(found) if folder.is_dir() else [stock])]
+        return [str(stock), *map(fingerprints.stamp, sorted(found) if folder.is_dir() else [stock])]

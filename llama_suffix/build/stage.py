@@ -1,8 +1,6 @@
 """Stages: self-contained folders with a manifest. One appears whole or not at all, and is never written to again."""
 
-import re
 import shutil
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,14 +9,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from llama_suffix.config import SourceKind
-from llama_suffix.files import digest, load_json, remove_tree, rename_folder, sha256, write_atomic
-from llama_suffix.project import Workspace
+from llama_suffix.core import fingerprints
+from llama_suffix.core.files import rename, temporary, write_atomic
+from llama_suffix.core.project import Workspace
+from llama_suffix.core.reading import load_json
+from llama_suffix.core.settings import SourceKind
+from llama_suffix.llama.server_files import SERVER, libraries_in
 
-SERVER = "llama-server.exe" if sys.platform == "win32" else "llama-server"
 MANIFEST = "manifest.json"
-
-_LOADED_NAME = re.compile(r".*\.(dll|so(\.\d+)?)", re.IGNORECASE)
 
 
 class Graft(BaseModel):
@@ -108,45 +106,39 @@ def server_files(binaries: Path) -> dict[str, Path]:
     return {SERVER: binaries / SERVER} | libraries_in(binaries)
 
 
-def libraries_in(folder: Path) -> dict[str, Path]:
-    found = {path.name: path for path in sorted(folder.iterdir()) if _LOADED_NAME.fullmatch(path.name)}
-    # libx.so beside libx.so.0 is only the linker's name for it.
-    return {name: path for name, path in found.items() if not any(other.startswith(f"{name}.") for other in found)}
-
-
 @contextmanager
 def assembling(workspace: Workspace, files: Mapping[str, Path]) -> Iterator[tuple[Path, dict[str, str]]]:
     """A folder with copies of `files`, and their hashes. It is removed unless it gets published."""
-    from llama_suffix.build.binaries import search_only_beside  # a build with nothing to do must not load this
+    from llama_suffix.toolchain.executables import search_only_beside  # a build with nothing to do must not load this
 
-    draft = workspace.stages / "partial"
-    remove_tree(draft)
-    try:
-        draft.mkdir(parents=True)
+    with temporary(workspace.stages / "partial") as draft:
+        draft.mkdir()
         for name, origin in files.items():
             shutil.copyfile(origin, draft / name)
             (draft / name).chmod(0o755)  # the original may be read-only, or from a zip, which keeps no modes
             search_only_beside(draft / name)
-        yield draft, {name: sha256(draft / name) for name in sorted(files)}
-    finally:
-        remove_tree(draft)
+        yield draft, {name: fingerprints.of_file(draft / name) for name in sorted(files)}
 
 
 def publish(workspace: Workspace, draft: Path, manifest: Manifest) -> Stage:
     """Give a draft its final name. An equal stage that is already there, perhaps in use, is left alone."""
     identity = manifest.model_dump(exclude={"built", "smoke"}), manifest.unproven
-    name = f"{manifest.tag}-{manifest.profile}-{digest(identity)[:8]}"
+    name = f"{manifest.tag}-{manifest.profile}-{fingerprints.of_values(identity)[:8]}"
     while (workspace.stages / name).exists():
         if (workspace.stages / name / MANIFEST).exists() and not changed_files(workspace.stages / name, manifest):
             return Stage.at(workspace.stages / name)
         name += "x"
     write_atomic(draft / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
-    return Stage.at(rename_folder(draft, workspace.stages / name))
+    return Stage.at(rename(draft, workspace.stages / name))
 
 
 def changed_files(folder: Path, manifest: Manifest) -> list[str]:
     expected = manifest.files.items()
-    return [name for name, hashed in expected if not (folder / name).exists() or sha256(folder / name) != hashed]
+    return [
+        name
+        for name, hashed in expected
+        if not (folder / name).exists() or fingerprints.of_file(folder / name) != hashed
+    ]
 
 
 def select(workspace: Workspace, stage: Stage, inputs: str) -> None:
@@ -163,4 +155,4 @@ def _read_pointer(workspace: Workspace) -> _Current:
 
 
 def _on_disk(folder: Path) -> str:
-    return digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(folder.glob("*"))])
+    return fingerprints.of_values(*map(fingerprints.stamp, sorted(folder.glob("*"))))

@@ -6,8 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from llama_suffix import process
-from llama_suffix.errors import Failure
+from llama_suffix.core import process
+from llama_suffix.core.errors import Failure
 
 INTEL, NVIDIA, AMD = "8086", "10de", "1002"
 

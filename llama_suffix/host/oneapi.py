@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_suffix import process
-from llama_suffix.errors import Failure
-from llama_suffix.host import scripts
+from llama_suffix.core import process
+from llama_suffix.core.errors import Failure
+from llama_suffix.host import vendor_scripts
 
 # In the order of their scripts: the compiler comes last, so that it leads every search path.
 _COMPONENTS = ("tcm", "umf", "tbb", "dnnl", "mkl", "dpl", "ocloc", "compiler")
@@ -22,7 +22,7 @@ INSTALL = (
     else "Install Intel's oneAPI Toolkit or Deep Learning Essentials, 2025.3 or newer."
 )
 
-Capture = Callable[[Sequence[Path]], scripts.Captured]
+Capture = Callable[[Sequence[Path]], vendor_scripts.Captured]
 
 
 @dataclass(frozen=True)

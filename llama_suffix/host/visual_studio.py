@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_suffix import process
-from llama_suffix.errors import Failure
-from llama_suffix.host import scripts
+from llama_suffix.core import process
+from llama_suffix.core.errors import Failure
+from llama_suffix.host import vendor_scripts
 
 _CPP_TOOLS = "Microsoft.VisualStudio.Component.VC.Tools.x86.x64"
 _WORKLOAD = "--add Microsoft.VisualStudio.Workload.VCTools --includeRecommended"
@@ -63,11 +63,11 @@ def environment(studio: VisualStudio) -> dict[str, str]:
     return capture(studio, []).env
 
 
-def capture(studio: VisualStudio | None, then: Sequence[Path]) -> scripts.Captured:
+def capture(studio: VisualStudio | None, then: Sequence[Path]) -> vendor_scripts.Captured:
     """The environment after Visual Studio's script, on a system that has one, and the scripts `then`."""
     if studio is None:
-        return scripts.capture(then, os.environ)
-    captured = scripts.capture([studio.script, *then], os.environ | studio.hints)
+        return vendor_scripts.capture(then, os.environ)
+    captured = vendor_scripts.capture([studio.script, *then], os.environ | studio.hints)
     if "VCTOOLSINSTALLDIR" not in captured.env:
         raise Failure(f"{studio.script} did not set up the compiler:\n{process.tail(captured.output)}", _MODIFY)
     if not process.find_program("rc", captured.env):

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_suffix.config import Pin
-from llama_suffix.errors import Failure
-from llama_suffix.gitrepo import Repo, identity
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import Repo, identity
+from llama_suffix.core.settings import Pin
 from llama_suffix.series.worktree import WorkTree
-from llama_suffix.source.model import ARCHIVE_MARK
+from llama_suffix.upstream.source import ARCHIVE_MARK
 
 _MADE = "refs/suffix-made/"  # the commit that was last made for each branch
 _BESIDE = "-new"

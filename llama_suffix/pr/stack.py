@@ -3,30 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from llama_suffix.gitrepo import Repo
+from llama_suffix.core.git import Repo
 from llama_suffix.series.change import Change
 from llama_suffix.series.compose import Series, compose
-from llama_suffix.series.store import Group
+from llama_suffix.series.patch_folder import Group
 
 
 @dataclass(frozen=True)
-class Layer:
+class StackedBranch:
     name: str
     branch: str
     tip: str  # the series' own commits, of which the branch takes only the tree
 
 
-def layers(repo: Repo, base: str, series: Series, groups: Sequence[Group], *, squash: bool) -> list[Layer]:
+def stacked_branches(
+    repo: Repo, base: str, series: Series, groups: Sequence[Group], *, squash: bool
+) -> list[StackedBranch]:
     if squash:
-        return [Layer("squashed", "suffix-squashed", compose(repo, base, series))]
+        return [StackedBranch("squashed", "suffix-squashed", compose(repo, base, series))]
     membership = _membership(series.changes, groups)
-    stack: list[Layer] = []
+    stack: list[StackedBranch] = []
     for number, group in enumerate(groups, 1):
         included = [each.name for each in groups[:number]]
         changes = [change for change, name in membership if change.template or name in included]
         tip = compose(repo, base, Series(changes, replace(series.templates, groups=included)))
         if repo.tree_of(tip) != repo.tree_of(stack[-1].tip if stack else base):
-            stack.append(Layer(group.name, f"suffix-{number}-{group.name}", tip))
+            stack.append(StackedBranch(group.name, f"suffix-{number}-{group.name}", tip))
     return stack
 
 

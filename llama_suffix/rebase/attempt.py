@@ -5,23 +5,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from llama_suffix import console
-from llama_suffix.config import Pin, SourceKind
-from llama_suffix.errors import Failure
-from llama_suffix.files import Strict
-from llama_suffix.gitrepo import Repo
-from llama_suffix.project import Project, Workspace
-from llama_suffix.rebase import upstream_news
+from llama_suffix.core import console
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import Repo
+from llama_suffix.core.project import Project, Workspace
+from llama_suffix.core.reading import Strict
+from llama_suffix.core.settings import Pin, SourceKind
+from llama_suffix.rebase import upstream_changes
 from llama_suffix.rebase.compile_check import compile_check
-from llama_suffix.rebase.merge import Merger, Progress, Stopped
+from llama_suffix.rebase.merge import Merger, Progress, SeriesDoesNotFit
 from llama_suffix.series.branch import read_branch, refuse_edits_to_generated
 from llama_suffix.series.change import GENERATED_TRAILER
 from llama_suffix.series.compose import Series, compose, load_series, load_templates
+from llama_suffix.series.patch_folder import read_series, series_hash
 from llama_suffix.series.render import AnchorFailure
-from llama_suffix.series.store import read_series, series_hash
 from llama_suffix.series.worktree import WorkTree
-from llama_suffix.source import cache
-from llama_suffix.source.model import Source
+from llama_suffix.upstream import source_cache
+from llama_suffix.upstream.source import Source
 
 
 class State(Strict):
@@ -40,7 +40,7 @@ class State(Strict):
 
 
 @dataclass(frozen=True)
-class Report:
+class RebaseReport:
     old_tag: str
     new_tag: str
     dropped: list[str]
@@ -62,11 +62,11 @@ class Attempt:
 
     @classmethod
     def prepare(cls, project: Project, workspace: Workspace, target: Pin, kind: SourceKind) -> "Attempt":
-        new, old = cache.obtain(target, kind), cache.obtain_any(project.pin, kind)
+        new, old = source_cache.obtain(target, kind), source_cache.obtain_any(project.pin, kind)
         started = time.monotonic()
         repo = Merger.open(workspace.tree)
         for source in (old, new):
-            cache.copy_into(source, repo)
+            source_cache.copy_into(source, repo)
         repo.run("update-ref", "refs/tags/base", new.base)
         # Applied on its own base first, the series has every blob that a three-way merge needs.
         old_tip = compose(repo, old.base, load_series(project, repo))
@@ -86,10 +86,10 @@ class Attempt:
         templates = load_templates(self.project.resource("patches"), self.project.resource("templates"))
         return Merger(Repo(self.workspace.tree), templates)
 
-    def run(self) -> Report:
+    def run(self) -> RebaseReport:
         merger, started = self.merger, time.monotonic()
         repo, base = merger.repo, self.state.source.base
-        overlaps = upstream_news.overlaps(repo, base, merger.templates.options())
+        overlaps = upstream_changes.overlaps(repo, base, merger.templates.options())
         for overlap in overlaps:
             console.warn(overlap)
         try:
@@ -98,13 +98,13 @@ class Attempt:
             merged, tip = time.monotonic(), self.state.progress.tip
             console.note(f"Merged onto {self.state.source.tag}; compiling what the series touches ...")
             tests = compile_check(self.project, self.workspace, base, tip)
-        except Stopped as stop:
+        except SeriesDoesNotFit as stop:
             stop.cause = f"At {self.state.source.tag}: {stop.cause}\n{self._history(stop.files)}"
             raise
         old_base, old_tip = self.state.old_base, self.state.old_tip
         ranges = (f"{old_base}..{old_tip}", f"{base}..{tip}")
         patched = repo.changed_files(old_base, old_tip)
-        return Report(
+        return RebaseReport(
             old_tag=self.project.pin.tag,
             new_tag=self.state.source.tag,
             dropped=self.state.progress.dropped,
@@ -136,7 +136,7 @@ class Attempt:
         try:
             tip = compose(repo, base, Series(changes, merger.templates))
         except AnchorFailure as error:
-            raise Stopped("missing anchor", "generated", [error.file], f"  {error.cause}") from None
+            raise SeriesDoesNotFit("missing anchor", "generated", [error.file], f"  {error.cause}") from None
         self._record(progress.model_copy(update={"tip": tip}))
 
     def _commit_correction(self, repo: Repo, name: str) -> None:
@@ -156,10 +156,10 @@ class Attempt:
 
     def _history(self, files: list[str]) -> str:
         repo = self.merger.repo
-        theirs = upstream_news.upstream_files_behind(repo, self.state.source.base, files)
+        theirs = upstream_changes.upstream_files_behind(repo, self.state.source.base, files)
         from_git = self.state.source.kind == "git"
         target = self.state.target(self.project)
-        commits = upstream_news.commits_touching(self.project.pin, target, theirs) if from_git else None
+        commits = upstream_changes.commits_touching(self.project.pin, target, theirs) if from_git else None
         if commits is None:
             return "There is no upstream history here to say which commits changed this."
         return "\n  ".join([f"Upstream commits that touched {', '.join(theirs)}:", *(commits or ["none"])])

@@ -4,19 +4,21 @@ import json
 import re
 from pathlib import Path, PurePosixPath
 
-from llama_suffix import console, process
-from llama_suffix.build import cmake, toolchain
-from llama_suffix.build.profile import load_profile
-from llama_suffix.config import CMakeValue
-from llama_suffix.errors import Failure
-from llama_suffix.gitrepo import Repo
-from llama_suffix.project import Project, Workspace
-from llama_suffix.rebase.merge import Stopped
+from llama_suffix.core import console, process
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import Repo
+from llama_suffix.core.project import Project, Workspace
+from llama_suffix.core.settings import CMakeValue
+from llama_suffix.rebase.merge import SeriesDoesNotFit
+from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure, require_buildable
+from llama_suffix.toolchain.llama_options import llama_options
+from llama_suffix.toolchain.profile import load_profile
 
-_BUILD = "check"
+_CHECK_SCRIPT = Path(__file__).with_name("check.cmake")
 _TEST_SECONDS = 600
 _OPTIONS: dict[str, CMakeValue] = {
-    "CMAKE_PROJECT_INCLUDE": Path(__file__).with_name("check.cmake").as_posix(),
+    "CMAKE_PROJECT_INCLUDE": _CHECK_SCRIPT.as_posix(),
     "CMAKE_EXPORT_COMPILE_COMMANDS": True,
     "CMAKE_DISABLE_PRECOMPILE_HEADERS": True,
     "CMAKE_CXX_FLAGS_RELEASE": "",  # unoptimised compiles quickest, and keeps assertions
@@ -32,22 +34,23 @@ def compile_check(project: Project, workspace: Workspace, base: str, tip: str) -
     new = [name for name in added if name.startswith("common/")]
     lists = {"SUFFIX_TOUCHED": sources, "SUFFIX_NEW": new, "SUFFIX_TESTS": tests}
 
-    tools = toolchain.resolve(project, load_profile(project, "cpu"))
-    options = cmake.options_for(project.pin, tools.options, _OPTIONS, {k: ";".join(v) for k, v in lists.items()})
-    log = workspace.logs / "check.log"
-    log.unlink(missing_ok=True)
+    tools = build_tools.resolve(project, load_profile(project, "cpu"))
+    build = CMakeBuild(workspace, "check", tools)
+    require_buildable(_CHECK_SCRIPT)
     try:
-        folder = cmake.configure(workspace, _BUILD, tools, options, log)
+        listed = {variable: ";".join(names) for variable, names in lists.items()}
+        build.configure(workspace.tree, llama_options(project.pin) | _OPTIONS | listed)
+        folder = build.folder
         known = _in_upstreams_build(workspace, folder)
         if unbuilt := [name for name in new + tests if name not in known]:
-            raise cmake.CompileFailure(f"No CMakeLists.txt builds {', '.join(unbuilt)}.")
+            raise CompileFailure(f"No CMakeLists.txt builds {', '.join(unbuilt)}.")
         if skipped := [name for name in sources if name not in known]:
             console.warn(f"Not checked, since the cpu profile does not compile them: {', '.join(skipped)}")
         objects = [known[name] for name in sources if name in known and name not in new + tests]
         targets = [*objects, *(["suffix-new"] if new else []), "suffix-check"]
-        cmake.compile_targets(workspace, _BUILD, tools, targets, project.config.build.jobs, log)
-    except cmake.CompileFailure as error:
-        raise _blame(repo, base, tip, "compile error", error.cause, f"{error.cause}\n  Full log: {log}") from None
+        build.compile(targets, project.config.build.jobs)
+    except CompileFailure as error:
+        raise _blame(repo, base, tip, "compile error", error.cause, f"{error.cause}\n  Full log: {build.log}") from None
 
     for test in tests:
         program = folder / "check" / f"check-{PurePosixPath(test).stem}"
@@ -77,10 +80,10 @@ def _in_upstreams_build(workspace: Workspace, folder: Path) -> dict[str, str]:
     return objects
 
 
-def _blame(repo: Repo, base: str, tip: str, kind: str, evidence: str, detail: str) -> Stopped:
+def _blame(repo: Repo, base: str, tip: str, kind: str, evidence: str, detail: str) -> SeriesDoesNotFit:
     """Name the file of ours that the evidence mentions first, and the last patch that touches it."""
     evidence = evidence.replace("\\", "/")
     changed = repo.changed_files(base, tip)
     files = sorted((name for name in changed if name in evidence), key=evidence.index)[:1] or changed
     patch = repo.text("log", "-1", "--format=%s", f"{base}..{tip}", "--", *files)
-    return Stopped(kind, patch, files, detail)
+    return SeriesDoesNotFit(kind, patch, files, detail)

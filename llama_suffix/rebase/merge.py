@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pydantic import Field
 
-from llama_suffix import console
-from llama_suffix.errors import Failure
-from llama_suffix.files import Strict
-from llama_suffix.gitrepo import GitFailure, Repo
+from llama_suffix.core import console
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import GitFailure, Repo
+from llama_suffix.core.reading import Strict
 from llama_suffix.series.change import Change, read_commit
 from llama_suffix.series.compose import commit_generated
 from llama_suffix.series.render import AnchorFailure, Templates
@@ -21,7 +21,7 @@ _MARKER = re.compile(rb"^(<{7}|>{7}) [^\n]*", re.M)
 _HUNK_LINES_SHOWN = 24
 
 
-class Stopped(Failure):
+class SeriesDoesNotFit(Failure):
     """The series does not fit the new base as it is."""
 
     def __init__(self, kind: str, patch: str, files: list[str], detail: str) -> None:
@@ -63,7 +63,7 @@ class Merger:
             change = self._change(progress.pending[0])
             try:
                 progress = self._render(progress, change) if change.template else self._pick(progress, change)
-            except Stopped as stop:
+            except SeriesDoesNotFit as stop:
                 if not (taken := self._count_taken_upstream(progress)):
                     if not change.template:
                         yield progress.model_copy(update={"conflicted": stop.files})
@@ -86,7 +86,7 @@ class Merger:
         try:
             tip = commit_generated(self.repo, progress.base, progress.tip, change, self.templates)
         except AnchorFailure as error:
-            raise Stopped("missing anchor", change.subject, [error.file], f"  {error.cause}") from None
+            raise SeriesDoesNotFit("missing anchor", change.subject, [error.file], f"  {error.cause}") from None
         return self._advance(progress, tip)
 
     def _pick(self, progress: Progress, change: Change) -> Progress:
@@ -94,7 +94,7 @@ class Merger:
             self.repo.run("cherry-pick", "--no-commit", progress.pending[0])
         except GitFailure as error:
             if files := self.repo.lines("diff", "--name-only", "--diff-filter=U"):
-                raise Stopped("conflict", change.subject, files, self._hunks(files)) from None
+                raise SeriesDoesNotFit("conflict", change.subject, files, self._hunks(files)) from None
             if "using previous resolution" not in error.output:
                 raise
             console.warn(
@@ -107,7 +107,7 @@ class Merger:
         change = self._change(progress.pending[0])
         marked = [name for name in progress.conflicted if _MARKER.search(self._content(name))]
         if marked:
-            raise Stopped("conflict", change.subject, marked, self._hunks(marked))
+            raise SeriesDoesNotFit("conflict", change.subject, marked, self._hunks(marked))
         # `git mergetool` leaves .orig files behind.
         if strays := self.repo.lines("ls-files", "--others", "--exclude-standard", "--exclude=*.orig"):
             raise Failure(

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import tomlkit
 
-from llama_suffix.config import Pin
-from llama_suffix.files import toml_text
-from llama_suffix.project import CONFIG, LOCAL_CONFIG
+from llama_suffix.core.project import CONFIG, LOCAL_CONFIG
+from llama_suffix.core.reading import toml_text
+from llama_suffix.core.settings import Pin
 
 
 def config_files(root: Path, pin: Pin, upstreams_commit: str | None) -> dict[Path, bytes | None]:
     values = {"tag": pin.tag, "commit": pin.commit or "", "archive_sha256": pin.archive_sha256 or ""}
     files: dict[Path, bytes | None] = {}
     for path in (root / LOCAL_CONFIG, root / CONFIG):
-        document = tomlkit.parse(toml_text(path)) if path.exists() else tomlkit.document()
+        document = tomlkit.parse(toml_text(path, holds_paths=True)) if path.exists() else tomlkit.document()
         upstream = document.get("upstream", {})
         # The local file follows only where it overrides the pin.
         if changed := {key: new for key, new in values.items() if key in upstream or (new and path.name == CONFIG)}:
@@ -30,7 +30,7 @@ def groups_file(patches: Path, dropped: Collection[str]) -> dict[Path, bytes | N
     path = patches / "groups.toml"
     if not (dropped and path.exists()):
         return {}
-    document = tomlkit.parse(toml_text(path))
+    document = tomlkit.parse(toml_text(path, holds_paths=False))
     for group in document.get("group", []):
         for subject in set(dropped) & set(group.get("patches", [])):
             group["patches"].remove(subject)

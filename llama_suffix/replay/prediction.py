@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llama_suffix.replay.costs import CostProfile
-from llama_suffix.replay.simulator import Conditions, Drafter, Run, Simulator
+from llama_suffix.replay.cost_profiles import CostProfile
+from llama_suffix.replay.simulator import Conditions, Drafter, Simulation, Simulator
 from llama_suffix.replay.trace import Trace
 
 FIRST_REQUESTS = 10
@@ -34,9 +34,9 @@ class Prediction:
 
 def predict(simulator: Simulator, trace: Trace, profile: CostProfile, conditions: Conditions) -> Prediction:
     drafters: tuple[Drafter, ...] = ("baseline", "ngram-mod", "suffix")
-    with simulator.session(trace) as session, ThreadPoolExecutor() as pool:
-        rehearsed = pool.submit(session.run, "suffix", profile, replace(conditions, rehearsed=True))
-        runs = dict(zip(drafters, pool.map(lambda name: session.run(name, profile, conditions), drafters), strict=True))
+    with simulator.loaded(trace) as loaded, ThreadPoolExecutor() as pool:
+        rehearsed = pool.submit(loaded.run, "suffix", profile, replace(conditions, rehearsed=True))
+        runs = dict(zip(drafters, pool.map(lambda name: loaded.run(name, profile, conditions), drafters), strict=True))
         experienced = rehearsed.result()
 
     tokens, baseline = sum(trace.generated), runs["baseline"]
@@ -51,7 +51,7 @@ def predict(simulator: Simulator, trace: Trace, profile: CostProfile, conditions
     )
 
 
-def _learning(baseline: Run, new: Run, experienced: Run) -> Learning:
+def _learning(baseline: Simulation, new: Simulation, experienced: Simulation) -> Learning:
     first = [index for index, ms in enumerate(baseline.request_ms) if ms][:FIRST_REQUESTS]
     plain_ms, new_ms, experienced_ms = (sum(run.request_ms[i] for i in first) for run in (baseline, new, experienced))
     return Learning(

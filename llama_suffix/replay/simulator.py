@@ -1,7 +1,6 @@
 """Runs the replay program."""
 
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -11,22 +10,24 @@ from typing import Any, Literal
 
 import tiktoken
 
-from llama_suffix import process
-from llama_suffix.config import SourceKind
-from llama_suffix.conversations import read_conversations
-from llama_suffix.project import Project
-from llama_suffix.replay.costs import CostProfile
-from llama_suffix.replay.program import REPLAY_SOURCES, Programs, compile_against_tree
+from llama_suffix.chats.conversations import read_conversations
+from llama_suffix.core import process
+from llama_suffix.core.files import scratch_folder
+from llama_suffix.core.project import Project
+from llama_suffix.core.settings import SourceKind
+from llama_suffix.replay.cost_profiles import CostProfile
+from llama_suffix.replay.native_programs import REPLAY_SOURCES, Programs, compile_against_tree
 from llama_suffix.replay.tokenizer import load_tokenizer
 from llama_suffix.replay.trace import Trace
 
+Policy = Literal["cost", "fixed"]
 Drafter = Literal["baseline", "ngram-mod", "suffix"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
     seed: int = 1
-    policy: Literal["cost", "fixed"] = "cost"
+    policy: Policy = "cost"
     noise: float = 0.08  # the spread of the step times that the drafter sees, as between runs of a real server
     stall_ms: float = 0  # added to what it sees of the first batch of each size
     misled: bool = False  # MTP's wrong guesses are the ones that copying would make too
@@ -34,7 +35,7 @@ class Conditions:
 
 
 @dataclass(frozen=True)
-class Run:
+class Simulation:
     request_ms: list[float]
     steps: int
     own_ms: float  # real time spent simulating and drafting
@@ -46,13 +47,13 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Session:
+class LoadedTrace:
     """One trace, ready to be run through any drafter."""
 
     programs: Programs
     folder: Path
 
-    def run(self, drafter: Drafter, profile: CostProfile, conditions: Conditions) -> Run:
+    def run(self, drafter: Drafter, profile: CostProfile, conditions: Conditions) -> Simulation:
         settings = {
             **profile.model_dump(include={"mtp_tokens", "mtp_draft_ms", "checkpoint_ms", "restore_ms"}),
             **asdict(conditions),
@@ -63,7 +64,7 @@ class Session:
         arguments = [f"{key}={int(value) if isinstance(value, bool) else value}" for key, value in settings.items()]
         # A relative name, since a C++ main() on Windows cannot be given every path.
         argv: process.Argv = [self.programs.path("replay"), "trace", *arguments]
-        return Run(**json.loads(process.run(argv, cwd=self.folder, env=self.programs.env).stdout))
+        return Simulation(**json.loads(process.run(argv, cwd=self.folder, env=self.programs.env).stdout))
 
 
 class Simulator:
@@ -79,7 +80,7 @@ class Simulator:
         return Trace.of(read_conversations(log), self.tokenizer, log)
 
     @contextmanager
-    def session(self, trace: Trace) -> Iterator[Session]:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "trace").write_text(trace.serialized(), encoding="ascii")
-            yield Session(self._programs, Path(folder))
+    def loaded(self, trace: Trace) -> Iterator[LoadedTrace]:
+        with scratch_folder() as folder:
+            (folder / "trace").write_text(trace.serialized(), encoding="ascii")
+            yield LoadedTrace(self._programs, folder)

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import tiktoken
 
-from llama_suffix import console
-from llama_suffix.errors import Failure
-from llama_suffix.files import read_text, sha256, write_atomic
-from llama_suffix.project import cache_dir
+from llama_suffix.core import console, fingerprints
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import write_atomic
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.project import cache_dir
+from llama_suffix.core.reading import read_text
 
 VOCABULARY = "models/ggml-vocab-qwen35.gguf"
 
@@ -22,8 +24,8 @@ _WORDS = (
 def load_tokenizer(tree: Path) -> tiktoken.Encoding:
     source = tree / VOCABULARY
     if not source.is_file():
-        raise Failure(f"The work tree has no {VOCABULARY}.", "Restore it with `invoke apply --force`.")
-    cached = cache_dir() / "models" / f"vocabulary-v1-{sha256(source)[:16]}.json"
+        raise Failure(f"The work tree has no {VOCABULARY}.", f"Restore it with `{PROGRAM} apply --force`.")
+    cached = cache_dir() / "models" / f"vocabulary-v1-{fingerprints.of_file(source)[:16]}.json"
     if not cached.exists():
         console.note("Reading the vocabulary ...")
         write_atomic(cached, json.dumps(_read_vocabulary(source)))

@@ -6,8 +6,8 @@ from typing import Self
 
 import tiktoken
 
-from llama_suffix.conversations import Conversation
-from llama_suffix.errors import Failure
+from llama_suffix.chats.conversations import Conversation
+from llama_suffix.core.errors import Failure
 
 MAX_TOKENS = 20_000_000
 _FORMAT_VERSION = 1
@@ -15,26 +15,26 @@ _END = "<|im_end|>"
 
 
 @dataclass(frozen=True)
-class Dialogue:
+class TokenizedConversation:
     tokens: list[int]
     replies: list[range]  # the positions of each assistant message's content and end token
 
 
 @dataclass(frozen=True)
 class Trace:
-    dialogues: list[Dialogue]
+    conversations: list[TokenizedConversation]
     vocabulary_size: int
     end_token: int
 
     @classmethod
     def of(cls, conversations: Iterable[Conversation], tokenizer: tiktoken.Encoding, origin: object) -> Self:
-        dialogues, size = [], 0
+        tokenized, size = [], 0
         for conversation in conversations:
-            dialogues.append(_render(conversation, tokenizer))
-            size += len(dialogues[-1].tokens)
+            tokenized.append(_render(conversation, tokenizer))
+            size += len(tokenized[-1].tokens)
             if size > MAX_TOKENS:
                 raise Failure(f"{origin} has more than the limit of {MAX_TOKENS:,} tokens.", "Use a part of it.")
-        trace = cls(dialogues, tokenizer.n_vocab, tokenizer.encode_single_token(_END))
+        trace = cls(tokenized, tokenizer.n_vocab, tokenizer.encode_single_token(_END))
         if not any(trace.generated):
             raise Failure(
                 f"{origin} has no reply to replay.", 'It needs messages with the role "assistant" and some content.'
@@ -44,20 +44,20 @@ class Trace:
     @property
     def generated(self) -> list[int]:
         """The tokens that are timed, for each request: a reply's first comes with its prompt."""
-        return [len(reply) - 1 for dialogue in self.dialogues for reply in dialogue.replies]
+        return [len(reply) - 1 for conversation in self.conversations for reply in conversation.replies]
 
     def serialized(self) -> str:
         """As native/replay.cpp reads it."""
         return "\n".join(" ".join(map(str, numbers)) for numbers in self._rows())
 
     def _rows(self) -> Iterator[list[int]]:
-        yield [_FORMAT_VERSION, self.vocabulary_size, self.end_token, len(self.dialogues)]
-        for dialogue in self.dialogues:
-            bounds = [bound for reply in dialogue.replies for bound in (reply.start, reply.stop)]
-            yield [len(dialogue.tokens), *dialogue.tokens, len(bounds), *bounds]
+        yield [_FORMAT_VERSION, self.vocabulary_size, self.end_token, len(self.conversations)]
+        for conversation in self.conversations:
+            bounds = [bound for reply in conversation.replies for bound in (reply.start, reply.stop)]
+            yield [len(conversation.tokens), *conversation.tokens, len(bounds), *bounds]
 
 
-def _render(conversation: Conversation, tokenizer: tiktoken.Encoding) -> Dialogue:
+def _render(conversation: Conversation, tokenizer: tiktoken.Encoding) -> TokenizedConversation:
     tokens: list[int] = []
     replies = []
     for message in conversation:
@@ -67,4 +67,4 @@ def _render(conversation: Conversation, tokenizer: tiktoken.Encoding) -> Dialogu
         if message.role == "assistant":
             replies.append(range(start, len(tokens)))
         tokens += tokenizer.encode("\n")
-    return Dialogue(tokens, replies)
+    return TokenizedConversation(tokens, replies)

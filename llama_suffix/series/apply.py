@@ -1,16 +1,17 @@
 """From pin and series to the work tree."""
 
-from llama_suffix import console
-from llama_suffix.config import Pin, SourceKind
-from llama_suffix.gitrepo import Repo
-from llama_suffix.project import Project
+from llama_suffix.core import console
+from llama_suffix.core.git import Repo
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.project import Project
+from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.change import format_series
 from llama_suffix.series.compose import compose, load_series
-from llama_suffix.series.store import read_series, series_hash
+from llama_suffix.series.patch_folder import read_series, series_hash
 from llama_suffix.series.sync import inputs_of
 from llama_suffix.series.worktree import BRANCH, Applied, WorkTree, own_work_failure
-from llama_suffix.source import cache
-from llama_suffix.source.model import Source
+from llama_suffix.upstream import source_cache
+from llama_suffix.upstream.source import Source
 
 
 def base_in(tree: WorkTree, pin: Pin, kind: SourceKind | None) -> tuple[Repo, Source]:
@@ -18,9 +19,9 @@ def base_in(tree: WorkTree, pin: Pin, kind: SourceKind | None) -> tuple[Repo, So
     applied = tree.applied()
     if applied and applied.source.satisfies(pin, kind):
         return tree.open(), applied.source
-    source = cache.obtain(pin, kind)
+    source = source_cache.obtain(pin, kind)
     repo = tree.open()
-    cache.copy_into(source, repo)
+    source_cache.copy_into(source, repo)
     return repo, source
 
 
@@ -34,7 +35,7 @@ def apply(project: Project, kind: SourceKind | None = None, *, force: bool = Fal
         patches = format_series(repo, source.base, tip)
         if list(patches.values()) != list(read_series(project.resource("patches")).values()):
             console.warn(
-                "patches/ differs from what it and the templates give; `invoke generate` brings it up to date."
+                f"patches/ differs from what it and the templates give; `{PROGRAM} generate` brings it up to date."
             )
         applied = Applied(source=source, tip=tip, inputs_hash=inputs, series_hash=series_hash(patches))
         _make_room(tree, tip, force=force)

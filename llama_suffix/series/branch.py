@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llama_suffix.errors import Failure
-from llama_suffix.gitrepo import Repo
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import Repo
 from llama_suffix.series.change import Change, read_commit
 
 _FIXUP = re.compile(r"(fixup|squash|amend)! (?:(?:fixup|squash|amend)! )*(.+)")

@@ -1,13 +1,13 @@
 """One patch of the series, read from or written as a `git format-patch` file."""
 
 import re
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
-from llama_suffix import console
-from llama_suffix.errors import Failure
-from llama_suffix.gitrepo import AUTHOR, AUTHOR_EMAIL, Repo, identity
+from llama_suffix.core import console
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import scratch_folder
+from llama_suffix.core.git import AUTHOR, AUTHOR_EMAIL, Repo, identity
+from llama_suffix.core.invocation import PROGRAM
 
 GENERATED_TRAILER = "Generated-from: templates/"
 _EPOCH = "Thu, 1 Jan 2026 00:00:00 +0000"
@@ -49,15 +49,15 @@ class Change:
 
 
 def parse_patch(repo: Repo, name: str, patch: bytes) -> Change:
-    with tempfile.TemporaryDirectory() as folder:
-        message, diff = Path(folder) / "message", Path(folder) / "diff"
+    with scratch_folder() as folder:
+        message, diff = folder / "message", folder / "diff"
         header = repo.text("mailinfo", "-b", "--no-scissors", "--encoding=UTF-8", message, diff, stdin=patch)
         body, changes = message.read_text(encoding="utf-8", errors="replace"), diff.read_bytes()
     fields = dict(line.split(": ", 1) for line in header.split("\n") if ": " in line)
     if not (changes and fields.get("Subject") and fields.get("Email")):
         raise Failure(
             f"{name} is not a `git format-patch` file: it needs From, Subject and a diff.",
-            "Commit the change in the work tree, and run `invoke export`.",
+            f"Commit the change in the work tree, and run `{PROGRAM} export`.",
         )
     author, date = fields.get("Author", fields["Email"]), fields.get("Date", _EPOCH)
     return Change(name, fields["Subject"], body.strip(), (changes,), author, fields["Email"], date)
@@ -91,8 +91,8 @@ def format_commit(repo: Repo, commit: str) -> bytes:
     ]
     for path in set(with_cr) & set(repo.changed_files(f"{commit}^", commit, "--diff-filter=A")):
         console.warn(f"The new file {path} has CRLF, so its patch is binary. Save it with LF for a readable one.")
-    with tempfile.TemporaryDirectory() as folder:
-        attributes = Path(folder) / "attributes"
+    with scratch_folder() as folder:
+        attributes = folder / "attributes"
         patterns = (re.sub(r"[^A-Za-z0-9/._\x80-\U0010ffff-]", "?", path) for path in with_cr)
         attributes.write_bytes("".join(f"/{pattern} -diff\n" for pattern in patterns).encode())
         return repo.run("-c", f"core.attributesFile={attributes}", *_STABLE_FORMAT, commit)

@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from llama_suffix.errors import Failure
-from llama_suffix.gitrepo import GitFailure, Repo
-from llama_suffix.project import Project
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import GitFailure, Repo
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.project import Project
 from llama_suffix.series.change import GENERATED_TRAILER, Change, parse_patch
+from llama_suffix.series.patch_folder import read_groups, read_series
 from llama_suffix.series.render import Templates
-from llama_suffix.series.store import read_groups, read_series
 
 _AFTER_A_BAD_PATCH = (
     "Correct the patch, or its place in patches/series and groups.toml. "
-    "If you changed the pin, restore it and run `invoke rebase --onto TAG`."
+    f"If you changed the pin, restore it and run `{PROGRAM} rebase --onto TAG`."
 )
 _AFTER_A_BAD_FIXUP = (
     "Aim the fixup at the patch that last changed those lines, with `git rebase -i base`. "

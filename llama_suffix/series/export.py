@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from llama_suffix import console, journal
-from llama_suffix.config import Pin, SourceKind
-from llama_suffix.errors import Failure
-from llama_suffix.gitrepo import Repo
-from llama_suffix.project import Project
+from llama_suffix.core import console, journal
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import Repo
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.project import Project
+from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.apply import apply, base_in
 from llama_suffix.series.branch import read_branch, refuse_edits_to_generated
 from llama_suffix.series.change import GENERATED_TRAILER, Change, format_series
 from llama_suffix.series.compose import Series, compose, generated_change, load_series, load_templates
-from llama_suffix.series.store import read_series, series_files, series_hash
+from llama_suffix.series.patch_folder import Patches, read_series, series_files, series_hash
 from llama_suffix.series.sync import inputs_of
 from llama_suffix.series.worktree import BRANCH, Applied, WorkTree
 
@@ -23,10 +24,12 @@ def export(project: Project, *, force: bool = False) -> list[Path]:
     project.require_editable()
     with project.workspace.lock():
         tree = WorkTree(project.workspace.tree)
+        if (unfinished := tree.applied()) and not unfinished.complete:
+            apply(project)
         applied = tree.require_applied()
         repo, contents = tree.open(), tree.contents()
         if not applied.source.satisfies(project.pin, None):
-            raise Failure("The work tree is not on the pinned source.", "Restore the pin, or run `invoke apply`.")
+            raise Failure("The work tree is not on the pinned source.", f"Restore the pin, or run `{PROGRAM} apply`.")
         if contents.edited or any((tree.path / ".git" / name).exists() for name in ("rebase-merge", "rebase-apply")):
             raise Failure(
                 f"The work tree {tree.path} has {tree.own_work(applied, contents) or 'an unfinished rebase'}.",
@@ -35,10 +38,8 @@ def export(project: Project, *, force: bool = False) -> list[Path]:
         if contents.branch != BRANCH:
             raise Failure(
                 f"The work tree {tree.path} is not on the branch {BRANCH}.",
-                f"Run `git switch {BRANCH}` there; `invoke export --from` adopts any other branch.",
+                f"Run `git switch {BRANCH}` there; `{PROGRAM} export --from` adopts any other branch.",
             )
-        if not force:
-            _refuse_to_overwrite(project, applied)
         base = applied.source.base
         changes = read_branch(repo, base, contents.head)
         before = read_branch(repo, base, applied.tip)
@@ -47,6 +48,8 @@ def export(project: Project, *, force: bool = False) -> list[Path]:
         changes += [change for change in load_series(project, repo).changes if change.template not in known]
         tip = compose(repo, base, _with_templates(project, changes))
         patches = format_series(repo, base, tip)
+        if not force:
+            _refuse_to_overwrite(project, applied, patches)
         written = _write(project, patches, backup=force)
         update = {"tip": tip, "inputs_hash": inputs_of(project), "series_hash": series_hash(patches)}
         tree.switch(applied.model_copy(update=update))
@@ -106,7 +109,7 @@ def _write(project: Project, patches: dict[str, bytes], *, backup: bool) -> list
     return journal.write_together(project.root, files)
 
 
-def _refuse_to_overwrite(project: Project, applied: Applied) -> None:
+def _refuse_to_overwrite(project: Project, applied: Applied, exported: Patches) -> None:
     """A plain patch that changed on disk since the last apply, by a pull or an editor, would be lost."""
     repo = Repo(project.workspace.tree)
     if applied.inputs_hash == inputs_of(project):
@@ -114,12 +117,12 @@ def _refuse_to_overwrite(project: Project, applied: Applied) -> None:
     in_tree = format_series(repo, applied.source.base, applied.tip).values()
     on_disk = read_series(project.resource("patches")).values()
     generated = f"\n{GENERATED_TRAILER}".encode()
-    plain = [[patch for patch in side if generated not in patch] for side in (in_tree, on_disk)]
-    if plain[0] != plain[1]:
+    plain = [[patch for patch in side if generated not in patch] for side in (on_disk, in_tree, exported.values())]
+    if plain[0] not in plain[1:]:  # after an interrupted export, patches/ already holds what is exported
         raise Failure(
             "patches/ changed after the work tree was made from it, and an export would undo that.",
-            "Run `invoke apply --force` and cherry-pick your commits from the ref that it names, "
-            "or `invoke export --force` to overwrite patches/.",
+            f"Run `{PROGRAM} apply --force` and cherry-pick your commits from the ref that it names, "
+            f"or `{PROGRAM} export --force` to overwrite patches/.",
         )
 
 
@@ -133,7 +136,7 @@ def _pin_in(clone: Repo, pin: Pin, tip: str) -> str:
     if base is None or newer:
         raise Failure(
             f"That branch of {clone.path} does not start at {pin.tag}" + (f" but at {newer[-1]}." if newer else "."),
-            f"Rebase it onto {pin.tag} there, or move the pin first with `invoke rebase --onto TAG`.",
+            f"Rebase it onto {pin.tag} there, or move the pin first with `{PROGRAM} rebase --onto TAG`.",
         )
     return base
 

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, model_validator
 
-from llama_suffix.files import Strict
+from llama_suffix.core.reading import Strict
 
 _NAME = r"^[a-z][a-z0-9]*(-[a-z0-9]+)*$"
 _INT32 = 2**31

@@ -9,8 +9,9 @@ from typing import Literal, Self
 import jinja2
 from pydantic import Field, model_validator
 
-from llama_suffix.errors import Failure
-from llama_suffix.files import Strict, load_toml
+from llama_suffix.core import templates
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.reading import Strict, load_toml
 from llama_suffix.series.options import Option, Options
 
 ReadFile = Callable[[str], bytes | None]
@@ -89,20 +90,12 @@ class Templates:
         jinja = self._environment(path, spec, upstream)
         files: dict[str, bytes] = {}
         for edit in spec.edit:
-            try:
+            with templates.rendering(f"{edit.template or edit.file} for {path}"):
                 if not jinja.compile_expression(edit.when, undefined_to_none=False)():
                     continue
                 template = jinja.get_template(edit.template) if edit.template else jinja.from_string(edit.text or "")
                 text = template.render()
                 anchor = jinja.from_string(edit.after or edit.before or edit.replace or "").render()
-            except Failure:
-                raise
-            except Exception as error:  # a template can raise anything
-                line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-                raise Failure(
-                    f"{path}: cannot render {edit.template or edit.file}{line}: {type(error).__name__} {error}.",
-                    "Correct the template.",
-                ) from None
             files[edit.file] = _place(path, edit, files.get(edit.file) or current(edit.file), anchor, text)
         return files
 
@@ -113,14 +106,13 @@ class Templates:
                 raise AnchorFailure(path, file, f"the pattern {pattern!r} matches {len(found)} times in {file}.")
             return str(found[0])
 
-        jinja = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(path.parent, encoding="utf-8-sig"),
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=True,
-        )
-        jinja.filters.update(capture=capture, cpp=cpp_literal, cpp_comment=cpp_comment, cell=markdown_cell)
+        filters: templates.Filters = {
+            "capture": capture,
+            "cpp": cpp_literal,
+            "cpp_comment": cpp_comment,
+            "cell": markdown_cell,
+        }
+        jinja = templates.environment(path.parent, filters)
         jinja.globals.update(
             options=self.options(),
             groups=set(self.known_groups if self.groups is None else self.groups),

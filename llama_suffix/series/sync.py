@@ -1,9 +1,10 @@
 """Brings the work tree up to date for a build, at almost no cost when it already is."""
 
-from llama_suffix import console
-from llama_suffix.config import SourceKind
-from llama_suffix.project import Project
-from llama_suffix.series.store import inputs_hash
+from llama_suffix.core import console
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.project import Project
+from llama_suffix.core.settings import SourceKind
+from llama_suffix.series.patch_folder import inputs_hash
 from llama_suffix.series.worktree import Applied, Contents, WorkTree
 
 
@@ -22,7 +23,7 @@ def sync(project: Project, kind: SourceKind | None) -> tuple[Applied, Contents]:
         if own := tree.own_work(applied, contents):
             console.warn(
                 f"patches/ or templates/ changed, but the work tree has {own}, so it is built as it is. "
-                "`invoke export` keeps that work; `invoke apply --force` sets it aside."
+                f"`{PROGRAM} export` keeps that work; `{PROGRAM} apply --force` sets it aside."
             )
             return applied, contents
 

@@ -8,11 +8,14 @@ from typing import Literal
 
 import psutil
 
-from llama_suffix import console
-from llama_suffix.errors import Failure
-from llama_suffix.files import Strict, digest, load_json, remove_tree, sha256, write_atomic
-from llama_suffix.gitrepo import Repo
-from llama_suffix.source.model import Source
+from llama_suffix.core import console, fingerprints
+from llama_suffix.core.command_line import for_shell
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import remove, write_atomic
+from llama_suffix.core.git import Repo
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.reading import Strict, load_json
+from llama_suffix.upstream.source import Source
 
 BRANCH = "suffix"
 KEPT_REFS = "refs/kept"
@@ -37,7 +40,7 @@ class Contents:
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.head, sorted(self.edited.items()))
+        return fingerprints.of_values(self.head, sorted(self.edited.items()))
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class WorkTree:
     def require_applied(self) -> Applied:
         applied = self.applied()
         if applied is None or not applied.complete:
-            raise Failure(f"There is no work tree in {self.path} yet.", "Run `invoke apply`.")
+            raise Failure(f"There is no work tree in {self.path} yet.", f"Run `{PROGRAM} apply`.")
         return applied
 
     def open(self) -> Repo:
@@ -77,7 +80,9 @@ class WorkTree:
         head, branch = (entry.split()[2] for entry in entries if entry.startswith(("# branch.oid", "# branch.head")))
         fields_before_path = {"1": 8, "u": 10, "?": 1}
         names = [e.split(" ", fields_before_path[e[0]])[-1] for e in entries if e[:1] in fields_before_path]
-        return Contents(head, branch, {n: sha256(self.path / n) if (self.path / n).is_file() else "" for n in names})
+        return Contents(
+            head, branch, {n: fingerprints.of_file(self.path / n) if (self.path / n).is_file() else "" for n in names}
+        )
 
     def settle(self) -> None:
         """Git reads a file again on every status while its index is no newer than that file."""
@@ -123,7 +128,7 @@ class WorkTree:
         kept = repo.text(*(("rev-parse", "HEAD") if unchanged else ("commit-tree", tree, *parents, "-m", "Edits")))
         ref = f"{KEPT_REFS}/{time.strftime('%Y%m%d-%H%M%S')}-{kept[:7]}"
         repo.run("update-ref", ref, kept)
-        console.warn(f"What was in the work tree is kept: git -C {console.command_line([self.path])} log {ref}")
+        console.warn(f"What was in the work tree is kept: git -C {for_shell([self.path])} log {ref}")
         return ref
 
     def switch(self, applied: Applied) -> None:
@@ -131,7 +136,7 @@ class WorkTree:
         repo = self.open()
         write_atomic(self._record, applied.model_copy(update={"complete": False}).model_dump_json())
         for unfinished in ("rebase-apply", "rebase-merge", "sequencer"):
-            remove_tree(self.path / ".git" / unfinished)
+            remove(self.path / ".git" / unfinished)
         self.settle()  # or a file that was merely saved again would be rewritten
         repo.run("checkout", "--quiet", "--force", "-B", BRANCH, applied.tip)
         repo.run("clean", "--quiet", "--force", "-d")
@@ -142,8 +147,8 @@ class WorkTree:
 def own_work_failure(tree: Path, own: str) -> Failure:
     return Failure(
         f"The work tree {tree} has {own}.",
-        f"Commit your work on the branch {BRANCH} and run `invoke export`, "
-        "or run `invoke apply --force` to set it aside under a git ref.",
+        f"Commit your work on the branch {BRANCH} and run `{PROGRAM} export`, "
+        f"or run `{PROGRAM} apply --force` to set it aside under a git ref.",
     )
 
 

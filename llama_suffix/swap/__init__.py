@@ -1,1 +1,1 @@
-"""Working beside a live llama-swap without harming what it serves."""
+"""llama-swap: its config, its API, and reserving the cards that it serves from."""

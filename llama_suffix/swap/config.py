@@ -10,10 +10,10 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from llama_suffix.errors import Failure
-from llama_suffix.files import read_text
-from llama_suffix.project import Project
-from llama_suffix.swap import command_line
+from llama_suffix.core import command_line
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
+from llama_suffix.core.reading import read_text
 
 MAX_CONFIG_BYTES = 1 << 20
 
@@ -127,10 +127,7 @@ class SwapConfig:
 
     @classmethod
     def read(cls, files: list[Path]) -> "SwapConfig":
-        for path in files:
-            if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
-                raise Failure(f"{path} is larger than the limit of 1 MiB.", "Check that it is llama-swap's config.")
-        return cls({path: parse(read_text(path), path) for path in files})
+        return cls({path: parse(read_text(path, MAX_CONFIG_BYTES), path) for path in files})
 
     def merged(self, *keys: str) -> dict[str, Any]:
         return {name: each for document in self.documents.values() for name, each in section(document, *keys).items()}

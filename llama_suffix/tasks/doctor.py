@@ -3,25 +3,28 @@
 from invoke.context import Context
 from invoke.exceptions import Exit
 
-from llama_suffix.tasks.command import JSON_HELP, command
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.command import command
+from llama_suffix.tasks.options import JSON_HELP, find_project
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "dim"}
 
 
-@command(help={"profile": "A profile in buildenv/; by default the one that `build` uses.", **JSON_HELP})
+@command(
+    help={"profile": "A profile in buildenv/; by default the one that `build` uses.", **JSON_HELP}, allows_dry=True
+)
 def doctor(_: Context, profile: str | None = None, json: bool = False) -> None:
     """Say what this machine lacks for a build, and how to get it. Installs nothing."""
     from dataclasses import asdict
 
-    from llama_suffix import console
-    from llama_suffix.build.profile import load_profile
-    from llama_suffix.doctor.examine import Examination
-    from llama_suffix.project import Project
+    from llama_suffix.core import console
+    from llama_suffix.toolchain.doctor.machine_checks import MachineChecks
+    from llama_suffix.toolchain.profile import load_profile
 
-    project = Project.find()
+    project = find_project(read_only=True)
     chosen = load_profile(project, profile)
     console.note(f"Checking for the profile {chosen.name} ({chosen.description}) ...")
-    findings = Examination(project, chosen, project.pin).findings
+    findings = MachineChecks(project, chosen, project.pin).findings
     ready = not findings.having("failed")
     if json:
         console.emit_json({"version": 1, "profile": chosen.name, "ok": ready, **asdict(findings)})
@@ -32,6 +35,6 @@ def doctor(_: Context, profile: str | None = None, json: bool = False) -> None:
             for number, line in enumerate(finding.fix.splitlines()):
                 console.out.print(f"{'' if number else 'fix:':>23} {line}")
         again = "Mend what failed, open a new shell, and run this again."
-        console.out.print(f"Next: invoke build --profile {chosen.name}" if ready else again)
+        console.out.print(f"Next: {PROGRAM} build --profile {chosen.name}" if ready else again)
     if not ready:
         raise Exit(code=1)

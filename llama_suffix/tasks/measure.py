@@ -1,71 +1,88 @@
-"""gate, bench and tune, and the commands that read their runs."""
+"""gate, bench and tune."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from invoke.context import Context
 from invoke.exceptions import Exit
 
 from llama_suffix.tasks.command import command
+from llama_suffix.tasks.options import JSON_HELP, find_project, flag, number
+
+if TYPE_CHECKING:
+    from llama_suffix.measure.commands.definitions import MeasureRequest
 
 # 1 is "could not run", as for every command and for a mistyped option.
 GATE_EXIT_CODES = {"pass": 0, "inconclusive": 2, "fail": 3}
 
-_JSON = {"json": "Print JSON alone."}
-_SHARED = _JSON | {
-    "candidate": "The server under test, or its folder (default: the staged build).",
-    "model": "A GGUF file (default: the set-up's, else the tiny MTP model).",
-    "flags": 'Server flags, on top of the set-up\'s: --flags="-c 8192 -t 4".',
-    "from-swap": "Take model, flags and environment from this llama-swap entry.",
-    "setup": "Take them from this file, or from ci/setups by name.",
-    "definition": "A definition to use in place of the one in ci/.",
-    "workloads": "Names from ci/workloads or .toml files, with commas between.",
-    "max-tokens": "The longest reply, for every workload.",
-    "yes": "Consent to unloading llama-swap's models for the run.",
-    "fresh": "Start a new run, even if one could go on.",
-}
-_OWN_TRAFFIC = {
-    "conversations": "Your own chat log (JSONL), in place of the default workloads. Can be repeated.",
-    "turns": "How many requests to take from each log.",
-}
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureFlags:
+    candidate: str | None = flag("The server under test, or its folder. By default the staged build.")
+    model: str | None = flag("A GGUF file. By default the set-up's model, or else the tiny test model.")
+    flags: str | None = flag('Server flags to add to the set-up\'s, as in --flags="-c 8192 -t 4".')
+    from_swap: str | None = flag("Take the model, flags and environment from this llama-swap entry.")
+    setup: str | None = flag("Take the model, flags and environment from this file, or from ci/setups by name.")
+    definition: str | None = flag("A file to use in place of the command's own in ci/.")
+    workloads: str | None = flag("Names from ci/workloads or .toml files, with commas between them.")
+    max_tokens: str | None = flag("The longest reply, for every workload.")
+    launches: str | None = flag("How many times each arm's server is started.")
+    yes: bool = flag("Unload llama-swap's models for the run without asking.", False)
+    fresh: bool = flag("Start a new run, even if an earlier one could be continued.", False)
+
+    def request(self) -> "MeasureRequest":
+        from llama_suffix.core.settings import Launches, MaxTokens
+        from llama_suffix.measure.commands.definitions import MeasureRequest
+        from llama_suffix.setups.resolution import SetupChoice
+
+        return MeasureRequest(
+            choice=SetupChoice(self.setup, self.from_swap, self.model, self.flags),
+            candidate=self.candidate,
+            definition=self.definition,
+            workloads=self.workloads,
+            launches=number("--launches", self.launches, Launches),
+            max_tokens=number("--max-tokens", self.max_tokens, MaxTokens),
+            yes=self.yes,
+            fresh=self.fresh,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnTrafficFlags(MeasureFlags):
+    conversations: list[str] | None = flag(
+        "Your own chat log (JSONL), in place of the default workloads. It can be repeated.", repeatable=True
+    )
+    turns: str | None = flag("How many requests to take from each log.")
+
+    def request(self) -> "MeasureRequest":
+        from llama_suffix.core.settings import Turns
+
+        logs = tuple(map(Path, self.conversations or []))
+        return replace(super().request(), conversations=logs, turns=number("--turns", self.turns, Turns))
 
 
 @command(
-    help=_SHARED
-    | {
-        "baseline": "Stock llama-server, its folder or its archive (default: see docs/gate.md).",
-        "launches": "The most launches a side; more than an inconclusive run had continues it.",
-        "margin": "How much slower the candidate may decode, such as 0.03.",
+    help={
+        "baseline": "The stock llama-server, its folder or its archive. docs/gate.md says what the default is.",
+        "launches": "The most launches of each server. More than an inconclusive run had continues that run.",
+        "margin": "How much slower than stock the candidate may decode, such as 0.03.",
+        **JSON_HELP,
     },
 )
 def gate(
-    c: Context,
-    baseline: str | None = None,
-    candidate: str | None = None,
-    model: str | None = None,
-    flags: str | None = None,
-    from_swap: str | None = None,
-    setup: str | None = None,
-    definition: str | None = None,
-    workloads: str | None = None,
-    max_tokens: str | None = None,
-    launches: str | None = None,
-    margin: str | None = None,
-    yes: bool = False,
-    fresh: bool = False,
-    json: bool = False,
+    _: Context, shared: MeasureFlags, baseline: str | None = None, margin: str | None = None, json: bool = False
 ) -> None:
     """Check that the staged build is as fast as stock. Exits 0 pass, 1 could not run, 2 inconclusive, 3 fail."""
-    from llama_suffix import console
-    from llama_suffix.measure import gate as step
-    from llama_suffix.measure.definitions import Request
-    from llama_suffix.measure.publish import show
-    from llama_suffix.measure.settings import MAX_LAUNCHES
-    from llama_suffix.measure.setups import SetupChoice
-    from llama_suffix.project import Project
+    from llama_suffix.core import console
+    from llama_suffix.core.settings import MAX_LAUNCHES, Margin
+    from llama_suffix.measure.commands.gate import gate
+    from llama_suffix.measure.reports.output import show
 
-    choice = SetupChoice(setup, from_swap, model, flags)
-    request = Request(choice, candidate, definition, workloads, (), launches, max_tokens, yes, fresh)
-    result = step.gate(Project.find(), request, baseline, margin)
+    request, allowed_loss = shared.request(), number("--margin", margin, Margin)
+    project = find_project()
+    with project.workspace.lock():
+        result = gate(project, request, baseline, allowed_loss)
     show(result, as_json=json)
     if result.more_launches:
         total = result.launches + result.more_launches
@@ -76,134 +93,43 @@ def gate(
 
 
 @command(
-    iterable=["arm", "conversations"],
-    help=_SHARED
-    | _OWN_TRAFFIC
-    | {
-        "arm": 'An arm of ci/bench.toml by name, or a new one as "NAME=FLAGS". Can be repeated.',
-        "launches": "Launches of each arm.",
-        "skip-gate": "Run without a passing gate; the report says so.",
+    iterable=["arm"],
+    help={
+        "arm": 'An arm of ci/bench.toml by name, or a new one as "NAME=FLAGS". It can be repeated.',
+        "skip_gate": "Run without a passing gate. The report says so.",
+        **JSON_HELP,
     },
 )
 def bench(
-    c: Context,
-    arm: list[str] | None = None,
-    conversations: list[str] | None = None,
-    turns: str | None = None,
-    candidate: str | None = None,
-    model: str | None = None,
-    flags: str | None = None,
-    from_swap: str | None = None,
-    setup: str | None = None,
-    definition: str | None = None,
-    workloads: str | None = None,
-    max_tokens: str | None = None,
-    launches: str | None = None,
-    skip_gate: bool = False,
-    yes: bool = False,
-    fresh: bool = False,
-    json: bool = False,
+    _: Context, shared: OwnTrafficFlags, arm: list[str] | None = None, skip_gate: bool = False, json: bool = False
 ) -> None:
     """Compare no drafter, MTP, ngram-mod and suffix, or any sets of flags, on one binary."""
-    from llama_suffix.measure import bench as step
-    from llama_suffix.measure.definitions import Request
-    from llama_suffix.measure.publish import show
-    from llama_suffix.measure.setups import SetupChoice
-    from llama_suffix.project import Project
+    from llama_suffix.measure.commands.bench import bench
+    from llama_suffix.measure.reports.output import show
 
-    choice, logs = SetupChoice(setup, from_swap, model, flags), tuple(map(Path, conversations or []))
-    request = Request(choice, candidate, definition, workloads, logs, launches, max_tokens, yes, fresh)
-    show(step.bench(Project.find(), request, arm or [], turns=turns, skip_gate=skip_gate), as_json=json)
+    request, project = shared.request(), find_project()
+    with project.workspace.lock():
+        result = bench(project, request, arm or [], skip_gate=skip_gate)
+    show(result, as_json=json)
 
 
 @command(
-    iterable=["sweep", "conversations"],
-    help=_SHARED
-    | _OWN_TRAFFIC
-    | {
-        "sweep": 'mtp, suffix or kv from ci/tune.toml, or --sweep="--FLAG=A,B,C". Several make a grid.',
-        "launches": "Launches a side that confirm the winner.",
+    iterable=["sweep"],
+    help={
+        "sweep": 'mtp, suffix or kv from ci/tune.toml, or --sweep="--FLAG=A,B,C". Several sweeps make a grid.',
+        "launches": "How many fresh launches of the winner, and of the current flags, confirm the result.",
+        **JSON_HELP,
     },
 )
-def tune(
-    c: Context,
-    sweep: list[str] | None = None,
-    conversations: list[str] | None = None,
-    turns: str | None = None,
-    candidate: str | None = None,
-    model: str | None = None,
-    flags: str | None = None,
-    from_swap: str | None = None,
-    setup: str | None = None,
-    definition: str | None = None,
-    workloads: str | None = None,
-    max_tokens: str | None = None,
-    launches: str | None = None,
-    yes: bool = False,
-    fresh: bool = False,
-    json: bool = False,
-) -> None:
-    """Sweep server flags, and print the fastest if fresh launches confirm them."""
-    from llama_suffix import console
-    from llama_suffix.measure import tune as step
-    from llama_suffix.measure.definitions import Request
-    from llama_suffix.measure.publish import show
-    from llama_suffix.measure.setups import SetupChoice
-    from llama_suffix.project import Project
+def tune(_: Context, shared: OwnTrafficFlags, sweep: list[str] | None = None, json: bool = False) -> None:
+    """Try values of server flags, and print the fastest if fresh launches confirm them."""
+    from llama_suffix.core import console
+    from llama_suffix.measure.commands.tune import tune
+    from llama_suffix.measure.reports.output import show
 
-    choice, logs = SetupChoice(setup, from_swap, model, flags), tuple(map(Path, conversations or []))
-    request = Request(choice, candidate, definition, workloads, logs, launches, max_tokens, yes, fresh)
-    result = step.tune(Project.find(), request, sweep or [], turns=turns)
+    request, project = shared.request(), find_project()
+    with project.workspace.lock():
+        result = tune(project, request, sweep or [])
     show(result, as_json=json)
     if result.improved and not json:
         console.out.print(f"All flags: {result.flags}")
-
-
-@command(help=_JSON)
-def runs(c: Context, json: bool = False) -> None:
-    """List the saved runs of gate, bench and tune."""
-    from llama_suffix import console
-    from llama_suffix.measure.publish import print_table
-    from llama_suffix.measure.records import all_runs, state_of
-    from llama_suffix.project import Project
-
-    listed = [
-        {
-            "run": run.name,
-            "started": f"{run.header.started:%Y-%m-%d %H:%M} UTC",
-            "state": state_of(run),
-            "model": run.header.facts.get("Model", ""),
-            "folder": str(run.folder),
-        }
-        for run in all_runs(Project.find())
-    ]
-    if json:
-        console.emit_json({"runs": listed})
-    elif listed:
-        print_table("Runs", ["Run", "Started", "State", "Model"], [list(each.values())[:-1] for each in listed])
-    else:
-        console.out.print("There are no runs yet. Start with `invoke gate`.")
-
-
-@command(help=_JSON | {"run": "A run's number, name or folder, or gate, bench or tune for the newest."})
-def report(c: Context, run: str, json: bool = False) -> None:
-    """Show a saved run again."""
-    from llama_suffix.measure.publish import saved_result, show
-    from llama_suffix.measure.records import find_run
-    from llama_suffix.project import Project
-
-    show(saved_result(find_run(Project.find(), run)), as_json=json)
-
-
-@command(help=_JSON | {"before": "A run's number, name or folder.", "after": "Another."})
-def compare(c: Context, before: str, after: str, json: bool = False) -> None:
-    """Compare two saved runs."""
-    from llama_suffix.measure import compare as step
-    from llama_suffix.measure.publish import show, write_reports
-    from llama_suffix.measure.records import find_run, runs_folder
-    from llama_suffix.project import Project
-
-    project = Project.find()
-    result = step.compare(find_run(project, before), find_run(project, after))
-    write_reports(project, runs_folder(project) / "comparisons" / f"{result.before}-to-{result.after}", result)
-    show(result, as_json=json)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from invoke.context import Context
 
-from llama_suffix.tasks.command import JSON_HELP, command
+from llama_suffix.tasks.command import command
+from llama_suffix.tasks.options import JSON_HELP, find_project
 
 _BEFORE_YOU_SUBMIT = """\
 Before you submit:
@@ -36,13 +37,12 @@ def pr(
     json: bool = False,
 ) -> None:
     """Make local branches and fact sheets for upstream. It never pushes or opens anything."""
-    from llama_suffix import console
-    from llama_suffix.pr.make import PrRequest, make_branches
-    from llama_suffix.project import Project
+    from llama_suffix.core import console
+    from llama_suffix.pr.branches import PrRequest, make_branches
 
     clone_path, folder_path = (Path(each).expanduser().resolve() if each else None for each in (clone, folder))
     request = PrRequest(clone=clone_path, onto=onto, author=author, folder=folder_path, squash=squash)
-    outcome = make_branches(Project.find(), request)
+    outcome = make_branches(find_project(), request)
     if json:
         console.note(_BEFORE_YOU_SUBMIT)
         console.emit_json(asdict(outcome))

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 
 from invoke.context import Context
 
-from llama_suffix.errors import Failure
-from llama_suffix.tasks.command import JSON_HELP, SOURCE_HELP, command, source_kind
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.command import command
+from llama_suffix.tasks.options import JSON_HELP, SourceFlags
 
 if TYPE_CHECKING:
-    from llama_suffix.rebase.attempt import Report
-    from llama_suffix.rebase.trial import Bisection
+    from llama_suffix.rebase.attempt import RebaseReport
+    from llama_suffix.rebase.dry_runs import Bisection
 
 
 @command(
@@ -20,38 +22,42 @@ if TYPE_CHECKING:
         "abort": "Give up the rebase in progress, and restore everything.",
         "dry_run": "Merge, compile and test in a temporary folder, and change nothing.",
         "bisect": "Find the first tag, up to --onto or the latest, that the series does not fit.",
-        **SOURCE_HELP,
         **JSON_HELP,
-    }
+    },
+    dry_hint="Use `--onto TAG --dry-run`, which tries the rebase in a temporary folder.",
 )
 def rebase(
     _: Context,
+    upstream: SourceFlags,
     onto: str | None = None,
     continue_: bool = False,
     abort: bool = False,
     dry_run: bool = False,
     bisect: bool = False,
-    source: str | None = None,
-    mirror: str | None = None,
     json: bool = False,
 ) -> None:
     """Move the series and the pin to another upstream tag."""
-    from llama_suffix import console
-    from llama_suffix.project import Project
-    from llama_suffix.rebase import session, trial
+    from llama_suffix.core import console
+    from llama_suffix.measure.records.gates import mark_gate_stale
+    from llama_suffix.rebase import dry_runs, resumable
 
     if sum((continue_, abort, bisect, onto is not None and not bisect)) != 1 or (dry_run and (continue_ or abort)):
         raise Failure("Say what to do.", "Give one of --onto TAG [--dry-run], --bisect, --continue and --abort.")
-    project, kind = Project.find().with_mirror(mirror), source_kind(source)
+    project, kind = upstream.project(read_only=dry_run or bisect), upstream.kind
     if abort:
-        session.abort(project)
+        resumable.abort(project)
         text, data = f"The rebase is given up; the pin is {project.pin.tag}.", {"tag": project.pin.tag}
     elif bisect:
-        found = trial.bisect(project, onto or "latest", kind)
+        found = dry_runs.bisect(project, onto or "latest", kind)
         text, data = _describe_bisection(found), asdict(found)
     else:
-        run = trial.dry_run if dry_run else session.start
-        report = run(project, onto, kind) if onto is not None else session.resume(project)
+        report: RebaseReport | None
+        if onto is None:
+            report = resumable.resume(project, mark_gate_stale)
+        elif dry_run:
+            report = dry_runs.dry_run(project, onto, kind)
+        else:
+            report = resumable.start(project, onto, kind, mark_gate_stale)
         text = _describe(report, dry_run) if report else f"The pin is {project.pin.tag} already."
         data = asdict(report) if report else {"old_tag": project.pin.tag, "new_tag": project.pin.tag}
     if json:
@@ -60,12 +66,12 @@ def rebase(
         console.out.print(text)
 
 
-def _describe(report: "Report", dry_run: bool) -> str:
+def _describe(report: "RebaseReport", dry_run: bool) -> str:
     done = (
         f"The series fits {report.new_tag}. Nothing was changed."
         if dry_run
         else f"The pin moved from {report.old_tag} to {report.new_tag}, and gate records are stale.\n"
-        "next: Run `invoke build gate`, then commit fork.toml and patches/."
+        f"next: Run `{PROGRAM} build gate`, then commit fork.toml and patches/."
     )
     parts = [
         f"How the series changed:\n{report.range_diff or ' no patch is left'}\n",

@@ -5,8 +5,11 @@ from pathlib import Path
 
 from invoke.context import Context
 
-from llama_suffix.errors import Failure
-from llama_suffix.tasks.command import JSON_HELP, SOURCE_HELP, command, one_of, source_kind
+from llama_suffix.core.command_line import for_shell
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.command import command
+from llama_suffix.tasks.options import JSON_HELP, SourceFlags, between, find_project, number, one_of
 
 
 @command(
@@ -16,38 +19,36 @@ from llama_suffix.tasks.command import JSON_HELP, SOURCE_HELP, command, one_of, 
         "cost_profile": "The profile to use; by default the file's first.",
         "policy": "cost, as the server by default, or fixed for the paper's rule.",
         "seed": "For the timing noise and the stand-in for MTP.",
-        **SOURCE_HELP,
         **JSON_HELP,
     }
 )
 def replay(
     _: Context,
+    upstream: SourceFlags,
     trace: str | None = None,
     costs: str | None = None,
     cost_profile: str | None = None,
     policy: str = "cost",
     seed: str = "1",
-    source: str | None = None,
-    mirror: str | None = None,
     json: bool = False,
 ) -> None:
     """Predict the gain of suffix and of ngram-mod on recorded conversations, with no model."""
-    from llama_suffix import console
-    from llama_suffix.conversations import read_conversations
-    from llama_suffix.project import Project
-    from llama_suffix.replay.costs import choose_profile, shipped_costs
+    from llama_suffix.chats.conversations import read_conversations
+    from llama_suffix.core import console
+    from llama_suffix.replay.cost_profiles import choose_profile, shipped_costs
     from llama_suffix.replay.prediction import predict
-    from llama_suffix.replay.simulator import Conditions, Simulator
+    from llama_suffix.replay.simulator import Conditions, Policy, Simulator
 
-    project = Project.find().with_mirror(mirror)
-    is_fixed = one_of("--policy", policy, ("cost", "fixed")) == "fixed"
-    conditions = Conditions(seed=_whole_number("--seed", seed), policy="fixed" if is_fixed else "cost")
+    project = upstream.project()
+    policies: tuple[Policy, ...] = ("cost", "fixed")
+    conditions = Conditions(seed=number("--seed", seed, between(0, 2**31)), policy=one_of("--policy", policy, policies))
     name, profile = choose_profile(Path(costs).expanduser() if costs else shipped_costs(project), cost_profile)
     log = Path(trace).expanduser() if trace else shipped_costs(project).with_name("sample.jsonl")
     next(read_conversations(log), None)  # a wrong file should not wait for a compile
 
-    simulator = Simulator(project, source_kind(source))
-    result = predict(simulator, simulator.read(log), profile, conditions)
+    with project.workspace.lock():
+        simulator = Simulator(project, upstream.kind)
+        result = predict(simulator, simulator.read(log), profile, conditions)
     if json:
         console.emit_json({"trace": log, "cost_profile": name, "simulated": True, **asdict(result)})
         return
@@ -84,11 +85,10 @@ def costs(
     json: bool = False,
 ) -> None:
     """Measure a cost profile for replay on a running server, with about 150 short requests."""
-    from llama_suffix import console
-    from llama_suffix.project import Project
-    from llama_suffix.replay.costs import load_profiles, store_profile
-    from llama_suffix.replay.probe import measure_profile
-    from llama_suffix.swap.guard import ask_before_sending_to
+    from llama_suffix.core import console
+    from llama_suffix.replay.cost_probe import measure_profile
+    from llama_suffix.replay.cost_profiles import load_profiles, store_profile
+    from llama_suffix.swap.reservation import ask_before_sending_to
 
     if not url:
         raise Failure("There is no server to measure.", "Name it, as in --url http://127.0.0.1:8080.")
@@ -97,16 +97,17 @@ def costs(
     path = Path(out).expanduser()
     if path.exists():
         load_profiles(path)  # refuse some other file before the server is kept busy
-    window = None if rollback_window is None else _whole_number("--rollback-window", rollback_window, 1024)
-    ask_before_sending_to(Project.find(), url, yes=yes)
-    profile = measure_profile(url, _whole_number("--context", context, 1 << 20), window)
+    window = number("--rollback-window", rollback_window, between(0, 1024))
+    context_tokens = number("--context", context, between(0, 1 << 20))
+    ask_before_sending_to(find_project(read_only=True), url, yes=yes)
+    profile = measure_profile(url, context_tokens, window)
     store_profile(path, name, profile)
     if json:
         console.emit_json({"path": path, "name": name, "profile": profile.model_dump()})
         return
     console.out.print("batch      ms\n" + "\n".join(f"{size:5}{ms:8.1f}" for size, ms in profile.verify_ms.items()))
-    next_step = ["invoke", "replay", "--trace", "LOG.jsonl", "--costs", str(path), "--cost-profile", name]
-    console.out.print(f"Replay a log with it:\n  {console.command_line(next_step)}")
+    next_step = [*PROGRAM.split(), "replay", "--trace", "LOG.jsonl", "--costs", str(path), "--cost-profile", name]
+    console.out.print(f"Replay a log with it:\n  {for_shell(next_step)}")
 
 
 @command(
@@ -128,11 +129,11 @@ def corpus(
     json: bool = False,
 ) -> None:
     """Make a corpus for --spec-suffix-corpus from logs or source folders."""
-    from llama_suffix import console
-    from llama_suffix.corpus import make_corpus
+    from llama_suffix.chats.corpus import make_corpus
+    from llama_suffix.core import console
 
     inputs = [Path(each).expanduser() for each in from_ or []]
-    limit = _whole_number("--max-mib", max_mib, 1024) << 20
+    limit = number("--max-mib", max_mib, between(0, 1024)) << 20
     made = make_corpus(inputs, Path(out).expanduser().resolve(), max_bytes=limit, prompts=prompts)
     if made.skipped:
         console.warn(f"Left out {len(made.skipped)} files that are not text or over 1 MiB, such as {made.skipped[0]}.")
@@ -142,10 +143,4 @@ def corpus(
         console.emit_json(asdict(made))
         return
     console.out.print(f"Wrote {made.documents} texts ({made.text_bytes:,} bytes). Start the server with:")
-    console.out.print("  " + console.command_line(["--spec-type", "suffix", "--spec-suffix-corpus", made.path]))
-
-
-def _whole_number(flag: str, value: str, most: int = 2**31) -> int:
-    if not (value.isdecimal() and len(value) < 20 and int(value) <= most):
-        raise Failure(f"{flag} cannot be {value!r}.", f"Give a whole number from 0 to {most}.")
-    return int(value)
+    console.out.print("  " + for_shell(["--spec-type", "suffix", "--spec-suffix-corpus", made.path]))

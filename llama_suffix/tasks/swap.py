@@ -4,8 +4,10 @@ from dataclasses import asdict
 
 from invoke.context import Context
 
-from llama_suffix.errors import Failure
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.tasks.command import command
+from llama_suffix.tasks.options import JSON_HELP, find_project
 
 
 @command(
@@ -13,15 +15,16 @@ from llama_suffix.tasks.command import command
         "from-swap": "Production's entry (default: measure.from_swap).",
         "id": "The new entry's name (default: production's, with -suffix).",
         "candidate": "The server to run, or its folder (default: the staged build).",
-        "flags": "Server flags on top of production's, such as those that `invoke tune` printed.",
+        "flags": f"Server flags on top of production's, such as those that `{PROGRAM} tune` printed.",
         "add": "Write it into the config, after a backup.",
         "remove": "Take it out of the config again.",
         "yes": "Consent to the reload, which stops every model.",
-        "json": "Print JSON alone.",
-    }
+        **JSON_HELP,
+    },
+    dry_hint="Without --dry, --add and --remove, it only prints the entry.",
 )
 def alias(
-    c: Context,
+    _: Context,
     from_swap: str | None = None,
     id: str | None = None,
     candidate: str | None = None,
@@ -32,13 +35,12 @@ def alias(
     json: bool = False,
 ) -> None:
     """Print a llama-swap entry for the staged build beside production's, or add it."""
-    from llama_suffix import console
-    from llama_suffix.project import Project
-    from llama_suffix.swap import alias as step
+    from llama_suffix.core import console
+    from llama_suffix.deploy import alias as step
 
     if add and remove:
         raise Failure("--add and --remove contradict each other.", "Give one of them.")
-    project, request = Project.find(), step.AliasRequest(from_swap, id, candidate, flags, yes)
+    project, request = find_project(read_only=True), step.AliasRequest(from_swap, id, candidate, flags, yes)
     result = step.remove_alias(project, request) if remove else step.alias(project, request, add=add)
     if json:
         console.emit_json(asdict(result))
@@ -54,10 +56,11 @@ def alias(
 
 
 @command()
-def restore(c: Context) -> None:
+def restore(_: Context) -> None:
     """Have llama-swap load again what a killed command left unloaded."""
-    from llama_suffix import console
-    from llama_suffix.project import Project
-    from llama_suffix.swap.guard import restore_after_kill
+    from llama_suffix.core import console
+    from llama_suffix.swap.reservation import restore_after_kill
 
-    console.out.print("Restored." if restore_after_kill(Project.find()) else "There is nothing to restore.")
+    console.out.print(
+        "Restored." if restore_after_kill(find_project(read_only=True)) else "There is nothing to restore."
+    )

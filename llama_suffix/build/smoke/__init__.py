@@ -1,0 +1,1 @@
+"""The smoke test, which a stage must pass before it gets its name."""

@@ -1,0 +1,1 @@
+"""Users' chat logs, and the corpora that are made from them."""

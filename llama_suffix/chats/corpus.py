@@ -1,0 +1,133 @@
+"""Makes a corpus for --spec-suffix-corpus from chat logs, text files and source folders."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llama_suffix.chats.conversations import MAX_LOG_BYTES, read_conversations
+from llama_suffix.core import fingerprints
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import scratch_folder, write_atomic
+from llama_suffix.core.git import GitFailure, Repo
+from llama_suffix.core.reading import read_text
+
+MAX_SOURCE_BYTES = 1 << 20
+
+_LOG_SUFFIXES = (".jsonl", ".ndjson")
+_VERSION = 1
+
+
+@dataclass
+class Summary:
+    path: Path
+    documents: int = 0
+    text_bytes: int = 0
+    duplicates: int = 0
+    over_limit: int = 0
+    skipped: list[Path] = field(default_factory=list)  # files in folders that are large or not text
+
+
+def make_corpus(inputs: Iterable[Path], out: Path, *, max_bytes: int, prompts: bool) -> Summary:
+    """Write one JSON line for each distinct text. Earlier inputs win where not all fit."""
+    inputs = list(inputs)
+    _check(inputs, out)
+    summary, seen = Summary(out), set()
+    lines = [json.dumps({"llama_suffix_corpus": _VERSION})]
+    for path in inputs:
+        if _cannot_fit(path, max_bytes):
+            summary.over_limit += 1
+            continue
+        for text in _folder_texts(path, out, summary) if path.is_dir() else _file_texts(path, prompts):
+            encoded = text.encode(errors="replace")  # a lone surrogate from a log is no UTF-8
+            fingerprint = fingerprints.of_bytes([encoded])
+            if not text.strip():
+                continue
+            if fingerprint in seen:
+                summary.duplicates += 1
+            elif summary.text_bytes + len(encoded) > max_bytes:
+                summary.over_limit += 1
+            else:
+                seen.add(fingerprint)
+                lines.append(json.dumps({"content": encoded.decode()}, ensure_ascii=False))
+                summary.documents += 1
+                summary.text_bytes += len(encoded)
+    if not summary.documents:
+        if summary.over_limit:
+            raise Failure("Every text is larger than the limit of the corpus.", "Raise --max-mib, or split the text.")
+        raise Failure("There is no text for a corpus.", "Name text files, or logs with assistant messages.")
+    write_atomic(out, "\n".join(lines) + "\n")
+    return summary
+
+
+def _check(inputs: list[Path], out: Path) -> None:
+    if not inputs:
+        raise Failure("Nothing to make a corpus from.", "Name a chat log, a text file or a folder with --from.")
+    for path in inputs:
+        if not path.exists():
+            raise Failure(f"{path} does not exist.", "Check --from.")
+    if out.suffix.lower() not in _LOG_SUFFIXES:
+        raise Failure(f"The server would not read {out} as JSON lines.", "Give --out a name that ends in .jsonl.")
+    if out.exists():
+        with out.open("rb") as existing:
+            if b"llama_suffix_corpus" not in existing.readline(100):
+                raise Failure(f"{out} exists and is not a corpus, so it is not replaced.", "Choose another --out.")
+
+
+def _cannot_fit(path: Path, max_bytes: int) -> bool:
+    """Told from a text file's size, so that a huge one is never read. Only CRLF makes a file larger than its text."""
+    is_text_file = path.is_file() and path.suffix.lower() not in _LOG_SUFFIXES
+    return is_text_file and 2 * max_bytes + len(codecs.BOM_UTF8) < path.stat().st_size <= MAX_LOG_BYTES
+
+
+def _file_texts(path: Path, prompts: bool) -> Iterator[str]:
+    if path.suffix.lower() in _LOG_SUFFIXES:
+        for conversation in read_conversations(path):
+            yield from (message.content for message in conversation if prompts or message.role == "assistant")
+    elif "\0" in (text := read_text(path, MAX_LOG_BYTES)):
+        raise Failure(f"{path} is not text.", "The server reads a file of token ids as it is; leave it out here.")
+    else:
+        yield text
+
+
+def _folder_texts(folder: Path, out: Path, summary: Summary) -> Iterator[str]:
+    for path in _files_in(folder):
+        if path.resolve() == out.resolve():
+            continue
+        try:
+            text = read_text(path, MAX_SOURCE_BYTES)
+        except Failure:
+            text = "\0"
+        if "\0" in text:
+            summary.skipped.append(path)
+        else:
+            yield text
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    """Without hidden files and those that git ignores, which is where secrets and build products are."""
+    for name in sorted(set(_listed_by_git(folder))):
+        path = folder / name
+        if any(part.startswith(".") for part in Path(name).parts) or path.is_symlink():
+            continue
+        if path.is_file():
+            yield path
+        elif (path / ".git").exists():  # a repository inside the folder has rules of its own
+            yield from _files_in(path)
+
+
+def _listed_by_git(folder: Path) -> list[str]:
+    repo = Repo(folder.resolve(), shielded=False, anywhere_inside=True)
+    listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    try:
+        names = repo.run(*listing)
+    except GitFailure as failure:
+        if "not a git repository" not in failure.output:
+            raise
+        with scratch_folder() as scratch:  # an empty repository lets git read the folder's .gitignore files
+            Repo.create(scratch, bare=True)
+            outside = repo.with_env(GIT_DIR=str(scratch), GIT_WORK_TREE=str(repo.path))
+            names = outside.run(*listing, "--exclude=node_modules", "--exclude=.*")
+    return [os.fsdecode(name) for name in names.split(b"\0") if name]

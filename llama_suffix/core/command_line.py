@@ -1,0 +1,66 @@
+"""Command lines: as llama-swap reads them, which is also how users give us flags, and as a shell takes them."""
+
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+WINDOWS = sys.platform == "win32"
+
+_WINDOWS_PIECE = re.compile(r'(?P<slashes>\\*)(?P<quotes>"+)|(?P<space>\s+)|(?P<plain>\\+|[^\\"\s]+)', re.ASCII)
+
+
+def split(text: str, *, windows: bool = WINDOWS) -> list[str]:
+    """Drop comment lines and line continuations, then split. Raises ValueError on an open quote."""
+    lines = (line.removesuffix("\r") for line in text.split("\n") if not line.strip().startswith("#"))
+    joined = "\n".join(line.strip()[:-1] + " " if line.strip().endswith("\\") else line for line in lines)
+    return _split_windows(joined) if windows else shlex.split(joined)
+
+
+def join(words: Sequence[str], *, windows: bool = WINDOWS) -> str:
+    if windows:
+        line = subprocess.list2cmdline(words)
+        return _with_quoted_end(words) if line.endswith("\\") else line
+    return " ".join(word if re.fullmatch(r"[\w@%+=:,./${}-]+", word) else shlex.quote(word) for word in words)
+
+
+def _with_quoted_end(words: Sequence[str]) -> str:
+    """A backslash at the end of a line would be read as a continuation."""
+    head, last = subprocess.list2cmdline(words[:-1]), subprocess.list2cmdline([f" {words[-1]}"])
+    return f'{head} "{last[2:]}'.lstrip()
+
+
+def _split_windows(text: str) -> list[str]:
+    """Only double quotes group, and backslashes are literal except before a quote."""
+    words: list[str] = []
+    word: str | None = None
+    quoted = False
+    for piece in _WINDOWS_PIECE.finditer(text):
+        if piece["space"] and not quoted:
+            words += [] if word is None else [word]
+            word = None
+        elif not piece["quotes"]:
+            word = (word or "") + piece[0]
+        else:
+            pairs, escaped = divmod(len(piece["slashes"]), 2)
+            word = (word or "") + "\\" * pairs + '"' * escaped
+            quotes = len(piece["quotes"]) - escaped
+            while quotes:
+                if quoted and quotes >= 2:
+                    word, quotes = word + '"', quotes - 2
+                else:
+                    quoted, quotes = not quoted, quotes - 1
+    if quoted:
+        raise ValueError("No closing quotation")
+    return words if word is None else [*words, word]
+
+
+def for_shell(argv: Iterable[str | Path]) -> str:
+    """A command as the user would type it: for PowerShell on Windows, else for a POSIX shell."""
+    words = [str(word) for word in argv]
+    if not WINDOWS:
+        return shlex.join(words)
+    line = subprocess.list2cmdline(words)
+    return f"& {line}" if line.startswith('"') else line

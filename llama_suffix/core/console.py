@@ -1,0 +1,26 @@
+"""Results go to stdout, progress to stderr."""
+
+import json
+import re
+
+from rich.console import Console
+
+# Markup is off so that paths, logs and users' text print as they are.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def note(message: str) -> None:
+    err.print(message)
+
+
+def warn(message: str) -> None:
+    err.print(f"notice: {message}", style="yellow")
+
+
+def emit_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://)[^/@\s]+@", "", text)

@@ -1,0 +1,159 @@
+"""Git, shielded from the user's settings so that results are the same on every machine."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from llama_suffix.core import process
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import scratch_folder
+
+OLDEST_GIT = (2, 32)  # for GIT_CONFIG_GLOBAL and `apply --cached --3way`
+AUTHOR, AUTHOR_EMAIL = "llama-suffix", "llama-suffix@example.invalid"
+
+_NOTHING = "/dev/null"  # git itself understands this name on Windows
+
+# What must also hold when the user runs git in a tree of ours.
+_TREE_SETTINGS = {"core.autocrlf": "false", "core.eol": "lf", "core.longpaths": "true"}
+_QUIET_SETTINGS = {
+    "core.hooksPath": _NOTHING,
+    "core.longpaths": "true",
+    "core.quotePath": "false",
+    "commit.gpgSign": "false",
+    "color.ui": "false",
+    # These start background processes, which would keep the tree open on Windows.
+    "core.fsmonitor": "false",
+    "gc.auto": "0",
+    "maintenance.auto": "false",
+}
+_SHIELD_SETTINGS = {"core.attributesFile": _NOTHING, "safe.directory": "*", **_TREE_SETTINGS}
+
+# Inside a git hook these name another repository. GitPython passes our environment on, so they must leave it.
+for _name in ("DIR", "WORK_TREE", "INDEX_FILE", "COMMON_DIR", "OBJECT_DIRECTORY", "DIFF_OPTS", "DEFAULT_HASH"):
+    os.environ.pop(f"GIT_{_name}", None)
+
+
+class GitFailure(Failure):
+    def __init__(self, command: str, folder: Path, output: str) -> None:
+        damaged = "not a git repository" in output
+        next_step = "If this tool made that folder, move it away." if damaged else "Correct that, and try again."
+        super().__init__(f"git {command} failed in {folder}:\n{process.tail(output)}", next_step)
+        self.output = output
+
+
+@dataclass(frozen=True)
+class Repo:
+    """A repository. One that is not `shielded` keeps the user's proxies, credentials and identity."""
+
+    path: Path
+    shielded: bool = True
+    anywhere_inside: bool = False  # whether `path` may be a folder below the top of the repository
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def create(cls, path: Path, *, bare: bool = False) -> "Repo":
+        path.mkdir(parents=True, exist_ok=True)
+        repo = cls(path)
+        version = repo.text("version").split()[2]
+        if tuple(map(int, version.split(".")[:2])) < OLDEST_GIT:
+            raise Failure(f"git {version} is too old.", "Install git {}.{} or newer.".format(*OLDEST_GIT))
+        repo.run("init", "--quiet", "--template=", "--initial-branch=suffix", *(["--bare"] if bare else []))
+        for name, value in _TREE_SETTINGS.items():
+            repo.run("config", name, value)
+        return repo
+
+    def with_env(self, **variables: str) -> "Repo":
+        return replace(self, env={**self.env, **variables})
+
+    def _argv(self, *args: str | Path) -> list[str]:
+        if not shutil.which("git"):
+            raise Failure("git is not on PATH.", "Install it: `winget install Git.Git`, or `apt install git`.")
+        settings = _QUIET_SETTINGS | (_SHIELD_SETTINGS if self.shielded else {})
+        return ["git", *(word for pair in settings.items() for word in ("-c", "=".join(pair))), *map(str, args)]
+
+    def _environment(self) -> dict[str, str]:
+        env = os.environ | {"LC_ALL": "C", "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", "GIT_EDITOR": "true"}
+        if self.shielded:
+            env |= {"GIT_CONFIG_GLOBAL": _NOTHING, "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
+            env |= {"GIT_CONFIG_COUNT": "0"} | identity(AUTHOR, AUTHOR_EMAIL)
+        # A damaged repository must not turn commands on the project's own, which lies above it.
+        ceiling = "" if self.anywhere_inside else str(self.path.resolve().parent)
+        return env | {"GIT_CEILING_DIRECTORIES": ceiling} | dict(self.env)
+
+    def run(
+        self, *args: str | Path, stdin: bytes | Iterable[bytes] = b"", timeout: float | None = None, slow: bool = False
+    ) -> bytes:
+        """Every git command goes through here. A `slow` one is ended even if this process is killed."""
+        argv = self._argv(*args)
+        import git  # it looks for git on import, so only after our own check
+
+        if not self.path.is_dir():
+            raise Failure(f"{self.path} is not a folder.", "Check the path.")
+        with tempfile.TemporaryFile() as feed:
+            feed.writelines([stdin] if isinstance(stdin, bytes) else stdin)
+            feed.seek(0)
+            options: dict[str, Any] = {"istream": feed, "env": self._environment(), **process.CHILD_GROUP}
+            started = git.Git(self.path).execute(argv, as_process=True, **options)
+            assert started.proc
+            with process.supervised(started.proc, guarded=slow):
+                output, errors = process.output_of(started.proc, "git", timeout)
+        if started.proc.returncode:
+            process.raise_if_disk_full(errors.decode(errors="replace"), self.path)
+            raise GitFailure(str(args[0]), self.path, (output + errors).decode(errors="replace"))
+        return output
+
+    def text(self, *args: str | Path, stdin: bytes = b"") -> str:
+        return self.run(*args, stdin=stdin).decode(errors="replace").rstrip("\n")
+
+    def lines(self, *args: str | Path) -> list[str]:
+        return [line for line in self.text(*args).split("\n") if line]
+
+    def attempt(self, *args: str | Path, stdin: bytes = b"") -> str | None:
+        """The output, or None where git answers no."""
+        with suppress(GitFailure):
+            return self.text(*args, stdin=stdin)
+        return None
+
+    def resolve(self, name: str) -> str | None:
+        return self.attempt("rev-parse", "--quiet", "--verify", "--end-of-options", f"{name}^{{commit}}")
+
+    def tree_of(self, commit: str) -> str:
+        return self.text("rev-parse", f"{commit}^{{tree}}")
+
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        return self.attempt("merge-base", "--is-ancestor", older, newer) is not None
+
+    def file_at(self, commit: str, path: str) -> bytes | None:
+        with suppress(GitFailure):
+            return self.run("cat-file", "blob", f"{commit}:{path}")
+        return None
+
+    def changed_files(self, old: str, new: str, *options: str) -> list[str]:
+        return self.text("diff-tree", "-r", "-z", "--name-only", *options, old, new).split("\0")[:-1]
+
+    def commits(self, base: str, tip: str) -> list[str]:
+        return self.lines("rev-list", "--reverse", f"{base}..{tip}")
+
+    @contextmanager
+    def scratch_index(self, commit: str) -> Iterator["Repo"]:
+        """This repository with an index of its own, so that the work tree and the real index stay as they are."""
+        with scratch_folder() as folder:
+            staged = self.with_env(GIT_INDEX_FILE=str(folder / "index"))
+            staged.run("read-tree", commit)
+            yield staged
+
+    def copy_commit_to(self, other: "Repo", commit: str, base: str) -> None:
+        """Give `other`, which has `base`, the objects that lead from there to `commit`."""
+        pack = self.run("pack-objects", "--quiet", "--revs", "--stdout", stdin=f"{commit}\n^{base}\n".encode())
+        other.run("unpack-objects", "-q", stdin=pack)
+
+
+def identity(name: str, email: str, date: str | None = None) -> dict[str, str]:
+    """The variables that make one person both author and committer."""
+    fields = {"NAME": name, "EMAIL": email} | ({"DATE": date} if date else {})
+    return {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in fields.items()}

@@ -1,0 +1,123 @@
+"""The one runner: programs start from argument lists, and none outlives the command."""
+
+import math
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from llama_suffix.core import reaper
+from llama_suffix.core.command_line import for_shell
+from llama_suffix.core.errors import Failure, disk_full
+
+Argv = Sequence[str | Path]
+Env = Mapping[str, str]
+
+# Out of our group a process misses Ctrl-C. The guard must, and on POSIX a child's tree is then still whole when we
+# come to end it. On Windows a child has to hear it, since nothing else would interrupt our wait for that child.
+_GUARD_GROUP: dict[str, Any] = {"start_new_session": True}
+CHILD_GROUP = _GUARD_GROUP
+if sys.platform == "win32":
+    _GUARD_GROUP, CHILD_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}, {}
+
+_DISK_FULL_SIGNS = (
+    "No space left on device",
+    "not enough space on the disk",
+    "Disk quota exceeded",
+    "Out of diskspace",
+)
+
+
+class TimedOut(Failure):
+    """A program ran past its time limit, and was ended."""
+
+
+def find_program(name: str, env: Env = os.environ) -> Path | None:
+    """Look beside this Python first, where the cmake and ninja wheels put their programs."""
+    found = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")]))
+    return Path(found) if found else None
+
+
+def tail(text: str, lines: int = 20) -> str:
+    return "\n".join(f"  {line}" for line in text.strip().splitlines()[-lines:])
+
+
+def raise_if_disk_full(output: str, where: object) -> None:
+    if any(sign in output for sign in _DISK_FULL_SIGNS):
+        raise disk_full(where)
+
+
+@contextmanager
+def spawn(
+    argv: Argv,
+    *,
+    cwd: Path | None = None,
+    env: Env | None = None,
+    stdout: int | IO[bytes] = subprocess.PIPE,
+    stderr: int | IO[bytes] = subprocess.STDOUT,
+    guarded: bool = True,
+) -> Iterator["subprocess.Popen[bytes]"]:
+    try:
+        child = subprocess.Popen(
+            argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, **CHILD_GROUP
+        )
+    except OSError as error:
+        raise Failure(f"Cannot start {argv[0]}: {error.strerror}.", "Check that it is installed.") from error
+    with supervised(child, guarded=guarded):
+        yield child
+
+
+@contextmanager
+def supervised(child: "subprocess.Popen[bytes]", *, guarded: bool) -> Iterator[None]:
+    """End the child's whole process tree on leaving the block; if `guarded`, even when we are killed."""
+    guard = None
+    with child:
+        try:
+            if guarded:
+                guard = subprocess.Popen(
+                    [sys.executable, "-P", reaper.__file__, *reaper.identify(child.pid)],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    **_GUARD_GROUP,
+                )
+            yield
+        finally:
+            if child.poll() is None:
+                reaper.kill_tree(child.pid)
+            if guard:
+                guard.communicate()
+
+
+def output_of(child: "subprocess.Popen[bytes]", name: str, timeout: float | None = None) -> tuple[bytes, bytes]:
+    """Wait in short steps, since Ctrl-C does not interrupt a long wait on Windows."""
+    deadline = time.monotonic() + (timeout or math.inf)
+    while time.monotonic() < deadline:
+        with suppress(subprocess.TimeoutExpired):
+            return child.communicate(timeout=0.5)
+    raise TimedOut(f"{name} did not finish within {timeout:g} s.", "Try again.")
+
+
+def run(
+    argv: Argv,
+    *,
+    cwd: Path | None = None,
+    env: Env | None = None,
+    timeout: float | None = None,
+    check: bool = True,
+    encoding: str = "utf-8",
+    guarded: bool = False,
+) -> "subprocess.CompletedProcess[str]":
+    """Run a program quietly; its command and output show only on failure."""
+    with spawn(argv, cwd=cwd, env=env, stderr=subprocess.PIPE, guarded=guarded) as child:
+        stdout, stderr = (each.decode(encoding, "replace") for each in output_of(child, Path(argv[0]).name, timeout))
+    if check and child.returncode:
+        raise_if_disk_full(stdout + stderr, cwd or argv[0])
+        raise Failure(f"{for_shell(argv)} exited with {child.returncode}:\n{tail(stdout + stderr)}")
+    return subprocess.CompletedProcess(argv, child.returncode, stdout, stderr)

@@ -1,0 +1,141 @@
+"""Where a project's inputs are, and where the tool puts what it makes."""
+
+import os
+import sys
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from llama_suffix.core import fingerprints, journal
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import locked
+from llama_suffix.core.settings import Config, Pin, load_config
+
+CONFIG = "fork.toml"
+LOCAL_CONFIG = "fork.local.toml"
+RESOURCES = ("patches", "templates", "buildenv", "ci", CONFIG)
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the resources inside the package; a checkout has them beside it.
+BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+
+# Object paths take about 170 of the 260 characters that Windows compilers accept.
+_LONGEST_WINDOWS_ROOT = 70
+
+
+def cache_dir() -> Path:
+    """The per-user cache, which all projects share."""
+    chosen = os.environ.get("LLAMA_SUFFIX_CACHE")
+    return Path(chosen).resolve() if chosen else platformdirs.user_cache_path("llama-suffix", appauthor=False)
+
+
+def default_work_dir(root: Path, platform: str = sys.platform) -> Path:
+    if platform == "win32" and len(str(root)) > _LONGEST_WINDOWS_ROOT:
+        return cache_dir() / fingerprints.of_values(str(root))[:8]
+    return root / ".work"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A source tree with its builds. All have one layout, so that ccache sees the same relative paths."""
+
+    root: Path
+
+    @property
+    def tree(self) -> Path:
+        return self.root / "tree"
+
+    @property
+    def stages(self) -> Path:
+        return self.root / "stages"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def backups(self) -> Path:
+        return self.root / "backups"
+
+    @property
+    def pull_requests(self) -> Path:
+        return self.root / "pull-requests"
+
+    @property
+    def rebase_state(self) -> Path:
+        """Exists while a rebase is in progress."""
+        return self.root / "rebase" / "state.json"
+
+    def build_dir(self, profile: str) -> Path:
+        return self.root / "b" / profile
+
+    def nested(self, name: str) -> "Workspace":
+        return Workspace(self.root / name)
+
+    def lock(self) -> AbstractContextManager[None]:
+        return locked(self.root / "lock", str(self.root))
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    config: Config
+
+    @classmethod
+    def at(cls, root: Path) -> "Project":
+        """The project in `root`; a folder with no fork.toml uses the bundled pin and series."""
+        shared = root / CONFIG if (root / CONFIG).exists() else BUNDLED / CONFIG
+        return cls(root, load_config(shared, root / LOCAL_CONFIG))
+
+    @classmethod
+    def find(cls) -> "Project":
+        here = Path.cwd()
+        for folder in (here, *here.parents):
+            if (folder / CONFIG).exists() or (folder / LOCAL_CONFIG).exists() or here.is_relative_to(folder / ".work"):
+                return cls.at(folder)
+        return cls.at(here)
+
+    def recovered(self) -> "Project":
+        """This project once the changes of an interrupted command, which may include the pin, are finished."""
+        if not journal.is_unfinished(self.root):
+            return self
+        with self.workspace.lock():
+            journal.finish(self.root, self.workspace.backups)
+        return Project.at(self.root)
+
+    @property
+    def pin(self) -> Pin:
+        """The pin, with a mirror that is a folder made absolute."""
+        pin = self.config.upstream
+        is_folder = pin.mirror and "://" not in pin.mirror and self.path(pin.mirror).is_dir()
+        return pin.model_copy(update={"mirror": str(self.path(pin.mirror))}) if pin.mirror and is_folder else pin
+
+    def with_mirror(self, mirror: str | None) -> "Project":
+        """This project with a mirror from the command line, where a relative path starts at the current folder."""
+        if mirror is None:
+            return self
+        named = str(Path(mirror).resolve()) if "://" not in mirror and Path(mirror).is_dir() else mirror
+        pin = self.config.upstream.model_copy(update={"mirror": named})
+        return Project(self.root, self.config.model_copy(update={"upstream": pin}))
+
+    @property
+    def workspace(self) -> Workspace:
+        chosen = self.config.build.work_dir
+        return Workspace(self.path(chosen) if chosen else default_work_dir(self.root))
+
+    def path(self, setting: str) -> Path:
+        """A path from the settings, where a relative one starts at the project."""
+        return (self.root / Path(setting).expanduser()).resolve()
+
+    def resource(self, name: str) -> Path:
+        """One of RESOURCES: the project's own copy, else the bundled one."""
+        own = self.root / name
+        return own if (self.root / CONFIG).exists() and own.exists() else BUNDLED / name
+
+    def require_editable(self) -> None:
+        if self.resource("patches") != self.root / "patches":
+            raise Failure(
+                f"{self.root} has no series of its own to change.", "Run `llama-suffix init` for an editable copy."
+            )

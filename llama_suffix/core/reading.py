@@ -1,0 +1,140 @@
+"""Reading files that users write, and checking what they hold."""
+
+import json
+import re
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from llama_suffix.core.errors import Failure
+
+Model = TypeVar("Model", bound=BaseModel)
+Typed = TypeVar("Typed", bound="Strict")
+
+MIB = 1 << 20
+MAX_FILE_BYTES = 64 * MIB
+_MAX_RECORD_BYTES = 512 * MIB  # a journal holds whole patches
+
+# The first alternative steps over literal strings, which need no help.
+_PASTED_WINDOWS_PATH = re.compile(
+    r"""(?<=[=\[,\s])(?:'[^'\n]*'|(?P<path>"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\(?!\\)[^"\n]*")(?![^\s,\]}#"]))"""
+)
+_DEEP_DOTTED_KEY = re.compile(r"(?:^|[\[{,]) *+(?:[\w\"'-]++ *+\. *+){200}", re.MULTILINE)  # tomllib is quadratic there
+
+
+class Strict(BaseModel):
+    """Base of everything that users type: a misspelt key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    holds_paths: ClassVar[bool] = False
+
+
+class StrictWithPaths(Strict):
+    """A file of settings, in which a pasted "C:\\temp\\new" is a path and not a tab and a newline."""
+
+    holds_paths: ClassVar[bool] = True
+
+
+@contextmanager
+def reading(path: Path, limit: int = MAX_FILE_BYTES) -> Iterator[None]:
+    """Refuse a file above the limit, and name the file in whatever goes wrong while it is read."""
+    try:
+        if path.stat().st_size > limit:
+            raise Failure(f"{path} is larger than the limit of {limit // MIB} MiB.", "Check that it is the right file.")
+        yield
+    except UnicodeDecodeError:
+        raise Failure(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except OSError as error:
+        raise Failure(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    with reading(path, limit):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def parse_json(text: str, origin: object, next_step: str) -> Any:
+    return _parse(json.loads, text, f"{origin} is not JSON", next_step)
+
+
+def read_toml(path: Path, *, holds_paths: bool) -> dict[str, Any]:
+    text = toml_text(path, holds_paths=holds_paths)
+    return dict(_parse(_load_toml, text, f"{path} is not valid TOML", "Correct that line."))
+
+
+def toml_text(path: Path, *, holds_paths: bool) -> str:
+    """The file with pasted Windows paths escaped. In a file of other text, valid TOML stays as it is."""
+    text = read_text(path)
+    if not holds_paths and _is_toml(text):
+        return text
+
+    def escaped(found: re.Match[str]) -> str:
+        is_path = found["path"] and (holds_paths or not _is_toml(f"key = {found[0]}"))
+        return found[0].replace("\\", "\\\\") if is_path else found[0]
+
+    return _PASTED_WINDOWS_PATH.sub(escaped, text)
+
+
+def _load_toml(text: str) -> dict[str, Any]:
+    if _DEEP_DOTTED_KEY.search(text):
+        raise RecursionError
+    document = tomllib.loads(text)
+    repr(document)  # fails on a huge hexadecimal number, which the parser lets through
+    return document
+
+
+def _is_toml(text: str) -> bool:
+    try:
+        _load_toml(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _parse(parser: Callable[[str], Any], text: str, refusal: str, next_step: str) -> Any:
+    try:
+        return parser(text)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text.strip() else ""
+        reason = f"{error.msg} at {line}column {error.colno}"
+    except tomllib.TOMLDecodeError as error:
+        reason = str(error)
+    except ValueError:
+        reason = "a number has too many digits"
+    except RecursionError:
+        reason = "it is nested too deeply"
+    raise Failure(f"{refusal}: {reason}.", next_step)
+
+
+def validate(model: type[Model], data: object, origin: object) -> Model:
+    """Check `data`, naming each wrong key but never its value, which may be a secret."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        if any(each["loc"] == ("version",) and each["type"] == "literal_error" for each in error.errors()):
+            raise Failure(f"{origin} has a version from a newer release.", "Update llama-suffix.") from None
+        problems = [
+            f"  {'.'.join(map(str, each['loc'])) or 'top level'}: "
+            + ("unknown key" if each["type"] == "extra_forbidden" else each["msg"].removeprefix("Value error, "))
+            for each in error.errors()
+        ]
+        raise Failure("\n".join([f"{origin} is not valid:", *problems]), "Correct or remove those keys.") from None
+
+
+def load_toml(model: type[Typed], path: Path) -> Typed:
+    return validate(model, read_toml(path, holds_paths=model.holds_paths), path)
+
+
+def load_json(model: type[Model], path: Path) -> Model:
+    try:
+        return model.model_validate_json(read_text(path, _MAX_RECORD_BYTES))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Failure(
+            f"{path} is damaged or from a newer release: {'.'.join(map(str, first['loc']))} {first['msg']}.",
+            "Update llama-suffix, or move the file away.",
+        ) from None

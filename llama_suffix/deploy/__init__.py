@@ -1,0 +1,1 @@
+"""Putting a stage into service behind llama-swap."""

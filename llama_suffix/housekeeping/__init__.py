@@ -1,0 +1,1 @@
+"""init, status and clean, which concern the project as a whole."""

@@ -1,0 +1,79 @@
+"""Where things stand and what to run next. Reading it changes nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_suffix.build import stage
+from llama_suffix.build.plan import BuildPlan
+from llama_suffix.core import journal
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.project import Project
+from llama_suffix.measure.records.gates import gate_state
+from llama_suffix.series.patch_folder import read_series
+from llama_suffix.series.sync import inputs_of
+from llama_suffix.series.worktree import WorkTree
+from llama_suffix.toolchain.profile import load_profile
+
+
+@dataclass(frozen=True)
+class Status:
+    tag: str
+    commit: str | None
+    source: str | None
+    patches: int
+    tree: Path
+    unexported: str | None
+    profile: str | None
+    stage: Path | None
+    server: Path | None
+    up_to_date: bool
+    gate: str
+    rebase_in_progress: bool
+    unfinished_change: bool
+    next: str
+
+
+def read_status(project: Project, profile: str | None = None) -> Status:
+    workspace = project.workspace
+    tree = WorkTree(workspace.tree)
+    applied, own = tree.applied(), tree.pending_work()
+    staged = stage.current(workspace, load_profile(project, profile).name if profile else None)
+    up_to_date = staged is not None and _is_up_to_date(project, tree, staged)
+    gate = gate_state(project, staged.server) if staged else "none"
+    rebasing = workspace.rebase_state.exists()
+    built_as = staged.manifest.profile if staged else profile
+    unfinished = journal.is_unfinished(project.root)
+    patches = project.resource("patches")
+    steps = (
+        (unfinished, f"{PROGRAM} apply"),
+        (rebasing, f"{PROGRAM} rebase --continue"),
+        (not up_to_date, f"{PROGRAM} build" + (f" --profile {built_as}" if built_as else "")),
+        (own, f"{PROGRAM} export"),
+        (gate != "pass", f"{PROGRAM} gate"),
+    )
+    return Status(
+        tag=project.pin.tag,
+        commit=project.pin.commit,
+        source=applied.source.kind if applied else None,
+        patches=len(list(patches.glob("*.patch")) if unfinished else read_series(patches)),
+        tree=workspace.tree,
+        unexported=own,
+        profile=staged.manifest.profile if staged else None,
+        stage=staged.path if staged else None,
+        server=staged.server if staged else None,
+        up_to_date=up_to_date,
+        gate=gate,
+        rebase_in_progress=rebasing,
+        unfinished_change=unfinished,
+        next=next((step for due, step in steps if due), f"{PROGRAM} bench"),
+    )
+
+
+def _is_up_to_date(project: Project, tree: WorkTree, staged: stage.Stage) -> bool:
+    applied = tree.applied()
+    if not (applied and applied.complete and applied.source.satisfies(project.pin, None)):
+        return False
+    profile = load_profile(project, staged.manifest.profile)
+    plan = BuildPlan(project, project.workspace, project.pin, profile, applied, tree.contents())
+    applied_is_current = plan.unexported or applied.inputs_hash == inputs_of(project)
+    return applied_is_current and stage.built_from(project.workspace, profile.name, plan.inputs) is not None

@@ -1,0 +1,1 @@
+"""One llama-server: its files, flags, launch, requests, devices and model."""

@@ -1,0 +1,117 @@
+"""Requests to one running server, and what its log says about them."""
+
+import re
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from llama_suffix.llama.server import Server
+
+Reply = TypeVar("Reply", bound=BaseModel)
+_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+# Penalties in the set-up's flags would bend greedy decoding away from the model's own choice.
+_GREEDY = {"temperature": 0, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "dry_multiplier": 0}
+_DRAFTER = re.compile(r"statistics +([\w-]+): #calls.*#gen tokens = *(\d+), #acc tokens = *(\d+)")
+_REQUEST_ENDED = "stop processing:"
+_LOG_DELAY_SECONDS = 5
+
+
+class Drafted(BaseModel):
+    drafted: int
+    accepted: int
+
+
+class Timings(BaseModel):
+    prompt_n: int = Field(ge=0)
+    prompt_ms: _Amount
+    predicted_ms: _Amount
+    predicted_per_second: _Amount
+    draft_n: int = Field(default=0, ge=0)
+    draft_n_accepted: int = Field(default=0, ge=0)
+
+
+class Completion(BaseModel):
+    content: str
+    tokens: list[int]
+    timings: Timings
+
+
+class _Prompt(BaseModel):
+    prompt: str
+
+
+class _Tokens(BaseModel):
+    tokens: list[int]
+
+
+class _Slot(BaseModel):
+    n_ctx: int
+
+
+class _Props(BaseModel):
+    default_generation_settings: _Slot
+    build_info: str = ""
+
+
+class _Choice(BaseModel):
+    id: int
+    logprob: float | None
+
+
+class _Choices(BaseModel):
+    top_logprobs: list[_Choice]
+
+
+class _Probabilities(BaseModel):
+    completion_probabilities: list[_Choices] = Field(default_factory=list)
+
+
+@dataclass
+class Client:
+    server: Server
+    timeout: float
+    completions: int = 0
+
+    def __post_init__(self) -> None:
+        props = self._checked(_Props, "/props", self.server.get("/props", self.timeout))
+        self.context, self.build = props.default_generation_settings.n_ctx, props.build_info
+
+    def complete(self, prompt: Sequence[int], max_tokens: int, *, cached: bool) -> Completion:
+        self.completions += 1
+        body = _GREEDY | {"prompt": prompt, "n_predict": max_tokens, "cache_prompt": cached, "return_tokens": True}
+        return self._post(Completion, "/completion", body)
+
+    def likeliest(self, prompt: Sequence[int], count: int) -> dict[int, float]:
+        """The log probabilities of the likeliest next tokens."""
+        self.completions += 1
+        reply = self._post(
+            _Probabilities, "/completion", _GREEDY | {"prompt": prompt, "n_predict": 1, "n_probs": count}
+        )
+        choices = [choice for each in reply.completion_probabilities[:1] for choice in each.top_logprobs]
+        return {choice.id: choice.logprob for choice in choices if choice.logprob is not None}
+
+    def drafters(self) -> dict[str, Drafted]:
+        """Each drafter that the server runs, with its totals so far."""
+        deadline = time.monotonic() + _LOG_DELAY_SECONDS  # the log is written by a thread of its own
+        while (log := self.server.log_text()).count(_REQUEST_ENDED) < self.completions and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return {name: Drafted(drafted=int(all), accepted=int(right)) for name, all, right in _DRAFTER.findall(log)}
+
+    def tokenize_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        text = self._post(_Prompt, "/apply-template", {"messages": messages}).prompt
+        return self._post(_Tokens, "/tokenize", {"content": text, "add_special": True}).tokens
+
+    def _post(self, model: type[Reply], route: str, body: dict[str, Any]) -> Reply:
+        return self._checked(model, route, self.server.post(route, body, self.timeout))
+
+    def _checked(self, model: type[Reply], route: str, reply: dict[str, Any]) -> Reply:
+        try:
+            return model.model_validate(reply)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise self.server.failure(f"sent a malformed reply to {route} ({where}: {first['msg']})") from None

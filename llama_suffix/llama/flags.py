@@ -1,0 +1,142 @@
+"""Server flags as data: compare them, replace some, and show them without secrets or paths."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+
+from llama_suffix.core import command_line
+from llama_suffix.core.errors import Failure
+
+MTP = "draft-mtp"
+SPEC_TYPE = "--spec-type"
+DRAFT_MODEL = "--spec-draft-model"
+
+_SYNONYMS = {
+    "--model": "-m",
+    "--alias": "-a",
+    "--batch-size": "-b",
+    "--cache-type-k": "-ctk",
+    "--cache-type-v": "-ctv",
+    "--ctx-size": "-c",
+    "--device": "-dev",
+    "--flash-attn": "-fa",
+    "--mmproj": "-mm",
+    "--n-gpu-layers": "-ngl --gpu-layers",
+    "--parallel": "-np",
+    "--split-mode": "-sm",
+    "--tensor-split": "-ts",
+    "--threads": "-t",
+    "--threads-batch": "-tb",
+    "--ubatch-size": "-ub",
+    "--hf-repo": "-hf -hfr",
+    "--hf-token": "-hft",
+    "--model-url": "-mu",
+    "--lookup-cache-dynamic": "-lcd",
+    "--verbose": "-v --log-verbose",
+    "--log-verbosity": "-lv --verbosity",
+    DRAFT_MODEL: "-md --model-draft",
+    "--spec-draft-p-min": "--draft-p-min",
+    "--spec-draft-ngl": "-ngld --gpu-layers-draft --n-gpu-layers-draft",
+    "--spec-draft-type-k": "-ctkd --cache-type-k-draft",
+    "--spec-draft-type-v": "-ctvd --cache-type-v-draft",
+}
+_LONG_NAME = {short: name for name, shorts in _SYNONYMS.items() for short in shorts.split()}
+
+SECRET = frozenset({"--api-key", "--hf-token"})
+# Files that production writes, which no experiment may share. A drafter's saved history would also warm a cold launch.
+PRODUCTION_FILES = frozenset(
+    {"--log-file", "--log-prompts-dir", "--slot-save-path", "--lookup-cache-dynamic", "--spec-suffix-cache-file"}
+)
+ADDRESS = frozenset({"--host", "--port", "--reuse-port"})
+_NOT_FOR_MEASURING = SECRET | PRODUCTION_FILES | ADDRESS | {
+    "--alias", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file", "--sleep-idle-seconds",
+    "--log-disable", "--log-colors", "--log-verbosity", "--verbose",
+}  # fmt: skip
+
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
+
+
+def long_name(flag: str) -> str:
+    flag = flag.replace("_", "-") if flag.startswith("--") else flag
+    return _LONG_NAME.get(flag, flag)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Each group is a flag with its values."""
+
+    groups: tuple[tuple[str, ...], ...] = ()
+
+    @classmethod
+    def parse(cls, flags: str | Sequence[str], origin: str = "The flags") -> "Flags":
+        try:
+            # Flags copied from a web page come with no-break spaces.
+            words = command_line.split(flags.replace("\xa0", " ")) if isinstance(flags, str) else flags
+        except ValueError:
+            raise Failure(f"{origin}: a quote is never closed.", "Close it.") from None
+        groups: list[list[str]] = []
+        for word in words:
+            awaits_key = bool(groups) and len(groups[-1]) == 1 and long_name(groups[-1][0]) in SECRET
+            if _FLAG.fullmatch(word) and not awaits_key:
+                groups.append(word.split("=", 1))
+            elif re.match(r"--?[A-Za-z][\w-]* ", word) and not awaits_key:
+                raise Failure(f"{origin}: {word.split()[0]} shares an item with its value.", "Give each word its own.")
+            elif groups:
+                groups[-1].append(word)
+            else:
+                raise Failure(f"{origin}: the first word is not a flag.", 'Write them as for llama-server: "-c 8192".')
+        return cls(tuple(map(tuple, groups)))
+
+    @property
+    def words(self) -> list[str]:
+        return [word for group in self.groups for word in group]
+
+    @property
+    def names(self) -> list[str]:
+        return [long_name(group[0]) for group in self.groups]
+
+    def values(self, name: str) -> list[str]:
+        return [value for group in self.groups if long_name(group[0]) == name for value in group[1:]]
+
+    def without(self, unwanted: Callable[[str], bool]) -> "Flags":
+        return Flags(tuple(group for group in self.groups if not unwanted(long_name(group[0]))))
+
+    def overridden_by(self, newer: "Flags") -> "Flags":
+        """A newer flag replaces an older one; that goes for --spec-type too, which the server would add up."""
+        older = self.with_drafters([]) if SPEC_TYPE in newer.names else self
+        return Flags(older.without(newer.names.__contains__).groups + newer.groups)
+
+    @property
+    def drafters(self) -> list[str]:
+        named = [name.strip() for value in self.values(SPEC_TYPE) for name in value.split(",")]
+        implied = ["ngram-mod"] if "--spec-default" in self.names else []
+        return [name for name in dict.fromkeys(named + implied) if name not in ("none", "")]
+
+    def with_drafters(self, drafters: Iterable[str]) -> "Flags":
+        rest = self.without(lambda name: name in (SPEC_TYPE, "--spec-default"))
+        names = ",".join(dict.fromkeys(drafters))
+        return Flags((*rest.groups, (SPEC_TYPE, names))) if names else rest
+
+    def for_measuring(self) -> "Flags":
+        return self.without(_NOT_FOR_MEASURING.__contains__)
+
+    def identity(self) -> list[tuple[str, ...]]:
+        """The same for any order or spelling of the same flags."""
+        return sorted(((long_name(group[0]), *group[1:]) for group in self.groups), key=lambda group: group[0])
+
+    def public(self) -> str:
+        """For reports, which get shared: no keys, and files by their names alone."""
+        return " ".join(map(without_folder, self.without(SECRET.__contains__).words))
+
+    def __str__(self) -> str:
+        return command_line.join(self.without(SECRET.__contains__).words)
+
+
+def is_speculative(name: str) -> bool:
+    return name.startswith(("--spec-", "--no-spec-"))
+
+
+def without_folder(value: str) -> str:
+    is_path = re.match(r"[A-Za-z]:[\\/]|~|/|\\\\|[\w. -]+[\\/].*\.\w+$", value)
+    return PureWindowsPath(value).name if is_path else value

@@ -1,0 +1,191 @@
+"""A llama-server on loopback, for the length of a `with` block."""
+
+import re
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from llama_suffix.core import process, reaper
+from llama_suffix.core.errors import Failure
+from llama_suffix.llama.environment import inherited_environment
+
+LOOPBACK = "127.0.0.1"
+
+_KNOWN_CAUSES = {
+    r"couldn't bind HTTP server socket": ("its port is in use", "Run the command again, for another port."),
+    r"out of (\w+ )?memory|OUT_OF_\w*(MEMORY|RESOURCES)|failed to allocate|unable to allocate|bad_alloc": (
+        "it ran out of memory",
+        "Lower -c, or stop what else is using the memory.",
+    ),
+    r"error: invalid argument|error while handling argument": ("it refused a flag", "Correct the flags."),
+    r"error loading model|failed to load model": (
+        "it could not load the model",
+        "Check that the model is a whole GGUF file which this build supports.",
+    ),
+}
+_SIGKILL = -9
+
+
+class ServerFailure(Failure):
+    """The server crashed, hung or answered wrongly. The cause ends with the tail of its log."""
+
+    def __init__(self, what: str, log: Path) -> None:
+        self.log_text = log.read_text(encoding="utf-8", errors="replace")
+        why, advice = _diagnose(process.tail(self.log_text, 60))
+        self.summary = f"llama-server {what}{why}"
+        end = process.tail(self.log_text) or "  (it is empty)"
+        super().__init__(f"{self.summary}. Its log ends:\n{end}", f"{advice}Read {log}.")
+
+
+def _diagnose(log_end: str) -> tuple[str, str]:
+    for sign, (why, advice) in _KNOWN_CAUSES.items():
+        if re.search(sign, log_end, re.IGNORECASE):
+            return f": {why}", f"{advice} "
+    return "", ""
+
+
+class Displaced(Failure):
+    """Our server was stopped because something more important needs the machine."""
+
+
+class Interlock:
+    """Lets a watching thread stop every server of this process, and keep new ones from starting."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._children: set[subprocess.Popen[bytes]] = set()
+        self._reason: str | None = None
+
+    def trip(self, reason: str) -> None:
+        with self._lock:
+            self._reason = reason
+            for child in self._children:
+                reaper.kill_tree(child.pid)
+
+    def reset(self) -> None:
+        self._reason = None
+
+    def check(self) -> None:
+        if self._reason:
+            raise Displaced(f"{self._reason}, so our server was stopped.", "Run the command again when it is quiet.")
+
+    @contextmanager
+    def covering(self, child: "subprocess.Popen[bytes]") -> Iterator[None]:
+        with self._lock:
+            self.check()
+            self._children.add(child)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._children.remove(child)
+
+
+interlock = Interlock()
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    log: Path
+    child: "subprocess.Popen[bytes]"
+    session: requests.Session
+
+    def log_text(self) -> str:
+        return self.log.read_text(encoding="utf-8", errors="replace")
+
+    def failure(self, what: str) -> ServerFailure:
+        interlock.check()  # a server that we stopped is not at fault
+        return ServerFailure(what, self.log)
+
+    def get(self, route: str, timeout: float = 60) -> dict[str, Any]:
+        return self._request("GET", route, None, timeout)
+
+    def post(self, route: str, body: Mapping[str, Any], timeout: float = 600) -> dict[str, Any]:
+        return self._request("POST", route, body, timeout)
+
+    def _request(self, method: str, route: str, body: Mapping[str, Any] | None, timeout: float) -> dict[str, Any]:
+        # Whoever answers on the port of a dead server is somebody else.
+        if self.child.poll() is not None:
+            raise self.failure(f"{self._fate()} before {route}")
+        try:
+            response = self.session.request(method, self.url + route, json=body, timeout=timeout)
+        except requests.Timeout:
+            raise self.failure(f"did not answer {route} within {timeout:g} s") from None
+        except requests.RequestException:
+            with suppress(subprocess.TimeoutExpired):
+                self.child.wait(2)
+            raise self.failure(f"{self._fate()} during {route}") from None
+        if not response.ok:
+            raise self.failure(f"answered {route} with {response.status_code}: {response.text[:300]}")
+        with suppress(ValueError):
+            if isinstance(reply := response.json(), dict):
+                return reply
+        raise self.failure(f"sent a malformed reply to {route}: {response.text[:300]!r}")
+
+    def _fate(self) -> str:
+        code = self.child.returncode
+        if code == _SIGKILL:
+            return "was killed, as the system does when it runs out of memory,"
+        return "dropped the connection" if code is None else f"exited with {code}"
+
+    def wait_until_ready(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while self.child.poll() is None:
+            with suppress(requests.RequestException):
+                if self.session.get(f"{self.url}/health", timeout=2).ok:
+                    return
+            if time.monotonic() > deadline:
+                raise self.failure(f"was not ready within {timeout:g} s")
+            time.sleep(0.05)
+        # A server that exits at once may lose the end of its log, so this cause is checked and not only read.
+        where = " on a port that another program holds" if self._port_answers() else ""
+        raise self.failure(f"{self._fate()} while starting{where}")
+
+    def _port_answers(self) -> bool:
+        with suppress(OSError), socket.create_connection((LOOPBACK, int(self.url.rpartition(":")[2])), timeout=1):
+            return True
+        return False
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def serve(
+    binary: Path,
+    model: Path,
+    flags: Sequence[str],
+    log: Path,
+    *,
+    env: process.Env | None = None,
+    cwd: Path | None = None,
+    startup_timeout: float = 300,
+) -> Iterator[Server]:
+    """Start `binary` and wait until it is ready. `env` is the whole environment."""
+    interlock.check()
+    port = free_port()
+    # The last --host wins, so no flag can move the server off loopback.
+    argv: process.Argv = [binary, "-m", model, *flags, "--host", LOOPBACK, "--port", str(port)]
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        log.open("wb") as stream,
+        requests.Session() as session,
+        process.spawn(argv, cwd=cwd, env=inherited_environment() if env is None else env, stdout=stream) as child,
+        interlock.covering(child),
+    ):
+        session.trust_env = False  # a proxy must not see loopback traffic
+        server = Server(f"http://{LOOPBACK}:{port}", log, child, session)
+        server.wait_until_ready(startup_timeout)
+        yield server

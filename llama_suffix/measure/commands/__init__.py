@@ -1,0 +1,1 @@
+"""gate, bench, tune and compare."""

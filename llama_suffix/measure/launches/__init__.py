@@ -1,0 +1,1 @@
+"""Starting the servers under test and timing their requests."""

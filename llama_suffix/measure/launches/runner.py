@@ -1,0 +1,218 @@
+"""Measuring a run: one server at a time, each launch taken from the record if it is already there."""
+
+import platform
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+
+from llama_suffix.core import console, fingerprints
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
+from llama_suffix.llama.client import Client, Drafted
+from llama_suffix.llama.devices import parse_devices
+from llama_suffix.llama.flags import Flags
+from llama_suffix.llama.server import ServerFailure, serve
+from llama_suffix.measure.launches.prompts import Prompts, prompts_of
+from llama_suffix.measure.launches.tested_servers import TestedServer
+from llama_suffix.measure.launches.workloads import Workload, load_workload
+from llama_suffix.measure.records.runs import Header, Kind, Launch, Phase, Run, Sample, Subject, all_runs
+from llama_suffix.setups.resolution import Setup
+from llama_suffix.swap.reservation import ReservedCards, cards_reserved
+
+Epilogue = Callable[[Client, Launch], None]
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One way to start a server."""
+
+    name: str
+    binary: TestedServer
+    flags: Flags
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    kind: Kind
+    setup: Setup
+    binary: TestedServer
+    arms: Sequence[Arm]
+    workloads: Sequence[Workload]
+    phases: Sequence[Phase] = ("cold",)
+    facts: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(binary=self.binary.fingerprint, model=self.setup.facts.fingerprint, flags=self.setup.identity())
+
+    def header(self) -> Header:
+        arms = [(arm.name, arm.binary.fingerprint, arm.flags.identity()) for arm in self.arms]
+        env = sorted(self.setup.env.items())
+        model = self.setup.model.name + (" (random weights; it shows only that drafting works)" * self.setup.is_tiny)
+        facts = {
+            **self.facts,
+            "Model": model,
+            "Environment": self.setup.public_env(),
+            "System": f"{platform.system()} {platform.machine()}",
+        }
+        return Header(
+            kind=self.kind,
+            started=datetime.now(UTC),
+            plan=fingerprints.of_values(self.subject.model_dump(), env, arms, list(self.workloads), list(self.phases)),
+            subject=self.subject,
+            series_hash=self.binary.series_hash,
+            facts={name: value for name, value in facts.items() if value},
+        )
+
+
+class Runner:
+    def __init__(self, project: Project, plan: RunPlan, run: Run, cards: ReservedCards) -> None:
+        self.project, self.plan, self.run, self._cards = project, plan, run, cards
+        self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
+        self._attempt = run.next_attempt() - 1
+
+    @cached_property
+    def _warm_up(self) -> Workload:
+        return load_workload(self.project.resource("ci") / "warm-up.toml")
+
+    def launch(
+        self, arm: Arm, round_number: int, *, epilogue: Epilogue | None = None, may_fail: bool = False
+    ) -> Launch:
+        """With `may_fail`, a server's failure is recorded in the launch and not raised."""
+        if (arm.name, round_number) in self._done:
+            return self._done[arm.name, round_number]
+
+        def attempt() -> Launch:
+            self._attempt += 1
+            console.note(f"Launch {self._attempt}: {arm.name} ...")
+            launch = Launch(attempt=self._attempt, arm=arm.name, round=round_number)
+            try:
+                self._measure(arm, launch, epilogue)
+            except ServerFailure as failure:
+                if not may_fail:
+                    raise self._explained(arm, failure) from None
+                console.warn(f"{arm.name}: {failure.cause}")
+                launch.error = failure.summary
+            return launch
+
+        def void(reason: str) -> None:
+            self.run.append(Launch(attempt=self._attempt, arm=arm.name, round=round_number, void=reason))
+
+        launch = self._cards.undisturbed(attempt, void)
+        self.run.append(launch)
+        self._done[arm.name, round_number] = launch
+        return launch
+
+    def checked_launch(self, arm: Arm, round_number: int, *, may_fail: bool = False) -> Launch:
+        """A launch whose log shows exactly the drafters that its flags ask for."""
+
+        def check(client: Client, launch: Launch) -> None:
+            if set(launch.drafters) != set(arm.flags.drafters):
+                ran, asked = (", ".join(names) or "no drafter" for names in (launch.drafters, arm.flags.drafters))
+                raise client.server.failure(f"ran {ran} when it was asked for {asked} (does a config.ini add to it?)")
+
+        return self.launch(arm, round_number, epilogue=check, may_fail=may_fail)
+
+    def notes(self) -> list[str]:
+        attempts = self.run.attempts()
+        notes = list(dict.fromkeys(note for launch in attempts for note in launch.skipped))
+        if voided := sum(bool(launch.void) for launch in attempts):
+            notes.append(f"Launches voided and repeated to make way for llama-swap: {voided}.")
+        return notes
+
+    def _explained(self, arm: Arm, failure: ServerFailure) -> Failure:
+        cause, advice = f"{arm.name}: {failure.cause}", failure.next_step
+        if self.plan.setup.facts.has_mtp is None:
+            cause += f"\nThe model {self.plan.setup.model} looks damaged."
+        if arm.binary.source == "release":
+            advice += " If the release cannot run here, give --baseline or set gate.download = false."
+        return Failure(cause, advice)
+
+    def _measure(self, arm: Arm, launch: Launch, epilogue: Epilogue | None) -> None:
+        setup, settings = self.plan.setup, self.project.config.measure
+        with serve(
+            arm.binary.path,
+            setup.model,
+            [*arm.flags.words, "-lv", "4"],  # devices and drafters reach the log only at this level
+            self.run.folder / "logs" / f"{launch.attempt:03}.log",
+            env=setup.environment_for(arm.binary.path),
+            cwd=setup.folder,
+            startup_timeout=settings.startup_timeout,
+        ) as server:
+            client = Client(server, settings.request_timeout)
+            for prompt in prompts_of(self._warm_up, client).values():
+                client.complete(prompt, self._warm_up.max_tokens, cached=False)
+            before = client.drafters()
+            prompts = [_fitting_prompts(client, workload, launch) for workload in self.plan.workloads]
+            # All cold passes come first, since a drafter that learns would grow bold on a repeat.
+            for phase in self.plan.phases:
+                for workload, turns in zip(self.plan.workloads, prompts, strict=True):
+                    self._run_pass(client, workload, turns, phase, launch)
+            if not launch.samples:
+                raise Failure(f"No workload fits the context of {client.context} tokens.", "Raise -c with --flags.")
+            launch.drafters = {name: _since(before.get(name), totals) for name, totals in client.drafters().items()}
+            devices = parse_devices(server.log_text())
+            launch.build, launch.devices = client.build, str(devices)
+            launch.backend = [device.backend for device in devices.devices] or [devices.backend]
+            if epilogue:
+                epilogue(client, launch)
+
+    def _run_pass(self, client: Client, workload: Workload, prompts: Prompts, phase: Phase, launch: Launch) -> None:
+        keeps_replies = self.plan.kind == "gate"
+        for position, (turn, prompt) in enumerate(prompts.items()):
+            started = time.perf_counter()
+            # Later turns use the prompt cache, as they do in real conversations.
+            reply = client.complete(prompt, workload.max_tokens, cached=phase == "warm" or position > 0)
+            wall_ms = (time.perf_counter() - started) * 1000
+            timings = reply.timings
+            sample = Sample(
+                attempt=launch.attempt,
+                workload=workload.name,
+                turn=turn,
+                phase=phase,
+                prompt_n=timings.prompt_n,
+                prompt_ms=timings.prompt_ms,
+                # Builds differ on whether the first token, which comes with the prompt, counts; their rate knows.
+                decode_n=round(timings.predicted_per_second * timings.predicted_ms / 1000),
+                decode_ms=timings.predicted_ms,
+                wall_ms=wall_ms,
+                drafted=timings.draft_n,
+                accepted=timings.draft_n_accepted,
+                reply_digest=fingerprints.of_values(workload.name, turn, reply.tokens)[:16],
+                tokens=reply.tokens if keeps_replies else [],
+                text=reply.content if keeps_replies else "",
+            )
+            self.run.append(sample)
+            launch.samples.append(sample)
+
+
+def _fitting_prompts(client: Client, workload: Workload, launch: Launch) -> Prompts:
+    prompts = prompts_of(workload, client)
+    if left_out := len(workload.turns) - len(prompts):
+        what = f"{left_out} of the {len(workload.turns)} turns of {workload.name}" if prompts else workload.name
+        launch.skipped.append(f"Left out {what}: too long for the context of {client.context} tokens.")
+    return prompts
+
+
+def _since(before: Drafted | None, now: Drafted) -> Drafted:
+    return Drafted(drafted=now.drafted - before.drafted, accepted=now.accepted - before.accepted) if before else now
+
+
+@contextmanager
+def measuring(
+    project: Project, plan: RunPlan, *, yes: bool, fresh: bool, extends: Callable[[Run], bool] = lambda run: False
+) -> Iterator[Runner]:
+    """Go on with the newest run of this plan if it is unfinished or `extends` accepts it, else start a new one."""
+    with cards_reserved(project, yes=yes) as cards:
+        header = plan.header()
+        last = next((run for run in all_runs(project, plan.kind) if run.header.plan == header.plan), None)
+        if last and not fresh and not last.header.stale and (not last.header.finished or extends(last)):
+            console.note(f"Going on with the run {last.name}; --fresh starts a new one.")
+            run = last
+            run.update(finished=None, outcome=None)
+        else:
+            run = Run.create(project, header)
+        yield Runner(project, plan, run, cards)

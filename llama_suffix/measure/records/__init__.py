@@ -1,0 +1,1 @@
+"""Saved runs, and what they say about a binary."""

@@ -1,0 +1,1 @@
+"""Results as JSON, in the terminal, and as Markdown and HTML."""

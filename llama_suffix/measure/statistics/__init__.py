@@ -1,0 +1,1 @@
+"""From timed requests to means, ratios and verdicts. Nothing here starts a server."""

@@ -1,0 +1,46 @@
+"""The files beside each branch: the user's commit message and description, and our fact sheet."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import write_atomic
+from llama_suffix.core.reading import read_text
+from llama_suffix.core.templates import render
+from llama_suffix.pr.contribution_rules import message_problems
+
+_BLANK_MESSAGE = """\
+# Write this branch's commit message here yourself: upstream closes pull requests with model-written messages.
+# The first line reads `module : title`. Use ASCII, and disclose the model in an `Assisted-by:` line.
+# Lines that start with `# ` are left out.
+"""
+
+
+@dataclass(frozen=True)
+class BranchTexts:
+    folder: Path
+
+    @property
+    def message_file(self) -> Path:
+        return self.folder / "message.txt"
+
+    @property
+    def description_file(self) -> Path:
+        return self.folder / "description.md"
+
+    @property
+    def facts_file(self) -> Path:
+        return self.folder / "facts.md"
+
+    def message(self) -> str | None:
+        lines = read_text(self.message_file).split("\n") if self.message_file.exists() else []
+        message = "\n".join(line.rstrip() for line in lines if line.rstrip() != "#" and line[:2] != "# ").strip()
+        if message and (problems := message_problems(message)):
+            raise Failure(f"{self.message_file}: {'; '.join(problems)}.", "Correct the message.")
+        return message or None
+
+    def write(self, templates: Path, pr_template: bytes, facts: dict[str, object]) -> None:
+        for path, blank in ((self.message_file, _BLANK_MESSAGE.encode()), (self.description_file, pr_template)):
+            if not path.exists():
+                write_atomic(path, blank)
+        write_atomic(self.facts_file, render(templates / "pr-facts.md.j2", facts))

@@ -1,0 +1,59 @@
+"""What upstream did between two tags that matters to the series."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import scratch_folder
+from llama_suffix.core.git import Repo
+from llama_suffix.core.settings import Pin
+from llama_suffix.series.options import Option
+from llama_suffix.upstream import remote
+
+_COMMITS_SHOWN = 20
+
+
+def overlaps(repo: Repo, base: str, options: Sequence[Option]) -> list[str]:
+    """Where upstream now has what the series adds."""
+    found = []
+    header = (repo.file_at(base, "common/common.h") or b"").decode(errors="replace")
+    if types := re.findall(r"COMMON_SPECULATIVE_TYPE_\w*SUFFIX\w*", header):
+        found.append(f"Upstream has a suffix drafter of its own ({types[0]}): compare it before you keep this series.")
+    arguments = (repo.file_at(base, "common/arg.cpp") or b"").decode(errors="replace")
+    found += [
+        f"Upstream now defines {name}: a server with both will not start, so rename ours in templates/options.toml."
+        for option in options
+        for name in (option.flag, option.env)
+        if f'"{name}"' in arguments
+    ]
+    return found
+
+
+def upstream_files_behind(repo: Repo, base: str, files: Sequence[str]) -> list[str]:
+    """Those of the files that are upstream's, and upstream's headers that they include; else its whole folders."""
+    candidates = list(files)
+    for path in filter(Path.is_file, (repo.path / name for name in files)):
+        for header in re.findall(r'#include "([^"]+)"', path.read_text(encoding="utf-8", errors="replace")):
+            candidates += [f"{folder}/{header}" for folder in ("common", "include")]
+    theirs = repo.lines("ls-tree", "--name-only", base, "--", *candidates)
+    return theirs or sorted({name.split("/")[0] for name in files})
+
+
+def commits_touching(old: Pin, new: Pin, files: Sequence[str]) -> list[str] | None:
+    """Upstream's commits between two pins that touch the files, newest first; None where there is no history."""
+    older, newer = sorted((old, new), key=lambda pin: pin.number)
+    log = ("log", f"-{_COMMITS_SHOWN}", "--no-show-signature", "--format=%h %s")
+    with suppress(Failure):
+        if Path(remote.location(new)).is_dir():
+            clone = Repo(Path(remote.location(new)), shielded=False)
+            return clone.lines(*log, f"refs/tags/{older.tag}..refs/tags/{newer.tag}", "--", *files)
+        with scratch_folder() as folder:
+            history = Repo.create(folder, bare=True)
+            ref = f"refs/tags/{newer.tag}"
+            remote.fetch(new, history, ref, "--filter=blob:none", f"--shallow-exclude=refs/tags/{older.tag}")
+            # One more, or the oldest commit would seem to have created every file.
+            remote.fetch(new, history, ref, "--filter=blob:none", "--deepen=1")
+            return history.lines(*log, "--min-parents=1", "FETCH_HEAD", "--", *files)
+    return None

@@ -1,0 +1,69 @@
+"""Cost profiles: what a decoding step takes on some machine, in milliseconds."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import write_atomic
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.project import Project
+from llama_suffix.core.reading import Strict, parse_json, read_text, validate
+
+_VERSION = 1
+
+_Duration = Annotated[float, Field(ge=0, le=1e6)]
+
+
+class CostProfile(Strict):
+    what: str = ""
+    verify_ms: dict[Annotated[int, Field(ge=1, le=65536)], Annotated[float, Field(ge=0.01, le=1e6)]]  # by batch size
+    mtp_tokens: int = Field(default=0, ge=0, le=64)
+    mtp_draft_ms: _Duration = 0
+    rollback_window: Annotated[int, Field(ge=0, le=1024)] | None = None  # None: any rollback is free
+    checkpoint_ms: _Duration = 0
+    restore_ms: _Duration = 0
+
+    @field_validator("verify_ms")
+    @classmethod
+    def _check_points(cls, points: dict[int, float]) -> dict[int, float]:
+        if 1 not in points or len(points) < 2:
+            raise ValueError("it needs the batch size 1 and at least one more")
+        return points
+
+
+def shipped_costs(project: Project) -> Path:
+    return project.resource("ci") / "replay" / "costs.json"
+
+
+def load_profiles(path: Path) -> dict[str, CostProfile]:
+    return {name: validate(CostProfile, each, f"The profile {name!r} in {path}") for name, each in _read(path).items()}
+
+
+def choose_profile(path: Path, name: str | None) -> tuple[str, CostProfile]:
+    """The named profile, or else the file's first."""
+    profiles = load_profiles(path)
+    if not profiles:
+        raise Failure(f"{path} holds no cost profile.", f"Measure one with `{PROGRAM} costs --url URL`.")
+    name = next(iter(profiles)) if name is None else name
+    if name not in profiles:
+        raise Failure(f"{path} has no profile {name!r}.", f"Use --cost-profile with one of: {', '.join(profiles)}.")
+    return name, profiles[name]
+
+
+def store_profile(path: Path, name: str, profile: CostProfile) -> None:
+    """Add or replace one profile, and keep the others in the file."""
+    profiles = _read(path) if path.exists() else {}
+    write_atomic(path, json.dumps({"version": _VERSION, **profiles, name: profile.model_dump()}, indent=2) + "\n")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    form = 'It must be {"NAME": {"verify_ms": {"1": 20, "8": 25}}, ...}.'
+    entries = parse_json(read_text(path), path, form)
+    if not isinstance(entries, dict) or "verify_ms" in entries:
+        raise Failure(f"{path} does not hold cost profiles by name.", form)
+    if (version := entries.pop("version", _VERSION)) != _VERSION:
+        raise Failure(f"{path} has format version {version!r}, not {_VERSION}.", "Update llama-suffix.")
+    return entries

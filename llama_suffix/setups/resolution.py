@@ -1,0 +1,185 @@
+"""The set-up of a run: the model, flags and environment that all its servers share."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from llama_suffix.core import fingerprints
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
+from llama_suffix.core.reading import load_toml
+from llama_suffix.core.settings import SetupSettings
+from llama_suffix.llama.environment import inherited_environment
+from llama_suffix.llama.flags import DRAFT_MODEL, MTP, SPEC_TYPE, Flags, is_speculative, without_folder
+from llama_suffix.llama.model_facts import ModelFacts, model_facts
+from llama_suffix.swap.config import SwapConfig
+
+DEFAULT_CONTEXT = 36864  # room for the longest workload
+
+_NOT_FOR_MEASURING = re.compile(
+    r"LLAMA_API_KEY|HF_TOKEN|LLAMA_(ARG_)?LOG_\w+"
+    r"|LLAMA_ARG_(MODEL|SPEC_TYPE|SPEC_SUFFIX_CACHE_FILE|HOST|PORT|REUSE_PORT|ALIAS|API_\w+|SSL_\w+)"
+)
+_FOR_THE_CARDS = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|VK)_")
+_SAFE_TO_SHOW = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|OMP|KMP|LLAMA_ARG)_(?!.*(KEY|TOKEN$|SECRET|PASSW))")
+
+
+class SetupFile(SetupSettings):
+    version: Literal[1] = 1
+
+
+@dataclass(frozen=True)
+class SetupChoice:
+    """What the command line said."""
+
+    setup: str | None = None
+    from_swap: str | None = None
+    model: str | None = None
+    flags: str | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Path
+    facts: ModelFacts
+    has_mtp: bool
+    flags: Flags
+    env: dict[str, str] = field(repr=False)
+    folder: Path  # relative paths in the flags start here
+    production_binary: str | None = None
+    is_tiny: bool = False
+
+    def identity(self) -> str:
+        """What a gate record vouches for: the flags and environment, the drafters' aside."""
+        env = sorted(item for item in self.env.items() if not item[0].startswith("LLAMA_ARG_SPEC_"))
+        return fingerprints.of_values(self.flags.without(is_speculative).identity(), env)
+
+    def public_env(self) -> str:
+        shown = {
+            name: without_folder(value) if _SAFE_TO_SHOW.match(name) else "(set)" for name, value in self.env.items()
+        }
+        return " ".join(f"{name}={value}" for name, value in shown.items())
+
+    def environment_for(self, binary: Path) -> dict[str, str]:
+        env = inherited_environment() | self.env
+        if sys.platform != "win32" and env.get("LD_LIBRARY_PATH"):
+            # Else a path to stock's folder would make the candidate run on stock's libraries.
+            env["LD_LIBRARY_PATH"] = f"{binary.parent}{os.pathsep}{env['LD_LIBRARY_PATH']}"
+        return env
+
+    def runnable(self, flags: Flags) -> Flags:
+        """`flags` without what this model cannot do, and without a draft model that would start a drafter unasked."""
+        drafters = [name for name in flags.drafters if self.has_mtp or name != MTP]
+        if not any(name.startswith("draft-") for name in drafters):
+            flags = flags.without(DRAFT_MODEL.__eq__)
+        return flags.for_measuring().with_drafters(drafters)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    folder: Path
+    model: Path | None = None
+    flags: Flags = field(default_factory=Flags)
+    env: dict[str, str] = field(default_factory=dict)
+    production_binary: str | None = None
+
+    def changed(self, folder: Path, model: str | None, flags: Flags, env: dict[str, str]) -> "_Layer":
+        named = [env.get("LLAMA_ARG_MODEL"), *flags.values("--model"), model]
+        model = next(filter(None, reversed(named)), None)
+        if types := env.get("LLAMA_ARG_SPEC_TYPE"):
+            flags = Flags((*flags.groups, (SPEC_TYPE, types)))
+        return replace(
+            self,
+            # Links stay as they are: the parts of a split model are found by their names.
+            model=(folder / Path(model).expanduser()).absolute() if model else self.model,
+            flags=self.flags.overridden_by(flags.without("--model".__eq__)),
+            env=self.env | {name: value for name, value in env.items() if not _NOT_FOR_MEASURING.fullmatch(name)},
+        )
+
+
+def resolve_setup(project: Project, choice: SetupChoice) -> Setup:
+    settings, folder = _settings(project, choice)
+    entry = choice.from_swap or settings.from_swap
+    layer = _from_swap(project, entry) if entry else _Layer(Path.cwd() if choice.flags else folder)
+    env = {name: str(value) for name, value in settings.env.items()}
+    layer = layer.changed(folder, settings.model, Flags.parse(settings.flags, "The set-up's flags"), env)
+    layer = layer.changed(Path.cwd(), choice.model, Flags.parse(choice.flags or "", "--flags"), {})
+    remote = ("--hf-repo", "--model-url")
+    if layer.model is None and (entry or layer.flags.without(lambda name: name not in remote).groups):
+        raise Failure("The set-up names no local model file with -m.", "Name the file with --model.")
+    if layer.model is None and (choice.setup or project.config.measure.setup):
+        raise Failure("That set-up names no model.", "Name the file with --model, or as measure.model.")
+    model = layer.model or _tiny_model()
+    facts = model_facts(model)
+    flags = layer.flags.for_measuring().without(lambda name: name in (*remote, "--hf-file", "-hff"))
+    if not entry:
+        flags = _default_flags(facts, layer.env).overridden_by(flags)
+    drafts = [model_facts(layer.folder / name).has_mtp for name in flags.values(DRAFT_MODEL)]
+    has_mtp = any(drafts) or (MTP in flags.drafters if facts.has_mtp is None else facts.has_mtp)
+    return Setup(model, facts, has_mtp, flags, layer.env, layer.folder, layer.production_binary, layer.model is None)
+
+
+def configured_card_variables(project: Project) -> dict[str, str]:
+    """What the configured llama-swap entry and set-up say to the cards' run-time, such as which ones to use."""
+    settings, _ = _settings(project, SetupChoice())
+    env = (_from_swap(project, settings.from_swap).env if settings.from_swap else {}) | settings.env
+    return {name: str(value) for name, value in env.items() if _FOR_THE_CARDS.match(name)}
+
+
+def named_file(project: Project, kind: str, name: str) -> Path:
+    """A file of the user's, or one of ci/<kind>/ by its name."""
+    folder = project.resource("ci") / kind
+    if name.lower().endswith(".toml"):
+        return Path(name).resolve() if Path(name).exists() else project.path(name)
+    known = sorted(path.stem for path in folder.glob("*.toml"))
+    if name not in known:
+        raise Failure(f"ci/{kind} has no {name!r}.", f"Name a .toml file, or one of: {', '.join(known)}.")
+    return folder / f"{name}.toml"
+
+
+def _settings(project: Project, choice: SetupChoice) -> tuple[SetupSettings, Path]:
+    """A set-up or an entry on the command line stands in place of the configured one, never on top of it."""
+    measure = project.config.measure
+    name = choice.setup or (None if choice.from_swap else measure.setup)
+    if not name:
+        return SetupSettings() if choice.from_swap else measure, project.root
+    path = named_file(project, "setups", name)
+    settings = load_toml(SetupFile, path)
+    if not settings.model_fields_set - {"version"}:
+        raise Failure(f"The set-up {path} is empty.", "Give it a model, flags or env, as in ci/setups.")
+    model = settings.model and str(path.parent / Path(settings.model).expanduser())
+    if choice.setup:
+        return settings.model_copy(update={"model": model or measure.model}), project.root
+    flags = Flags.parse(settings.flags, str(path)).overridden_by(Flags.parse(measure.flags, "measure.flags"))
+    merged = SetupSettings(
+        from_swap=measure.from_swap or settings.from_swap,
+        model=measure.model or model,
+        flags=flags.words,
+        env=settings.env | measure.env,
+    )
+    return merged, project.root
+
+
+def _from_swap(project: Project, name: str) -> _Layer:
+    entry = SwapConfig.of(project).entry(name)
+    words = entry.words(filled=True)
+    flags = Flags.parse(entry.server_arguments(words), f"The llama-swap entry {entry.id!r}")
+    env = dict(entry.filled(each).split("=", 1) for each in entry.env)
+    folder = entry.file.parent
+    return _Layer(folder, production_binary=words[0]).changed(folder, None, flags, env)
+
+
+def _default_flags(facts: ModelFacts, env: dict[str, str]) -> Flags:
+    """One slot, and not the model's whole context, which can be more than the cards hold."""
+    context = str(min(facts.context or DEFAULT_CONTEXT, DEFAULT_CONTEXT))
+    defaults = {"LLAMA_ARG_CTX_SIZE": ("-c", context), "LLAMA_ARG_N_PARALLEL": ("-np", "1")}
+    return Flags(tuple(group for variable, group in defaults.items() if variable not in env))
+
+
+def _tiny_model() -> Path:
+    from llama_suffix.llama.tiny_model import tiny_model
+
+    return tiny_model()

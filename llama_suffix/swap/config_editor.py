@@ -1,0 +1,170 @@
+"""Putting an entry into a llama-swap config and taking it out, with every other byte left as it is."""
+
+import json
+import os
+import re
+import shutil
+import textwrap
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from llama_suffix.core import fingerprints
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import appearing
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.swap.config import masked, parse, section
+
+_BOM = "\ufeff"
+
+
+@dataclass
+class ConfigFile:
+    """One file's text. Each edit is parsed again, and must have changed only what it meant to."""
+
+    path: Path
+    original: bytes
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> "ConfigFile":
+        original = path.read_bytes()
+        return cls(path, original, original.decode().removeprefix(_BOM))
+
+    @property
+    def content(self) -> bytes:
+        return (_BOM * self.original.startswith(_BOM.encode()) + self.text).encode()
+
+    @property
+    def is_changed(self) -> bool:
+        return self.content != self.original
+
+    def add_entry(self, id: str, fields: dict[str, Any], text: str) -> None:
+        key, models = self._pair(["models"])
+        if not isinstance(models, MappingNode) or models.flow_style:
+            raise self._unusual()
+        # The top of the section is the one place that is not inside another entry's text or comments.
+        at = self._line_end(key.end_mark.index)
+        block = textwrap.indent(text, " " * models.value[0][0].start_mark.column).replace("\n", self._newline)
+        expected = self._document()
+        expected["models"][id] = fields
+        self._replace(at, at, block, expected)
+
+    def remove_entry(self, id: str) -> None:
+        expected = self._document()
+        mark = seal(id, expected["models"].pop(id))
+        ours = rf"(?ms)^ *# llama-suffix alias v1 begin {mark}\b.*?^ *# llama-suffix alias end {mark}[^\n]*\n?"
+        if not (block := re.search(ours, self.text)):
+            raise Failure(
+                f"{self.path} has an entry {id!r} that `{PROGRAM} alias` did not write, or that was edited since.",
+                "It stays as it is. Choose another name with --id.",
+            )
+        self._replace(block.start(), block.end(), "", expected)
+
+    def add_member(self, group: Sequence[str], id: str, *, after: str) -> None:
+        members, neighbour = self._member(group, after)
+        expected = self._document()
+        names = section(expected, *group)["members"]
+        names.insert([str(name) for name in names].index(after) + 1, id)
+        if members.flow_style:
+            at, addition = neighbour.end_mark.index, f", {quoted(id)}"
+        else:
+            at = self._line_end(neighbour.end_mark.index)
+            item = " " * self._dash_column(neighbour) + f"- {quoted(id)}"
+            addition = item + self._newline if self.text[at - 1] == "\n" else self._newline + item
+        self._replace(at, at, addition, expected)
+
+    def remove_member(self, group: Sequence[str], id: str) -> None:
+        members, ours = self._member(group, id)
+        expected = self._document()
+        section(expected, *group)["members"].remove(id)
+        start, end = ours.start_mark.index, ours.end_mark.index
+        if members.flow_style:
+            start = self.text.rfind(",", members.start_mark.index, start)
+        else:
+            start, end = start - ours.start_mark.column, self._line_end(end)
+            start -= 0 if self.text[end - 1] == "\n" else len(self._newline)
+        self._replace(start, end, "", expected)
+
+    def require_untouched(self) -> None:
+        if self.path.read_bytes() != self.original:
+            raise Failure(f"{self.path} changed while we waited, so it was left alone.", "Run the command again.")
+
+    def save(self) -> Path:
+        """Returns the backup, whose name llama-swap's -config-dir does not pick up."""
+        target = self.path.resolve()
+        backup = target.with_name(f"{target.name}.{datetime.now():%Y%m%d-%H%M%S.%f}.bak")
+        with appearing(backup) as draft:
+            _write_like(target, draft, self.original)
+        with appearing(target) as draft:  # a watcher must never see half a file
+            _write_like(target, draft, self.content)
+        return backup
+
+    @property
+    def _newline(self) -> str:
+        return "\r\n" if "\r\n" in self.text else "\n"
+
+    def _document(self) -> dict[str, Any]:
+        return parse(self.text, self.path)
+
+    def _pair(self, keys: Sequence[str]) -> tuple[Node, Node]:
+        key = node = YAML(typ="safe", pure=True).compose(masked(self.text))
+        for name in keys:
+            pairs = [pair for pair in node.value if pair[0].value == name] if isinstance(node, MappingNode) else []
+            if not pairs:
+                raise self._unusual()
+            key, node = pairs[0]
+        return key, node
+
+    def _member(self, group: Sequence[str], id: str) -> tuple[SequenceNode, Node]:
+        _, members = self._pair([*group, "members"])
+        if not isinstance(members, SequenceNode) or not (found := [each for each in members.value if each.value == id]):
+            raise self._unusual()
+        return members, found[0]
+
+    def _dash_column(self, item: Node) -> int:
+        return self.text[item.start_mark.index - item.start_mark.column :].find("-")
+
+    def _line_end(self, index: int) -> int:
+        return self.text.find("\n", index) + 1 or len(self.text)
+
+    def _replace(self, start: int, end: int, new: str, expected: dict[str, Any]) -> None:
+        edited = self.text[:start] + new + self.text[end:]
+        with suppress(Failure):
+            if parse(edited, self.path) == expected:
+                self.text = edited
+                return
+        raise self._unusual()
+
+    def _unusual(self) -> Failure:
+        return Failure(
+            f"{self.path} is laid out in a way that cannot be edited safely, so it was left alone.",
+            f"Make the change yourself; `{PROGRAM} alias` without --add prints the entry.",
+        )
+
+
+def _write_like(target: Path, new: Path, content: bytes) -> None:
+    """Write a new file with the target's owner and permissions, since a config may hold keys."""
+    new.touch(0o600, exist_ok=False)
+    with new.open("wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+    if hasattr(os, "chown"):
+        os.chown(new, target.stat().st_uid, target.stat().st_gid)
+    shutil.copymode(target, new)
+
+
+def quoted(value: object) -> str:
+    """JSON is YAML, and leaves no doubt about a value's type."""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def seal(id: str, fields: object) -> str:
+    return fingerprints.of_values(id, json.dumps(fields, sort_keys=True, default=str))[:12]

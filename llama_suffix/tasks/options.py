@@ -1,0 +1,78 @@
+"""Flags that several commands share, and the checks of their values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from llama_suffix.core.errors import Failure
+
+if TYPE_CHECKING:
+    from llama_suffix.core.project import Project
+    from llama_suffix.core.settings import SourceKind
+
+Choice = TypeVar("Choice", bound=str)
+
+JSON_HELP = {"json": "Print the result as JSON."}
+
+_SHOWN_LENGTH = 40
+_BOUNDS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "to", "exclusiveMaximum": "and below"}
+
+
+def flag(help: str, default: object = None, *, repeatable: bool = False) -> Any:
+    """A field of a flag group, which is a dataclass that a command takes in place of its flags."""
+    return field(default=default, metadata={"help": help, "repeatable": repeatable})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceFlags:
+    source: str | None = flag("git or archive. By default git, and the archive where git cannot be reached.")
+    mirror: str | None = flag("A mirror's URL or a local clone to use in place of upstream's git.")
+
+    @property
+    def kind(self) -> "SourceKind | None":
+        kinds: tuple[SourceKind, ...] = ("git", "archive")
+        return None if self.source is None else one_of("--source", self.source, kinds)
+
+    def project(self, *, read_only: bool = False) -> "Project":
+        return find_project(read_only=read_only).with_mirror(self.mirror)
+
+
+def find_project(*, read_only: bool = False) -> "Project":
+    """Unless the command only reads, it first finishes what an interrupted command left half-written."""
+    from llama_suffix.core.project import Project
+
+    return Project.find() if read_only else Project.find().recovered()
+
+
+def one_of(name: str, value: str, choices: Sequence[Choice]) -> Choice:
+    for choice in choices:
+        if choice == value:
+            return choice
+    raise _refusal(name, value, f"Use one of: {', '.join(choices)}.")
+
+
+def number(name: str, value: str | None, allowed: Any) -> Any:
+    """`allowed` is an annotated int or float, so that a flag and its setting share one range."""
+    if value is None:
+        return None
+    from pydantic import TypeAdapter, ValidationError
+
+    adapter = TypeAdapter(allowed)
+    try:
+        return adapter.validate_python(value)
+    except ValidationError:
+        schema = adapter.json_schema()
+    bounds = " ".join(f"{words} {schema[key]}" for key, words in _BOUNDS.items() if key in schema)
+    raise _refusal(name, value, f"Give a {'whole ' * (schema['type'] == 'integer')}number {bounds}.")
+
+
+def between(least: int, most: int) -> Any:
+    """The range of a whole number that is no setting."""
+    from pydantic import conint
+
+    return conint(ge=least, le=most)
+
+
+def _refusal(name: str, value: str, advice: str) -> Failure:
+    shown = value if len(value) <= _SHOWN_LENGTH else f"{value[:_SHOWN_LENGTH]}..."
+    return Failure(f"{name} cannot be {shown!r}. {advice}", "Correct the flag, and run the command again.")

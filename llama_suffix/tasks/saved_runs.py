@@ -1,0 +1,56 @@
+"""runs, report and compare, which read the saved runs."""
+
+from invoke.context import Context
+
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.command import command
+from llama_suffix.tasks.options import JSON_HELP, find_project
+
+
+@command(help=JSON_HELP, allows_dry=True)
+def runs(_: Context, json: bool = False) -> None:
+    """List the saved runs of gate, bench and tune."""
+    from llama_suffix.core import console
+    from llama_suffix.measure.records.runs import all_runs, state_of
+    from llama_suffix.measure.reports.output import print_table
+
+    listed = [
+        {
+            "run": run.name,
+            "started": f"{run.header.started:%Y-%m-%d %H:%M} UTC",
+            "state": state_of(run),
+            "model": run.header.facts.get("Model", ""),
+            "folder": str(run.folder),
+        }
+        for run in all_runs(find_project(read_only=True))
+    ]
+    if json:
+        console.emit_json({"runs": listed})
+    elif listed:
+        print_table("Runs", ["Run", "Started", "State", "Model"], [list(each.values())[:-1] for each in listed])
+    else:
+        console.out.print(f"There are no runs yet. Start with `{PROGRAM} gate`.")
+
+
+@command(
+    help=JSON_HELP | {"run": "A run's number, name or folder, or gate, bench or tune for the newest."}, allows_dry=True
+)
+def report(_: Context, run: str, json: bool = False) -> None:
+    """Show a saved run again."""
+    from llama_suffix.measure.records.runs import find_run
+    from llama_suffix.measure.reports.output import saved_result, show
+
+    show(saved_result(find_run(find_project(read_only=True), run)), as_json=json)
+
+
+@command(help=JSON_HELP | {"before": "A run's number, name or folder.", "after": "Another."})
+def compare(_: Context, before: str, after: str, json: bool = False) -> None:
+    """Compare two saved runs."""
+    from llama_suffix.measure.commands import compare as step
+    from llama_suffix.measure.records.runs import find_run, runs_folder
+    from llama_suffix.measure.reports.output import show, write_reports
+
+    project = find_project(read_only=True)
+    result = step.compare(find_run(project, before), find_run(project, after))
+    write_reports(project, runs_folder(project) / "comparisons" / f"{result.before}-to-{result.after}", result)
+    show(result, as_json=json)

@@ -1,0 +1,1 @@
+"""What a build needs from the machine: profiles, compilers, CMake and run-time libraries."""

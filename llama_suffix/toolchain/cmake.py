@@ -1,0 +1,142 @@
+"""Configures with CMake and compiles with Ninja."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from llama_suffix.core import console, fingerprints, process
+from llama_suffix.core.command_line import for_shell
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import remove, write_atomic
+from llama_suffix.core.project import Workspace
+from llama_suffix.core.settings import CMakeValue
+from llama_suffix.toolchain.build_tools import Toolchain
+
+_STEP = re.compile(r"\[(\d+)/(\d+)\] ")
+_ERROR = re.compile(r"\berror\b[: ]|undefined reference|^CMake Error", re.I)
+_ERROR_CONTEXT_LINES = 8
+# What gcc, clang, icx, MSVC, the shell and Ninja print when a compiler is killed or gets no more memory.
+_OUT_OF_MEMORY = re.compile(
+    r"Killed signal terminated|terminated with signal 9|unable to execute command: Killed|\bKilled\s*$"
+    r"|^FAILED: \[code=137\]|memory exhausted|LLVM ERROR: out of memory|: out of memory allocating"
+    r"|fatal error (C1002|C1060|C1076|LNK1102)|paging file is too small",
+    re.MULTILINE,
+)
+# CMake, its generated scripts or the shell take these for syntax, wherever they stand in a path.
+_NOT_IN_PATHS = "$[]';"
+
+
+class CompileFailure(Failure):
+    """The code is at fault, as opposed to the machine."""
+
+
+def require_buildable(path: Path) -> None:
+    if found := [character for character in _NOT_IN_PATHS if character in str(path)]:
+        raise Failure(
+            f"CMake cannot build with the character {found[0]} in the path {path}.",
+            "Move the project to a folder whose path has none of these characters: " + " ".join(_NOT_IN_PATHS),
+        )
+
+
+@dataclass(frozen=True)
+class CMakeBuild:
+    """One build folder of a workspace, with its log."""
+
+    workspace: Workspace
+    name: str
+    tools: Toolchain
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.build_dir(self.name)
+
+    @property
+    def log(self) -> Path:
+        return self.workspace.logs / f"build-{self.name}.log"
+
+    def configure(self, sources: Path, options: Mapping[str, CMakeValue]) -> None:
+        """Start a new log. The folder is made anew unless it was configured with these very tools and options."""
+        remove(self.log)
+        definitions = [f"-D{name}={_as_text(value)}" for name, value in (self.tools.options | dict(options)).items()]
+        stamp = self.folder / "configured"
+        wanted = fingerprints.of_values(
+            str(sources), str(self.folder), sorted(definitions), self.tools.versions, self.tools.fingerprint
+        )
+        if stamp.exists() and stamp.read_text() == wanted:
+            return
+        for path in (sources, self.folder):
+            require_buildable(path)
+        console.note(f"Configuring {self.name} ...")
+        remove(self.folder)
+        self._run([self.tools.cmake, "-S", sources, "-B", self.folder, "-G", "Ninja", *definitions], "Configuring")
+        write_atomic(stamp, wanted)
+
+    def compile(self, targets: Sequence[str], jobs: int | None) -> None:
+        self._run([self.tools.ninja, "-C", self.folder, *([f"-j{jobs}"] if jobs else []), *targets], "Compiling")
+
+    def cache(self) -> dict[str, str]:
+        """The options that CMake settled on."""
+        text = (self.folder / "CMakeCache.txt").read_text(encoding="utf-8", errors="replace")
+        return dict(re.findall(r"^(\w+):(?!INTERNAL)\w+=(.*)$", text, re.MULTILINE))
+
+    def ninja_rules(self) -> str:
+        return (self.folder / "build.ninja").read_text(encoding="utf-8", errors="replace")
+
+    def _run(self, argv: process.Argv, activity: str) -> None:
+        # With paths made relative to the workspace, every checkout hits the same ccache entries.
+        ccache = {"CCACHE_BASEDIR": str(self.workspace.root), "CCACHE_NOHASHDIR": "1"}
+        env = self.tools.env | ccache | {"NINJA_STATUS": "[%f/%t] "}
+        succeeded, output = _run_with_progress(argv, env, self.log, activity)
+        if succeeded:
+            return
+        process.raise_if_disk_full(output, self.workspace.root)
+        if _OUT_OF_MEMORY.search(output):
+            raise Failure(
+                "The compiler ran out of memory, or was killed for using too much. The code is not at fault.",
+                "Run fewer compilers at once, with --jobs 2 for a build or with build.jobs in fork.local.toml. "
+                f"The full log is {self.log}.",
+            )
+        raise CompileFailure(
+            f"{activity} failed:\n{_first_error(output)}",
+            f"Correct that and run the command again. The full log is {self.log}.",
+        )
+
+
+def _as_text(value: CMakeValue) -> str:
+    return ("ON" if value else "OFF") if isinstance(value, bool) else str(value)
+
+
+def _first_error(output: str) -> str:
+    lines = output.splitlines()
+    failed = next((n for n, line in enumerate(lines) if line.startswith("FAILED: ")), None)
+    # After FAILED comes the command, whose flags may themselves say "error".
+    start = next((n for n in range(0 if failed is None else failed + 2, len(lines)) if _ERROR.search(lines[n])), None)
+    if start is None:
+        return process.tail(output)
+    shown = lines[start : start + _ERROR_CONTEXT_LINES]
+    end = next((n for n, line in enumerate(shown) if n and (_STEP.match(line) or line[:6] == "ninja:")), len(shown))
+    return "\n".join(f"  {line}" for line in shown[:end])
+
+
+def _run_with_progress(argv: process.Argv, env: process.Env, log: Path, activity: str) -> tuple[bool, str]:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    output = []
+    columns = (TextColumn(activity), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    progress = Progress(*columns, console=console.err, transient=True, disable=not console.err.is_terminal)
+    with log.open("ab", buffering=0) as stream, progress, process.spawn(argv, env=env) as child:
+        stream.write(f"$ {for_shell(argv)}\n".encode())
+        bar = progress.add_task(activity, total=None)
+        reported_tenths = -1
+        for raw in child.stdout or ():
+            stream.write(raw)
+            output.append(raw.decode(errors="replace"))
+            if step := _STEP.match(output[-1]):
+                done, total = map(int, step.groups())
+                progress.update(bar, completed=done, total=total)
+                if progress.disable and total > 10 and 10 * done // total > reported_tenths:
+                    reported_tenths = 10 * done // total
+                    console.note(f"{activity} {done}/{total}")
+        return child.wait() == 0, "".join(output)

@@ -1,0 +1,116 @@
+"""Runs the checks that a profile calls for. `doctor` prints them all; `build` stops at those that failed."""
+
+import os
+import re
+import shutil
+import sys
+from functools import partial
+
+from llama_suffix.core import console, process
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import OLDEST_GIT
+from llama_suffix.core.project import Project
+from llama_suffix.core.settings import Pin
+from llama_suffix.toolchain import build_tools, compilers, graft_stock
+from llama_suffix.toolchain.cmake import require_buildable
+from llama_suffix.toolchain.doctor import sycl_checks
+from llama_suffix.toolchain.doctor.findings import CheckWarning, Findings
+from llama_suffix.toolchain.profile import Profile
+
+_INSTALL = {
+    "git": "winget install --exact --id Git.Git" if sys.platform == "win32" else "apt install git",
+    "ccache": "winget install --exact --id Ccache.Ccache" if sys.platform == "win32" else "Install the latest ccache.",
+}
+_OLDEST = {"git": OLDEST_GIT, "cmake": (3, 28), "ninja": (1, 11)}
+
+
+class MachineChecks:
+    def __init__(self, project: Project, profile: Profile, pin: Pin, *, use_cards: bool = True) -> None:
+        if sys.platform not in ("win32", "linux"):
+            raise Failure(f"Stages are made for Windows and Linux, not for {sys.platform}.", "Build on one of those.")
+        self._project, self._profile, self._pin = project, profile, pin
+        self._compilers: compilers.Compilers | None = None
+        self.findings = findings = Findings()
+        for name in (*_OLDEST, *profile.here.programs):
+            findings.check(name, partial(self._program, name))
+        findings.check("work folder", self._work_folder)
+        findings.check("disk", self._disk)
+        has_studio = sys.platform != "win32" or findings.check("Visual Studio", self._studio)
+        has_oneapi = profile.toolchain != "oneapi" or findings.check("oneAPI", self._oneapi)
+        if has_studio and has_oneapi:
+            findings.check("compiler", self._compiler)
+        else:
+            findings.skip("compiler", "needs the above")
+        findings.check("compiler cache", self._cache)
+        if profile.toolchain == "oneapi":
+            sycl_checks.check_oneapi(findings, project, profile, self._compilers, use_cards=use_cards)
+        if profile.graft:
+            findings.check("stock", self._stock)
+
+    def toolchain(self) -> build_tools.Toolchain:
+        """What was found, ready to build with, unless a check failed."""
+        if failed := self.findings.having("failed"):
+            causes, fixes = (dict.fromkeys(getattr(each, part) for each in failed) for part in ("detail", "fix"))
+            raise Failure("\n".join(causes), "\n".join(fixes))
+        for finding in self.findings.having("warning"):
+            console.warn(f"{finding.detail} {finding.fix}")
+        return build_tools.resolve(self._project, self._profile, self._compilers)
+
+    def _program(self, name: str) -> str:
+        install = _INSTALL.get(name, f"pip install --upgrade {name}")
+        if name in _INSTALL and not process.find_program(name):
+            raise Failure(f"{name} was not found.", install)
+        program = build_tools.require(name, self._profile)
+        version = compilers.version_of(program, os.environ)
+        if name in _OLDEST and tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST[name]:
+            raise Failure("{} ({}) is older than {}.{}.".format(program, version, *_OLDEST[name]), install)
+        return version
+
+    def _work_folder(self) -> str:
+        require_buildable(self._project.workspace.root)
+        return str(self._project.workspace.root)
+
+    def _disk(self) -> str:
+        workspace = self._project.workspace
+        existing = next((folder for folder in (workspace.root, *workspace.root.parents) if folder.exists()), None)
+        elsewhere = "set build.work_dir in fork.local.toml to another disk."
+        if existing is None:
+            raise Failure(f"The drive of {workspace.root} does not exist.", f"Connect it, or {elsewhere}")
+        free = shutil.disk_usage(existing).free / 1e9
+        if free < self._profile.disk_gb:
+            kind = CheckWarning if workspace.build_dir(self._profile.name).exists() else Failure  # a rebuild needs less
+            raise kind(
+                f"The disk of {workspace.root} has {free:.1f} GB free; a first build needs {self._profile.disk_gb:g}.",
+                f"Free some space, or {elsewhere}",
+            )
+        return f"{free:.0f} GB free for {workspace.root}"
+
+    def _studio(self) -> str:
+        return str(compilers.find_studio(self._project, self._profile) or "not needed, since CXX names MinGW")
+
+    def _oneapi(self) -> str:
+        chosen = compilers.find_oneapi(self._project)
+        others = [each.version for each in compilers.installed_oneapi(self._project) if each != chosen]
+        return f"{chosen or 'the compiler on PATH'}" + (f" (also there: {', '.join(others)})" if others else "")
+
+    def _compiler(self) -> str:
+        found = compilers.locate(self._project, self._profile)
+        version = compilers.version_of(found.cxx, found.env)
+        if self._profile.toolchain == "oneapi":
+            sycl_checks.require_chosen_version(self._project, version)
+        self._compilers = found
+        return version
+
+    def _cache(self) -> str:
+        ccache, detail = build_tools.compiler_cache(self._project, self._profile)
+        if not (ccache or build_tools.why_uncached(self._project, self._profile)):
+            raise CheckWarning(f"{detail}, so builds go without a cache.", _INSTALL["ccache"])
+        return detail
+
+    def _stock(self) -> str:
+        if not self._project.config.graft.stock:
+            return f"{graft_stock.asset_for(self._pin)}, which the build downloads once"
+        if graft_stock.is_archive(named := self._project.path(self._project.config.graft.stock)):
+            return f"{named}, which the build unpacks and checks"
+        stock = graft_stock.open_stock(self._project, self._pin)
+        return f"{stock.build} in {stock.folder}"

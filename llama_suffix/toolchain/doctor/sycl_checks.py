@@ -1,0 +1,206 @@
+"""The checks of oneAPI. Each catches before a long compile what would otherwise show late, or only as slowness."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from llama_suffix.core import process
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.project import Project
+from llama_suffix.host import oneapi, vendor_scripts
+from llama_suffix.llama.devices import LEVEL_ZERO
+from llama_suffix.setups.card_variables import sycl_backend_wanted
+from llama_suffix.toolchain import build_tools, libraries
+from llama_suffix.toolchain.compilers import GRAFT_OFFER, Compilers
+from llama_suffix.toolchain.doctor.findings import CheckWarning, Findings
+from llama_suffix.toolchain.profile import Profile, is_on, requested_options
+
+_WINDOWS = sys.platform == "win32"
+_MACHINE = "PE AMD64" if _WINDOWS else "ELF x64"
+_ARCHITECTURES = "include/sycl/ext/oneapi/experimental/device_architecture.def"
+# The second bracket is absent under ONEAPI_DEVICE_SELECTOR, and older versions put the index in the first.
+_DEVICE = re.compile(
+    r"^\[(?:ext_oneapi_)?(\w+):(\w+)(?::\d+)?\](?:\[[\w:]+\])? [^,]*, (.*?)\s*(?:\[[^][]*\])?\s*$", re.M
+)
+
+_SDK = "https://github.com/oneapi-src/level-zero/releases/download/v1.28.2/level-zero-win-sdk-1.28.2.zip"
+_INSTALL_LEVEL_ZERO = (
+    f"curl.exe -L -o level-zero.zip {_SDK}; Expand-Archive level-zero.zip C:\\level-zero-sdk\n"
+    "Then set level_zero_sdk = 'C:\\level-zero-sdk' under [sycl] in fork.local.toml."
+    if _WINDOWS
+    else "apt install libze-dev"
+)
+_DRIVER = (
+    "Install Intel's latest graphics driver." if _WINDOWS else "Install Intel's compute run-time (libze-intel-gpu1)."
+)
+
+
+@dataclass(frozen=True)
+class ListedDevice:
+    backend: str
+    kind: str
+    name: str
+
+
+def parse_sycl_ls(text: str) -> list[ListedDevice]:
+    return [ListedDevice(*groups) for groups in _DEVICE.findall(text)]
+
+
+def require_chosen_version(project: Project, banner: str) -> None:
+    chosen = project.config.sycl.oneapi_version
+    actual = re.search(r"\d{4}\.\d+", banner)
+    if chosen and not (actual and oneapi.same_version(actual[0], chosen)):
+        raise Failure(f"sycl.oneapi_version is {chosen}, but the compiler is {banner}.", "Correct the setting.")
+
+
+def check_oneapi(
+    findings: Findings, project: Project, profile: Profile, found: Compilers | None, *, use_cards: bool
+) -> None:
+    checks = {
+        "card support": _Checks.card_support,
+        "oneMKL": _Checks.onemkl,
+        "oneDNN": _Checks.onednn,
+        "Level Zero": _Checks.level_zero,
+        "run-time": _Checks.runtime,
+        "kernels": _Checks.kernels,
+        "devices": _Checks.devices,
+    }
+    subject = found and _Checks(project, profile, found, use_cards)
+    for name, check in checks.items():
+        if subject:
+            findings.check(name, partial(check, subject))
+        else:
+            findings.skip(name, "needs the compiler")
+
+
+@dataclass
+class _Checks:
+    project: Project
+    profile: Profile
+    found: Compilers
+    use_cards: bool
+
+    def card_support(self) -> str:
+        header = next((path for prefix in self.found.prefixes if (path := prefix / _ARCHITECTURES).exists()), None)
+        known = set(re.findall(r"intel_gpu_\w+", header.read_text(encoding="utf-8"))) if header else set()
+        if unknown := [name for name in self.profile.architectures if name not in known]:
+            raise Failure(
+                f"{self.found.cxx} is too old: it does not know {', '.join(unknown)}. "
+                "Do not patch the names out; such a build has run at a third of stock's speed.",
+                oneapi.INSTALL + GRAFT_OFFER,
+            )
+        for card in self._cards:
+            # Level Zero ends a card's name with its generation, release and stepping.
+            version = re.search(r" (\d+)\.(\d+)\.\d+$", card.name) if card.backend == LEVEL_ZERO else None
+            if version and not any(name.startswith(f"intel_gpu_{version[1]}_{version[2]}_") for name in known):
+                raise CheckWarning(f"The compiler does not know {card.name}, so it may run slowly.", oneapi.INSTALL)
+        return f"the compiler knows {', '.join(self.profile.architectures)}"
+
+    def onemkl(self) -> str:
+        library = "mkl_sycl_blas.*.dll" if _WINDOWS else "libmkl_sycl_blas.so.*"
+        return self._library("oneMKL", "mkl/MKLConfig.cmake", library, oneapi.INSTALL)
+
+    def onednn(self) -> str:
+        if not self._wants("GGML_SYCL_DNN"):
+            return "turned off in the settings"
+        fix = f"{oneapi.INSTALL}\nOr build a slower server without it: set onednn = false under [sycl]."
+        return self._library("oneDNN", "dnnl/dnnl-config.cmake", "dnnl.dll" if _WINDOWS else "libdnnl.so.*", fix)
+
+    def level_zero(self) -> str:
+        if not self._wants("GGML_SYCL_SUPPORT_LEVEL_ZERO_API"):
+            return "its direct use is turned off in the settings"
+        header = next(self._files("INCLUDE", "include", "level_zero/ze_api.h"), None)
+        loader = next(self._files("LIB", "lib*", "ze_loader.lib" if _WINDOWS else "libze_loader.so"), None)
+        if not (header and loader):
+            raise Failure(
+                f"Level Zero's SDK was not found (no {'ze_loader library' if header else 'level_zero/ze_api.h'}).",
+                f"{_INSTALL_LEVEL_ZERO}\nOr do without its direct use: set level_zero = false under [sycl].",
+            )
+        return str(header.parent)
+
+    def runtime(self) -> str:
+        if self._runtime.passed_over:
+            raise CheckWarning(f"{'; '.join(self._runtime.passed_over)}.", "The stage will be sound; nothing to do.")
+        return f"{len(self._runtime.files)} files are whole"
+
+    def kernels(self) -> str:
+        targets = requested_options(self.project, self.profile).get("GGML_SYCL_DEVICE_ARCH")
+        if targets and not process.find_program("ocloc", self.found.env):
+            raise Failure(f"Compiling ahead of time for {targets} needs ocloc.", "Install it, or remove sycl.aot.")
+        if targets:
+            raise CheckWarning("Ahead-of-time builds have crashed on Battlemage.", "If this one does, remove sycl.aot.")
+        if os.environ.get("SYCL_CACHE_PERSISTENT") == "1":
+            raise CheckWarning("SYCL_CACHE_PERSISTENT=1 has crashed servers on Battlemage.", "Unset it.")
+        return "compiled at the first request"
+
+    def devices(self) -> str:
+        if not self.use_cards:
+            return "not looked at"
+        wanted = sycl_backend_wanted(self.project)
+        if usable := [card.name for card in self._cards if card.backend == wanted]:
+            return f"{wanted}: {'; '.join(usable)}"
+        if not self._cards:
+            raise CheckWarning(
+                "sycl-ls lists no card, so the smoke test may prove less.", f"If there is one: {_DRIVER}"
+            )
+        cause = f"sycl-ls lists {self._cards[0].name} under {self._cards[0].backend} only, not {wanted}."
+        if self._has_broken_files:
+            raise CheckWarning(cause, "The broken file above explains that; the smoke test checks the stage itself.")
+        raise Failure(cause, f"{_DRIVER} `{PROGRAM} build --no-cards` builds all the same.")
+
+    @cached_property
+    def _cards(self) -> list[ListedDevice]:
+        path = vendor_scripts.joined(self.found.cxx.parent, self.found.env.get("PATH", ""))
+        program = process.find_program("sycl-ls", {"PATH": path})
+        if not (program and self.use_cards):
+            return []
+        listing = process.run([program], env=self.found.env, check=False, timeout=120).stdout
+        return [device for device in parse_sycl_ls(listing) if device.kind == "gpu"]
+
+    @cached_property
+    def _folders(self) -> list[Path]:
+        return build_tools.runtime_folders(self.profile, self.found)
+
+    @cached_property
+    def _runtime(self) -> libraries.Closure:
+        search = libraries.Search(self._folders, self.profile.here.loaded_by_name, self.profile.here.if_present)
+        return libraries.gather({}, search, _MACHINE)
+
+    @property
+    def _has_broken_files(self) -> bool:
+        try:
+            return bool(self._runtime.passed_over)
+        except Failure:
+            return True
+
+    def _wants(self, option: str) -> bool:
+        return is_on(requested_options(self.project, self.profile)[option])
+
+    def _library(self, title: str, package_file: str, library: str, fix: str) -> str:
+        package = next(self._files("", "lib*/cmake", package_file), None)
+        if not package:
+            raise Failure(f"{title} was not found (no {package_file}).", fix)
+        try:
+            # One from another release of oneAPI imports a SYCL run-time that this compiler does not have.
+            closure = libraries.gather({}, libraries.Search([*self._folders, package.parents[2]], [library]), _MACHINE)
+        except Failure as failure:
+            raise Failure(f"{title} is incomplete, or of another version than icx: {failure.cause}", fix) from None
+        return str(next(iter(closure.files.values())))
+
+    def _files(self, variable: str, subfolder: str, name: str) -> Iterator[Path]:
+        """Where CMake would find `name`."""
+        env = self.found.env
+        prefixes = [
+            *vendor_scripts.folders(env["CMAKE_PREFIX_PATH"]),
+            *([] if _WINDOWS else map(Path, ("/usr/local", "/usr"))),
+        ]
+        for prefix in prefixes:
+            yield from prefix.glob(f"{subfolder}/{name}")
+            yield from prefix.glob(f"{subfolder}/*-linux-gnu/{name}")
+        for folder in vendor_scripts.folders(env.get(variable, "")):
+            yield from folder.glob(name)

@@ -1,0 +1,66 @@
+"""Build profiles: one small TOML file each in buildenv/."""
+
+import sys
+from typing import Literal
+
+from pydantic import Field
+
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
+from llama_suffix.core.reading import Strict, read_toml, validate
+from llama_suffix.core.settings import CMakeValue
+
+
+class Platform(Strict):
+    """What a profile needs on one operating system."""
+
+    cmake: dict[str, CMakeValue] = Field(default_factory=dict)
+    programs: dict[str, str] = Field(default_factory=dict)  # each with the way to install it
+    path: list[str] = Field(default_factory=list)  # where they are when PATH lacks them
+    runtime: list[str] = Field(default_factory=list)  # folders of libraries, relative to theirs
+    loaded_by_name: list[str] = Field(default_factory=list)
+    if_present: list[str] = Field(default_factory=list)
+
+
+class Profile(Strict):
+    version: Literal[1] = 1
+    name: str  # the file's stem
+    description: str
+    toolchain: Literal["system", "oneapi"] = "system"
+    graft: bool = False
+    disk_gb: float = Field(default=1, gt=0)
+    architectures: list[str] = Field(default_factory=list)  # that icx must know
+    cmake: dict[str, CMakeValue] = Field(default_factory=dict)
+    defines: dict[str, str] = Field(default_factory=dict)  # for each option, the macro that shows it took effect
+    windows: Platform = Field(default_factory=Platform)
+    linux: Platform = Field(default_factory=Platform)
+
+    @property
+    def here(self) -> Platform:
+        return self.windows if sys.platform == "win32" else self.linux
+
+
+def default_profile(project: Project, platform: str = sys.platform) -> str:
+    return project.config.build.profile or ("sycl" if platform == "win32" else "cpu")
+
+
+def load_profile(project: Project, name: str | None) -> Profile:
+    """The profile, with this system's options and the [sycl] settings merged into its `cmake`."""
+    name = name or default_profile(project)
+    known = {path.stem: path for path in project.resource("buildenv").glob("*.toml")}
+    if name not in known:
+        raise Failure(f"There is no profile {name!r}.", f"Use --profile with one of: {', '.join(sorted(known))}.")
+    profile = validate(Profile, read_toml(known[name], holds_paths=True) | {"name": name}, known[name])
+    options = profile.cmake | profile.here.cmake
+    if profile.toolchain == "oneapi":
+        options = project.config.sycl.over(options)
+    return profile.model_copy(update={"cmake": options})
+
+
+def requested_options(project: Project, profile: Profile) -> dict[str, CMakeValue]:
+    return profile.cmake | project.config.build.cmake
+
+
+def is_on(value: CMakeValue) -> bool:
+    """As CMake reads it."""
+    return str(value).upper() not in ("", "0", "OFF", "NO", "FALSE", "N", "IGNORE", "NOTFOUND")

@@ -1,0 +1,158 @@
+"""Upstream's release binaries: downloaded once, checked by digest, unpacked in the per-user cache."""
+
+import os
+import platform
+import sys
+import tarfile
+import time
+import zipfile
+import zlib
+from pathlib import Path
+
+import requests
+from pydantic import BaseModel, ValidationError
+from rich.progress import DownloadColumn, Progress
+
+from llama_suffix.core import console, fingerprints
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import appearing, locked, remove
+from llama_suffix.core.project import cache_dir
+
+API_VARIABLE = "LLAMA_SUFFIX_RELEASES_API"
+DEFAULT_API = "https://api.github.com/repos/ggml-org/llama.cpp"
+
+_TIMEOUT = (5, 30)
+_BY_HAND = "Or download the release yourself, and name its folder or archive as the stock."
+_ASSETS = {
+    ("win32", "cpu"): "win-cpu-x64.zip",
+    ("win32", "sycl"): "win-sycl-x64.zip",
+    ("win32", "graft"): "win-sycl-x64.zip",
+    ("win32", "vulkan"): "win-vulkan-x64.zip",
+    ("linux", "cpu"): "ubuntu-x64.tar.gz",
+    ("linux", "sycl"): "ubuntu-sycl-fp16-x64.tar.gz",
+    ("linux", "graft"): "ubuntu-x64.tar.gz",  # the Linux SYCL assets have no loadable back ends
+    ("linux", "vulkan"): "ubuntu-vulkan-x64.tar.gz",
+}
+
+
+class _Asset(BaseModel):
+    name: str
+    size: int
+    browser_download_url: str
+    digest: str | None = None
+
+
+class _Release(BaseModel):
+    assets: list[_Asset]
+
+
+def asset_name(tag: str, profile: str, system: str = sys.platform, machine: str | None = None) -> str | None:
+    """The stock counterpart of a profile, where upstream releases one that runs by itself."""
+    suffix = _ASSETS.get((system, profile))
+    is_x64 = (machine or platform.machine()).lower() in ("x86_64", "amd64")
+    return f"llama-{tag}-bin-{suffix}" if suffix and is_x64 else None
+
+
+def downloaded(tag: str, asset_name: str) -> Path:
+    """The folder into which a file of the release is unpacked. A warm cache needs no network."""
+    folder = cache_folder(tag, asset_name)
+    with locked(folder.parent / "lock", f"the releases of {tag}"):
+        if not folder.exists():
+            archive = folder.with_name(asset_name)
+            if not archive.exists():  # it outlives a failure to unpack it
+                with appearing(archive) as draft:
+                    _download(_find_asset(tag, asset_name), draft)
+            _unpack(archive, folder)
+            remove(archive)
+    return folder
+
+
+def cache_folder(tag: str, asset_name: str) -> Path:
+    return cache_dir() / "releases" / tag / asset_name.removesuffix(".zip").removesuffix(".tar.gz")
+
+
+def unpacked(archive: Path) -> Path:
+    """The folder into which an archive of the user's is unpacked. The archive is only read."""
+    folder = cache_dir() / "releases" / "local" / fingerprints.of_file(archive)[:16]
+    with locked(folder.parent / "lock", "the unpacked releases"):
+        if not folder.exists():
+            _unpack(archive, folder)
+    return folder
+
+
+def _find_asset(tag: str, name: str) -> _Asset:
+    api = os.environ.get(API_VARIABLE, DEFAULT_API).rstrip("/")
+    headers = {"Accept": "application/vnd.github+json"}
+    if api == DEFAULT_API and (token := os.environ.get("GITHUB_TOKEN", "").strip()):
+        headers["Authorization"] = f"Bearer {token}"
+    try:
+        # The b-tags are prereleases, which /releases/latest never names.
+        response = requests.get(f"{api}/releases/tags/{tag}", headers=headers, timeout=_TIMEOUT)
+    except requests.RequestException as error:
+        raise _unreachable(f"the release {tag}", error) from None
+    _require_success(response, tag)
+    try:
+        assets = {asset.name: asset for asset in _Release.model_validate_json(response.content).assets}
+    except ValidationError:
+        raise Failure(f"The answer about {tag} is not a GitHub release.", f"Check your proxy. {_BY_HAND}") from None
+    if name not in assets:
+        raise Failure(f"The release {tag} has no {name}. It has: {', '.join(assets) or 'nothing yet'}.", _BY_HAND)
+    return assets[name]
+
+
+def _require_success(response: requests.Response, tag: str) -> None:
+    if response.status_code == 429 or (not response.ok and response.headers.get("x-ratelimit-remaining") == "0"):
+        reset = response.headers.get("x-ratelimit-reset", "")
+        when = f"until {time.strftime('%H:%M', time.localtime(int(reset)))}" if reset.isdigit() else "for now"
+        raise Failure(f"GitHub's rate limit is used up {when}.", f"Wait, or set GITHUB_TOKEN. {_BY_HAND}")
+    if response.status_code == 404:
+        raise Failure(f"Upstream has no release {tag}.", "Pin a tag that has one; upstream skips some numbers.")
+    if response.status_code == 401:
+        raise Failure("GitHub rejected GITHUB_TOKEN.", "Renew it or unset it; the release is public.")
+    if not response.ok:
+        raise Failure(f"Asking for the release {tag} gave HTTP {response.status_code}.", f"Try again. {_BY_HAND}")
+
+
+def _download(asset: _Asset, target: Path) -> None:
+    algorithm, _, expected = (asset.digest or "").partition(":")
+    if algorithm != "sha256":
+        raise Failure(f"GitHub gives no sha256 digest for {asset.name}, so it cannot be checked.", _BY_HAND)
+    console.note(f"Downloading {asset.name} ({asset.size / 1e6:.0f} MB) ...")
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    try:
+        with (
+            requests.get(asset.browser_download_url, stream=True, timeout=_TIMEOUT) as response,
+            target.open("wb") as stream,
+            Progress(*columns, console=console.err, transient=True, disable=not console.err.is_terminal) as progress,
+        ):
+            response.raise_for_status()
+            bar = progress.add_task("", total=asset.size)
+            for chunk in response.iter_content(1 << 20):
+                progress.advance(bar, stream.write(chunk))
+    except requests.RequestException as error:
+        raise _unreachable(asset.name, error) from None
+    if (actual := fingerprints.of_file(target)) != expected.lower():
+        raise Failure(
+            f"{asset.name} arrived with sha256 {actual}, but its release says {expected}.",
+            "Try again; if it repeats, something between you and GitHub changes downloads.",
+        )
+
+
+def _unreachable(what: str, error: requests.RequestException) -> Failure:
+    # The error's own text may quote a header or a proxy's password.
+    reason = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
+    return Failure(f"Cannot download {what} ({reason}).", f"Check the network. {_BY_HAND}")
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    try:
+        with appearing(folder) as draft:
+            draft.mkdir()
+            if zipfile.is_zipfile(archive):
+                with zipfile.ZipFile(archive) as zipped:
+                    zipped.extractall(draft)
+            else:
+                with tarfile.open(archive) as bundle:
+                    bundle.extractall(draft, filter="data")
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError):
+        raise Failure(f"{archive} is not a whole zip or tar archive.", "Delete it and download it again.") from None

@@ -1,0 +1,65 @@
+"""Upstream's git repository, a mirror of it or a local clone."""
+
+import re
+from pathlib import Path
+
+from llama_suffix.core.console import without_credentials
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import scratch_folder
+from llama_suffix.core.git import GitFailure, Repo
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.process import TimedOut
+from llama_suffix.core.settings import Pin
+from llama_suffix.upstream.source import Unreachable
+
+PROBE_SECONDS = 10
+_GIVE_UP_WHEN_STALLED = ("-c", "http.lowSpeedLimit=1000", "-c", "http.lowSpeedTime=30")
+
+
+def location(pin: Pin) -> str:
+    return pin.mirror or pin.url
+
+
+def tag_commits(pin: Pin, pattern: str = "b*") -> dict[str, str]:
+    """The commit of each b-tag that matches. This is also the quick test of whether git can be reached."""
+    with scratch_folder() as folder:
+        patterns = (f"refs/tags/{pattern}", f"refs/tags/{pattern}^{{}}")
+        seconds = PROBE_SECONDS * (3 if "*" in pattern else 1)
+        listing = _talk(folder, pin, "ls-remote", "--tags", "--", location(pin), *patterns, timeout=seconds)
+    # An annotated tag is listed twice, its commit last.
+    return {tag: commit for commit, tag in re.findall(r"^(\w+)\trefs/tags/(b\d+)(?:\^\{\})?$", listing, re.M)}
+
+
+def fetch_pin(pin: Pin, commit: str, into: Repo) -> str:
+    tagged = tag_commits(pin, pin.tag).get(pin.tag)
+    where = without_credentials(location(pin))
+    if tagged not in (None, commit):
+        raise Failure(
+            f"Wrong commit: {pin.tag} is {tagged} in {where}, but the pin says {commit}.",
+            f"Correct upstream.commit or upstream.mirror; `{PROGRAM} rebase --onto TAG` is the way to move the pin.",
+        )
+    fetch(pin, into, f"refs/tags/{pin.tag}" if tagged else commit, "--depth=1")
+    if into.resolve("FETCH_HEAD") != commit:
+        raise Failure(f"{where} did not send the pinned commit {commit}.", "Check upstream.mirror.")
+    (into.path / "FETCH_HEAD").unlink()  # it names the mirror
+    return commit
+
+
+def fetch(pin: Pin, into: Repo, ref: str, *options: str) -> None:
+    _talk(into.path, pin, "-c", "fetch.unpackLimit=1", "fetch", "-q", "--no-tags", *options, "--", location(pin), ref)
+
+
+def _talk(folder: Path, pin: Pin, *args: str, timeout: float | None = None) -> str:
+    where = without_credentials(location(pin))
+    try:
+        repo = Repo(folder, shielded=False)
+        return repo.run(*_GIVE_UP_WHEN_STALLED, *args, timeout=timeout, slow=not timeout).decode(errors="replace")
+    except GitFailure as error:
+        said = without_credentials(error.output).strip()
+    except TimedOut as error:
+        raise Unreachable(f"Cannot reach {where}: {error.cause}", "Check the connection, and try again.") from None
+    lines = said.split("\n")
+    reason = next((line for line in lines if line.startswith("fatal: ")), lines[-1]).removeprefix("fatal: ")
+    if re.search(r"error: 429|rate limit", said, re.I):
+        raise Unreachable(f"{where} is limiting requests: {reason}", "Wait, or set upstream.mirror to a local clone.")
+    raise Unreachable(f"Cannot fetch from {where}: {reason}", "Check the connection and upstream.mirror.")

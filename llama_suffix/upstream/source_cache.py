@@ -1,0 +1,91 @@
+"""One small bare repository for each verified source. It appears whole or not at all."""
+
+import functools
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from llama_suffix.core import console
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import appearing, locked, write_atomic
+from llama_suffix.core.git import Repo
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.settings import Pin, SourceKind
+from llama_suffix.upstream import archive, remote
+from llama_suffix.upstream.source import Source, Unreachable, cached_repository, proof_for
+
+Result = TypeVar("Result")
+KINDS: tuple[SourceKind, ...] = ("git", "archive")
+_BASE = "refs/heads/suffix"
+
+
+def obtain(pin: Pin, forced: SourceKind | None = None) -> Source:
+    """The pin's source: from the cache with no network, else from git, else from the archive."""
+    proofs = {kind: proof for kind in KINDS if forced in (None, kind) and (proof := proof_for(pin, kind))}
+    if not proofs:
+        missing = {"git": "commit", "archive": "archive_sha256", None: "commit or archive_sha256"}[forced]
+        raise Failure(f"The pin of {pin.tag} has no {missing} to verify the source by.", "Add it to fork.toml.")
+    cached = [kind for kind, proof in proofs.items() if cached_repository(kind, pin.tag, proof).exists()]
+    git_is_at_hand = Path(remote.location(pin)).is_dir()
+    source = first_reachable(
+        cached[:1] if cached and not git_is_at_hand else list(proofs), lambda kind: _fetch(pin, kind, proofs[kind])
+    )
+    if source.kind == "archive":
+        _announce_archive(pin.tag)
+    return source
+
+
+@functools.cache
+def _announce_archive(tag: str) -> None:
+    console.warn(
+        f"{tag} comes from the {archive.DISTRIBUTION} source archive, a third party's copy checked by its sha256. "
+        "Its identity with upstream's git is unproven; `--source git` insists on git."
+    )
+
+
+def obtain_any(pin: Pin, preferred: SourceKind | None) -> Source:
+    """Like `obtain`, for when either kind will do: whichever is cached, else the preferred one."""
+    proofs = {kind: proof for kind in KINDS if (proof := proof_for(pin, kind))}
+    cached = any(cached_repository(kind, pin.tag, proof).exists() for kind, proof in proofs.items())
+    return obtain(pin, preferred if preferred in proofs and not cached else None)
+
+
+def first_reachable(kinds: list[SourceKind], use: Callable[[SourceKind], Result]) -> Result:
+    for kind in kinds[:-1]:
+        try:
+            return use(kind)
+        except Unreachable as error:
+            console.warn(f"{error.cause}\nFalling back to the source archive.")
+    return use(kinds[-1])
+
+
+def _fetch(pin: Pin, kind: SourceKind, proof: str) -> Source:
+    folder = cached_repository(kind, pin.tag, proof)
+    with locked(folder.parent / f"{pin.tag}.lock", f"the source of {pin.tag}"):
+        if not folder.exists():
+            console.note(f"Fetching {pin.tag} ({kind}) ...")
+            with appearing(folder, draft_name=f"{pin.tag}.partial") as draft:
+                repo = Repo.create(draft, bare=True)
+                fetch_pin = remote.fetch_pin if kind == "git" else archive.fetch_pin
+                repo.run("update-ref", _BASE, fetch_pin(pin, proof, repo))
+    base = Repo(folder).resolve(_BASE)
+    if base is None:
+        raise Failure(f"The cached source in {folder} is damaged.", f"Run `{PROGRAM} clean --cache`.")
+    return Source(kind=kind, tag=pin.tag, proof=proof, base=base)
+
+
+def copy_into(source: Source, repo: Repo) -> None:
+    """Give `repo` its own copy, so that the user's commits outlive the cache. Copying packs beats fetching them."""
+    if repo.resolve(source.base):
+        return
+    git_dir = repo.path / ".git"
+    boundary = source.repository / "shallow"
+    if boundary.exists():
+        known = (git_dir / "shallow").read_bytes() if (git_dir / "shallow").exists() else b""
+        write_atomic(git_dir / "shallow", known + boundary.read_bytes())
+    # Git sees a pack only once its index is there.
+    for pattern in ("*.pack", "*.idx"):
+        for pack in (source.repository / "objects" / "pack").glob(pattern):
+            with appearing(git_dir / "objects" / "pack" / pack.name, draft_name="tmp_copy") as draft:
+                shutil.copyfile(pack, draft)

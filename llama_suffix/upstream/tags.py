@@ -1,0 +1,93 @@
+"""Which tags upstream has, and the pin of each."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from llama_suffix.core import console
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
+from llama_suffix.core.reading import Strict, load_toml, validate
+from llama_suffix.core.settings import TAG_PATTERN, Pin, SourceKind
+from llama_suffix.upstream import archive, remote, source_cache
+
+
+class Proofs(Strict):
+    commit: str | None = None
+    archive_sha256: str | None = None
+
+
+class _KnownTags(Strict):
+    version: Literal[1] = 1
+    tags: dict[str, Proofs] = Field(default_factory=dict)
+
+
+def tag_number(tag: str) -> int:
+    return int(tag[1:])
+
+
+@dataclass(frozen=True)
+class TagList:
+    """Upstream's tags as one kind of source lists them."""
+
+    project: Project
+    kind: SourceKind
+    proofs: dict[str, str]
+
+    @classmethod
+    def fetch(cls, project: Project, forced: SourceKind | None) -> "TagList":
+        def listed_by(kind: SourceKind) -> TagList:
+            return cls(project, kind, (remote.tag_commits if kind == "git" else archive.tag_hashes)(project.pin))
+
+        return source_cache.first_reachable([forced] if forced else list(source_cache.KINDS), listed_by)
+
+    @property
+    def tags(self) -> list[str]:
+        return sorted(self.proofs, key=tag_number)
+
+    def pin(self, wanted: str) -> Pin:
+        tag = self.tags[-1] if wanted == "latest" and self.proofs else wanted
+        if tag not in self.proofs:
+            nearest = sorted(self.tags, key=lambda each: abs(tag_number(each) - tag_number(tag)))[:3]
+            raise Failure(
+                f"There is no tag {tag} in {'git' if self.kind == 'git' else 'the source archives'}.",
+                f"Numbers are skipped; the nearest are {', '.join(nearest)}." if nearest else "Check the mirror.",
+            )
+        known = known_proofs(self.project, tag)
+        if self.kind == "archive":
+            return _pin(self.project, tag, known.commit, known.archive_sha256 or self.proofs[tag])
+        if known.commit not in (None, self.proofs[tag]):
+            console.warn(f"{tag} is {self.proofs[tag]} in this repository, but {known.commit} in ci/known-tags.toml.")
+        return _pin(self.project, tag, self.proofs[tag], known.archive_sha256)
+
+
+def resolve_target(project: Project, wanted: str, forced: SourceKind | None) -> tuple[Pin, SourceKind]:
+    """The pin for `--onto`, and the kind of source that has it."""
+    require_tag_name(wanted)
+    known = known_proofs(project, wanted)
+    if forced == "archive" and known.archive_sha256:
+        return _pin(project, wanted, known.commit, known.archive_sha256), forced
+    tag_list = TagList.fetch(project, forced)
+    pin = tag_list.pin(wanted)
+    if not (pin.archive_sha256 or forced or pin.mirror):
+        with suppress(Failure):  # the archive is only the new pin's fallback
+            pin = _pin(project, pin.tag, pin.commit, archive.tag_hashes(pin).get(pin.tag))
+    return pin, tag_list.kind
+
+
+def require_tag_name(wanted: str) -> None:
+    if not re.fullmatch(f"{TAG_PATTERN}|latest", wanted):
+        raise Failure(f"{wanted[:40]!r} is not an upstream tag.", "Give --onto a tag such as b10825, or latest.")
+
+
+def known_proofs(project: Project, tag: str) -> Proofs:
+    path = project.resource("ci") / "known-tags.toml"
+    return (load_toml(_KnownTags, path) if path.exists() else _KnownTags()).tags.get(tag, Proofs())
+
+
+def _pin(project: Project, tag: str, commit: str | None, archive_sha256: str | None) -> Pin:
+    fields = project.pin.model_dump() | {"tag": tag, "commit": commit, "archive_sha256": archive_sha256}
+    return validate(Pin, fields, f"The pin of {tag}")

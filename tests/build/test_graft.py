@@ -1,0 +1,116 @@
+"""The patched server on the libraries of a separately built stock."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from llama_suffix.build import pipeline
+from llama_suffix.core import fingerprints
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
+from llama_suffix.llama.server_files import SERVER, libraries_in
+from llama_suffix.toolchain import graft_stock
+from llama_suffix.upstream import releases
+
+from support.github_stand_in import serving
+from support.windows_programs import compile_source
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture(scope="module")
+def stock(checkout):
+    named = os.environ.get("LLAMA_SUFFIX_TEST_STOCK")
+    return Path(named) if named else pipeline.build_stock(checkout, checkout.pin, "cpu").path
+
+
+def project_on(stock, folder):
+    (folder / "fork.local.toml").write_text(f"[graft]\nstock = '{stock}'\n", encoding="utf-8")
+    return Project.at(folder)
+
+
+def snapshot(folder):
+    return {path.name: (path.stat().st_mtime_ns, fingerprints.of_file(path)) for path in folder.iterdir()}
+
+
+@pytest.mark.usefixtures("staged_server")  # which has filled the compiler cache
+@pytest.mark.skipif(not shutil.which("ccache"), reason="a third full build")
+def test_a_graft_generates_tokens_on_stocks_back_end(cli, checkout, stock, tmp_path):
+    before = snapshot(stock)
+    build = ["build", "--profile", "graft", "--stock", stock, "--json"]
+    result = json.loads(cli(tmp_path, *build).stdout)
+    manifest, staged = result["manifest"], Path(result["stage"])
+    assert manifest["smoke"]["drafters"]["suffix,draft-mtp"]["suffix_accepted"] > 0
+    ggml = [name for name in manifest["files"] if "ggml" in name]
+    assert set(ggml) == {name for name in libraries_in(stock) if "ggml" in name} <= set(manifest["graft"]["files"])
+    assert not any((staged / name).samefile(stock / name) for name in ggml)
+    assert "up to date" in cli(tmp_path, *build).stderr
+
+    # An equal compiler makes equal files, so mark stock's to see which ones the stage has.
+    marked = shutil.copytree(stock, tmp_path / "marked", symlinks=True)
+    for name in ggml:
+        with (marked / name).open("ab") as stream:
+            stream.write(b"stock")
+    build[4] = marked
+    staged = Path(json.loads(cli(tmp_path, *build).stdout)["stage"])
+    assert all((staged / name).read_bytes().endswith(b"stock") for name in ggml)
+
+    (Project.at(tmp_path).workspace.tree / "ggml" / "src" / "ggml.c").write_text("")
+    assert "changes ggml/src/ggml.c" in json.loads(cli(tmp_path, *build, expect=1).stdout)["error"]
+    assert snapshot(stock) == before
+
+
+def test_stock_as_a_server_a_zip_and_a_download(stock, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_SUFFIX_CACHE", str(tmp_path / "cache"))
+    archive = Path(shutil.make_archive(tmp_path / "stock", "zip", stock))
+    names = set(graft_stock.Stock(stock, "").files)
+    for place in (stock / SERVER, archive):
+        project = project_on(place, tmp_path)
+        assert set(graft_stock.open_stock(project, project.pin).files) == names
+    (tmp_path / "fork.local.toml").unlink()
+    with serving() as github:
+        monkeypatch.setenv(releases.API_VARIABLE, github.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        github.publish(project.pin.tag, graft_stock.asset_for(project.pin), archive.read_bytes())
+        assert set(graft_stock.open_stock(Project.at(tmp_path), project.pin).files) == names
+
+
+def test_a_stock_with_an_empty_library_is_refused(stock, tmp_path):
+    damaged = shutil.copytree(stock, tmp_path / "stock")
+    (damaged / "umf.dll").touch()
+    project = project_on(damaged, tmp_path)
+    with pytest.raises(Failure, match=r"umf\.dll is empty"):
+        graft_stock.open_stock(project, project.pin)
+
+
+def test_another_tag_is_refused(stock, tmp_path):
+    project = project_on(stock, tmp_path)
+    with pytest.raises(Failure, match=f"is {project.pin.tag}, but the pin is b99999"):
+        graft_stock.open_stock(project, project.pin.model_copy(update={"tag": "b99999", "commit": "f" * 40}))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="links ELF files")
+def test_a_stock_with_linked_back_ends_is_refused(tmp_path):
+    cpu = compile_source(
+        "c++", tmp_path / "libggml-cpu.so.0", "int f() { return 0; }", "-shared", "-Wl,-soname,libggml-cpu.so.0"
+    )
+    (tmp_path / "libggml-cpu.so").symlink_to(cpu.name)
+    compile_source("c++", tmp_path / SERVER, "int f(); int main() { return f(); }", cpu)
+    project = project_on(tmp_path, tmp_path)
+    with pytest.raises(Failure, match="no loadable back ends"):
+        graft_stock.open_stock(project, project.pin)
+
+
+def test_the_files_taken_from_the_windows_zip(tmp_path):
+    theirs = ["ggml.dll", "ggml-cpu-haswell.dll", "ggml-sycl.dll", "sycl8.dll", "UMF.DLL", "libomp140.x86_64.dll"]
+    theirs += ["mkl_core.2.dll", "libsycl-native-bfloat16.spv", "sycl-ls.exe"]
+    for name in (*theirs, "llama.dll", "llama-cli-impl.dll", "mtmd.dll", "llama-server.exe", "model.gguf", "keys.yaml"):
+        (tmp_path / name).touch()
+    ours = {name: Path("ours", name) for name in ("llama-server.exe", "llama.dll", "ggml.dll", "ggml-cpu.dll")}
+    assert graft_stock.Stock(tmp_path, "").under(ours) == {name: tmp_path / name for name in theirs} | {
+        name: ours[name] for name in ("llama-server.exe", "llama.dll")
+    }

@@ -1,0 +1,57 @@
+"""No child outlives a command, however the command ends."""
+
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from llama_suffix.core import process
+from llama_suffix.core.errors import Failure
+
+CHILD = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]])"
+GRANDCHILD = "import os, time; print(os.getpid(), flush=True); time.sleep(120)"
+COMMAND = f"""
+import sys
+from llama_suffix.core import process
+with process.spawn([sys.executable, "-c", {CHILD!r}, {GRANDCHILD!r}]) as child:
+    print(child.stdout.readline().decode(), flush=True)
+    child.wait()
+"""
+
+
+def is_alive(each):
+    with suppress(psutil.NoSuchProcess):
+        return each.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize("ending", ["kill", "ctrl-c"])
+def test_grandchildren_end_with_the_command(ending):
+    if ending == "ctrl-c" and sys.platform == "win32":
+        pytest.skip("Ctrl-C cannot be sent to one process on Windows")
+    hear_ctrl_c = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    with subprocess.Popen([sys.executable, "-c", hear_ctrl_c + COMMAND], stdout=subprocess.PIPE) as command:
+        grandchild = psutil.Process(int(command.stdout.readline()))
+        command.kill() if ending == "kill" else command.send_signal(signal.SIGINT)
+    deadline = time.monotonic() + 60
+    while is_alive(grandchild) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_alive(grandchild)
+
+
+def test_arguments_reach_the_program_as_text():
+    words = ["a b", "$(x) & ^%PATH%", '"(é)"']
+    assert process.run(
+        [sys.executable, "-c", "import sys; print(ascii(sys.argv[1:]))", *words]
+    ).stdout.strip() == ascii(words)
+
+
+def test_a_failure_shows_the_output_and_a_full_disk_is_named():
+    with pytest.raises(Failure, match="exited with 1:\n  broken"):
+        process.run([sys.executable, "-c", "raise SystemExit('broken')"])
+    with pytest.raises(Failure, match="The disk is full"):
+        process.run([sys.executable, "-c", "raise OSError(28, 'No space left on device')"])

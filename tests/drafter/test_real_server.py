@@ -1,0 +1,303 @@
+"""The drafter in the real server. Where a test counts drafts it uses the fixed rule, which no timing can sway."""
+
+import base64
+import itertools
+import json
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from llama_suffix.chats.corpus import make_corpus
+from llama_suffix.llama.server import ServerFailure, serve
+from llama_suffix.replay.cost_probe import BATCH_SIZES, measure_profile
+
+from support.tiny_variants import CYCLE, END, FIRST_WORD, LAST_WORD, ring, write_counter, write_projector
+
+pytestmark = pytest.mark.real
+
+SUFFIX = ("--spec-type", "suffix")
+WITH_MTP = ("--spec-type", "suffix,draft-mtp")
+EAGER = ("--spec-suffix-policy", "fixed", "--spec-suffix-max-factor", "64")
+PROMPTS = [[1, 300 + n, 400, 500 + n] for n in range(3)]
+
+
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    return write_counter(tmp_path_factory.mktemp("models") / "counter.gguf")
+
+
+@pytest.fixture(scope="module")
+def start(staged_server, tiny_model, tmp_path_factory):
+    logs, numbers = tmp_path_factory.mktemp("logs"), itertools.count()
+
+    def started(*flags, model=tiny_model):
+        common = ["-c", "2048", "-np", "1", "-t", "1", "-lv", "4", "--cache-ram", "0"]
+        return serve(staged_server, model, [*common, *map(str, flags)], logs / f"{next(numbers)}.log")
+
+    return started
+
+
+@pytest.fixture(scope="module")
+def plain(start):
+    with start() as server:
+        return [complete(server, prompt, 150)["tokens"] for prompt in PROMPTS]
+
+
+def complete(server, prompt, count, **options):
+    request = {"prompt": prompt, "n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
+    reply = server.post("/completion", request | options, timeout=120)
+    timings = reply["timings"]
+    return reply | {"drafted": timings.get("draft_n", 0), "accepted": timings.get("draft_n_accepted", 0)}
+
+
+def complete_all(server, prompts, count):
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(pool.map(lambda prompt: complete(server, prompt, count), prompts))
+
+
+def slots(server):
+    return server.session.get(f"{server.url}/slots").json()
+
+
+def statistics(server):
+    return slots(server)[0]["speculative_suffix"]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+def token_file(path, tokens):
+    np.asarray(tokens, dtype=np.int32).tofile(path)
+    return path
+
+
+def with_errors(tokens, every):
+    return [FIRST_WORD if n % every == every - 1 else token for n, token in enumerate(tokens)]
+
+
+@pytest.mark.parametrize("n_slots", [1, 3])
+@pytest.mark.parametrize("policy", [(), EAGER], ids=["cost", "fixed"])
+@pytest.mark.parametrize("types", [SUFFIX, WITH_MTP], ids=["alone", "mtp"])
+def test_greedy_tokens_equal_plain_decoding(start, plain, tmp_path, types, policy, n_slots):
+    nearly_right = token_file(tmp_path / "c.bin", [token for reply in plain for token in with_errors(reply, 23)])
+    with start(*types, *policy, "-np", n_slots, "--spec-suffix-corpus", nearly_right) as server:
+        for _ in range(2):
+            assert [reply["tokens"] for reply in complete_all(server, PROMPTS, 150)] == plain
+        seen = statistics(server)
+    assert seen["rollback_window"] == 7
+    assert seen["suffix"]["accepted"] > 100 if policy else seen["curves"]
+
+
+def test_sampled_tokens_equal_plain_decoding(start):
+    replies = []
+    for flags in ((), (*WITH_MTP, *EAGER)):
+        with start(*flags) as server:
+            replies.append([complete(server, PROMPTS[0], 100, temperature=0.9, seed=seed) for seed in (1, 2)])
+    assert [each["tokens"] for each in replies[0]] == [each["tokens"] for each in replies[1]]
+    assert replies[1][1]["accepted"] > 0
+
+
+def test_statistics_tell_the_drafters_apart(start):
+    with start(*WITH_MTP) as server:
+        replies = [complete(server, PROMPTS[0], 150) for _ in range(3)]
+        seen = statistics(server)
+        eventually(lambda: server.log_text().count("suffix state: ") == 3)
+        log = server.log_text()
+
+    def logged(name, what):
+        return int(re.findall(rf"statistics +{name}:.*#{what} tokens = +(\d+)", log)[-1])
+
+    origins = [seen[name] for name in ("suffix", "appended", "other")]
+    assert sum(each["drafted"] for each in origins) == sum(reply["drafted"] for reply in replies)
+    assert sum(each["accepted"] for each in origins) == sum(reply["accepted"] for reply in replies)
+    assert logged("suffix", "gen") == seen["suffix"]["drafted"] + seen["appended"]["drafted"]
+    assert logged("draft-mtp", "gen") == seen["other"]["drafted"]
+    assert logged("draft-mtp", "acc") == seen["other"]["accepted"] > 0
+    assert seen["other_draft_ms"] > 0 and seen["curves"][0]["verify_ms"]["4"] > 0
+
+
+def test_with_suffix_off_nothing_changes(start):
+    with start("--spec-type", "draft-mtp", "--spec-suffix-corpus", "no-such-file") as server:
+        complete(server, PROMPTS[0], 20)
+        assert "speculative_suffix" not in slots(server)[0]
+        assert eventually(lambda: re.search(r"n_rs_seq += (\d+)", server.log_text()))[1] == "3"
+
+
+@pytest.mark.parametrize(("flags", "window"), [(("--spec-suffix-window", 12), 12), (("-ub", 6), 4)])
+def test_window_follows_its_flag_and_fits_the_ubatch(start, plain, flags, window):
+    with start(*SUFFIX, *EAGER, *flags) as server:
+        assert [complete(server, PROMPTS[0], 150)["tokens"] for _ in range(2)] == [plain[0]] * 2
+        assert statistics(server)["rollback_window"] == window
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_replies_reach_other_slots_to_their_last_token(start, counter, is_on):
+    with start(*SUFFIX, *EAGER, "-np", 2, *([] if is_on else ["--no-spec-suffix-cache"]), model=counter) as server:
+        complete(server, ring(0, 1), 30, id_slot=0)
+        again = complete(server, ring(0, 1), 60, id_slot=1)
+    assert again["accepted"] == again["drafted"] == (29 if is_on else 0)
+
+
+def test_regenerating_from_a_shorter_prompt(start, counter):
+    with start(*SUFFIX, *EAGER, "--no-spec-suffix-cache", model=counter) as server:
+        complete(server, ring(0, CYCLE + 150), 40, cache_prompt=True)
+        again = complete(server, ring(0, CYCLE + 10), 40, cache_prompt=True)
+    assert again["tokens"] == ring(10, 40)
+    assert again["accepted"] == again["drafted"] > 30
+
+
+def test_an_unrelated_prompt_gets_no_stale_draft(start, counter):
+    with start(*SUFFIX, *EAGER, model=counter) as server:
+        complete(server, ring(0, 150), 5)
+        assert complete(server, ring(20, 3), 40)["drafted"] == 0
+
+
+@pytest.mark.parametrize("policy", [(), EAGER], ids=["cost", "fixed"])
+def test_drafting_follows_a_context_shift(start, counter, policy):
+    with start(*SUFFIX, *policy, "-c", 512, "--context-shift", model=counter) as server:
+        reply = complete(server, ring(0, 450), 1500)
+    assert reply["truncated"] and reply["tokens"] == ring(450, 1500)
+    assert not policy or reply["accepted"] > 1400
+
+
+@pytest.mark.parametrize("is_hybrid", [False, True])
+def test_two_slots_finish_in_a_nearly_full_cache(start, counter, tiny_model, plain, tmp_path, is_hybrid):
+    # Both go on like the corpus for a while, which tempts to drafts far longer than the space that is left.
+    beginnings = [reply[:20] for reply in plain[:2]] if is_hybrid else [ring(0, 20), ring(50, 20)]
+    prompts = [[*ring(0, 200), *beginning[:10]] for beginning in beginnings]
+    corpus = token_file(tmp_path / "c.bin", [token for each in beginnings for token in [*each, *range(600, 900)]])
+    flags = (*SUFFIX, *EAGER, "-c", 512, "-np", 2, "-kvu", "--spec-suffix-corpus", corpus)
+    with start(*flags, model=tiny_model if is_hybrid else counter) as server:
+        replies = complete_all(server, prompts, 44)
+    assert [len(reply["tokens"]) for reply in replies] == [44, 44]
+    assert all(reply["drafted"] for reply in replies)
+
+
+@pytest.mark.parametrize("window", [0, 7])
+def test_rejected_long_drafts_do_not_replay_forever(start, plain, tmp_path, window):
+    corpus = token_file(tmp_path / "c.bin", with_errors(plain[0], 5))
+    with start(*SUFFIX, *EAGER, "--spec-suffix-window", window, "--spec-suffix-corpus", corpus) as server:
+        reply = complete(server, PROMPTS[0], 150)
+        assert "restore_ms" in statistics(server)
+    assert reply["tokens"] == plain[0]
+    assert reply["drafted"] > 5 * reply["accepted"] > 0
+
+
+def test_a_draft_stops_at_the_end_of_generation(start, counter):
+    ending = list(range(LAST_WORD - 19, LAST_WORD + 1))
+    with start(*SUFFIX, *EAGER, model=counter) as server:
+        reply = complete(server, [*ending, END, *ring(0, 100), ending[0]], 200)
+    assert reply["tokens"] == [*ending[1:], END]
+    assert reply["drafted"] == reply["accepted"] == 18
+
+
+@pytest.mark.parametrize("types", [SUFFIX, WITH_MTP], ids=["alone", "mtp"])
+def test_an_image_in_the_prompt(start, tmp_path, types):
+    projector = write_projector(tmp_path / "projector.gguf")
+    image = base64.b64encode(b"P6 32 32 255 " + bytes(range(256)) * 12).decode()
+    replies = []
+    for flags in ((), (*types, *EAGER)):
+        with start("--mmproj", projector, "--no-warmup", *flags) as server:
+            prompt = {"prompt_string": f"w1 {server.get('/props')['media_marker']} w2", "multimodal_data": [image]}
+            replies += [complete(server, prompt, 60) for _ in range(2)]
+    assert all(reply["tokens"] == replies[0]["tokens"] for reply in replies)
+    assert replies[-1]["accepted"] > 50
+
+
+@pytest.mark.parametrize("is_lazy", [False, True], ids=["grammar", "tool-call"])
+def test_a_draft_across_a_grammar(start, plain, is_lazy):
+    words = [f" w{token - FIRST_WORD}" for token in plain[0]]
+    # The model is led off the text that the drafter remembers; a tool call's grammar begins at a trigger.
+    forced = "".join(words[30:33] if is_lazy else words[:33])
+    options = {"grammar": f'root ::= "{forced} w7 w7" (" w" [0-9]+)*'}
+    if is_lazy:
+        options |= {"grammar_lazy": True, "grammar_triggers": [{"type": 1, "value": "".join(words[30:32])}]}
+    replies = []
+    for flags in ((), (*WITH_MTP, *EAGER)):
+        with start(*flags) as server:
+            complete(server, PROMPTS[0], 80)
+            replies.append(complete(server, PROMPTS[0], 80, **options))
+    assert replies[1]["tokens"] == replies[0]["tokens"] != plain[0][:80]
+    assert replies[1]["drafted"] > replies[1]["accepted"] > 20
+
+
+def test_a_corpus_of_millions_of_tokens_takes_bounded_memory(start, tmp_path):
+    corpus = token_file(tmp_path / "c.bin", np.random.default_rng(1).integers(FIRST_WORD, LAST_WORD, 5_000_000))
+    resident = []
+    for flags in ((), ("--spec-suffix-corpus", corpus, "--spec-suffix-corpus-size", 32)):
+        with start(*SUFFIX, *flags) as server:
+            resident.append(psutil.Process(server.child.pid).memory_info().rss)
+            seen = statistics(server)
+    assert "was not read to its end" in server.log_text()
+    assert seen["corpus_tokens"] > 300_000 and seen["corpus_bytes"] <= 32 << 20
+    assert resident[1] - resident[0] < 64 << 20
+
+
+def test_drafts_are_cut_to_the_batch_and_the_context(start, counter):
+    with start(*SUFFIX, *EAGER, "-c", 1024, "-np", 2, "-b", 32, "-ub", 32, model=counter) as server:
+        replies = complete_all(server, [ring(0, 300), ring(7, 300)], 1000)
+    for first, reply in zip((300, 307), replies, strict=True):
+        assert reply["stop_type"] == "limit" and reply["tokens"] == ring(first, 512 - 300)
+        assert reply["accepted"] > 180
+
+
+def test_a_corpus_made_from_a_log_is_drafted_from(start, counter, tmp_path):
+    # This vocabulary has no merges, so text is spelt in bytes; a grammar makes the model say it.
+    text = "a-line-from-an-earlier-reply"
+    log = tmp_path / "log.jsonl"
+    log.write_text(json.dumps({"messages": [{"role": "assistant", "content": text}]}))
+    corpus = make_corpus([log], tmp_path / "corpus ü.jsonl", max_bytes=1000, prompts=False).path
+    with start(*SUFFIX, *EAGER, "--spec-suffix-corpus", corpus, model=counter) as server:
+        reply = complete(server, ring(0, 1), 100, grammar=f'root ::= "{text}"')
+    assert reply["content"] == text
+    assert reply["accepted"] >= len(text) - 2
+
+
+def test_a_bad_corpus_stops_the_start(start, tmp_path):
+    (tmp_path / "broken.jsonl").write_text('"fine"\n{"content": \n')
+    with pytest.raises(ServerFailure) as failure, start(*SUFFIX, "--spec-suffix-corpus", tmp_path / "broken.jsonl"):
+        pass
+    assert "broken.jsonl': line 2" in failure.value.log_text
+
+
+def test_the_cache_file_survives_a_kill_and_is_refused_when_unfit(start, counter, tmp_path):
+    path = tmp_path / "cache ü.bin"
+    flags = (*SUFFIX, *EAGER, "--spec-suffix-cache-file", path)
+    with start(*flags, model=counter) as server:
+        empty = path.stat().st_size
+        complete(server, ring(0, 1), 50)
+        learned = statistics(server)["curves"]
+        eventually(lambda: path.stat().st_size > empty)
+        server.child.kill()
+    saved = path.read_bytes()
+
+    with start(*flags, model=counter) as server:
+        assert statistics(server)["curves"] == learned != []
+        assert complete(server, ring(0, 1), 50)["accepted"] == 48
+
+    other = write_counter(tmp_path / "other.gguf")
+    other.write_bytes(other.read_bytes().replace(b"w1020", b"x1020"))
+    for model, content, cause in ((other, saved, "another vocabulary"), (counter, saved[:-99], "damaged")):
+        path.write_bytes(content)
+        with start(*flags, model=model) as server:
+            assert complete(server, ring(0, 1), 50)["drafted"] == 0
+            eventually(lambda cause=cause: re.search(f"{path.name}' is refused: .*{cause}", server.log_text()))
+        assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("is_hybrid", [False, True])
+def test_measuring_a_cost_profile(start, counter, tiny_model, is_hybrid):
+    flags = ("--spec-type", "draft-mtp") if is_hybrid else ()
+    with start("-c", 1024, *flags, model=tiny_model if is_hybrid else counter) as server:
+        profile = measure_profile(server.url, 128)
+    assert tuple(profile.verify_ms) == BATCH_SIZES
+    assert (profile.mtp_tokens, profile.rollback_window) == ((3, 3) if is_hybrid else (0, None))

@@ -1,0 +1,250 @@
+import json
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from llama_suffix.build import pipeline
+from llama_suffix.core.errors import Failure
+from llama_suffix.measure.commands.gate import gate
+from llama_suffix.measure.launches import tested_servers
+from llama_suffix.measure.launches.order import balanced_order
+from llama_suffix.measure.records import gates, runs
+from llama_suffix.measure.statistics.stopping_rule import DECODE, LOOKS, StoppingRule
+from llama_suffix.setups.resolution import SetupChoice, resolve_setup
+from llama_suffix.upstream import releases
+
+from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
+
+SYCL_LOG = ["using device SYCL0 (Intel Arc Pro B70) (unknown id) - 32000 MiB free", "offloaded 65/65 layers to GPU"]
+
+
+def run_gate(lab, stock=None, options=None, **script):
+    request = lab.request(lab.server("ours", **script), **options or {})
+    return gate(lab.project, request, lab.server("stock", **stock or {}))
+
+
+@pytest.fixture(scope="module")
+def simulation():
+    return SimpleNamespace(**runpy.run_path(str(BENCHMARKS / "gate_simulation.py")))
+
+
+def test_simulated_error_rates_on_a_quiet_machine(simulation):
+    equal, slower = (simulation.rates(simulation.QUIET, ratio, 1500) for ratio in (1, 0.97))
+    assert equal["fail"] <= 0.05
+    assert equal["pass by 4"] >= 0.85
+    assert slower["pass"] <= 0.05
+
+
+def test_simulated_error_rates_on_a_noisy_machine(simulation):
+    equal, slower, third = (simulation.rates(simulation.NOISY, ratio, 1000) for ratio in (1, 0.97, 0.33))
+    assert equal["fail"] <= 0.05
+    assert slower["pass"] <= 0.05
+    assert third["fail"] == 1
+
+
+def test_all_looks_together_spend_five_percent():
+    assert sum(LOOKS.values()) == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize("arms", ["ab", "abcd", "abcde"])
+def test_every_two_rounds_give_each_arm_the_same_mean_position(arms):
+    for first in (1, 3, 5):
+        order = balanced_order(arms, first) + balanced_order(arms, first + 1)
+        assert {sum(place for place, each in enumerate(order) if each == arm) for arm in arms} == {len(order) - 1}
+
+
+def test_a_doubtful_detail_holds_back_an_early_pass_but_not_the_last():
+    stock = [{DECODE: 100, "prompt speed": 100}, {DECODE: 100.01, "prompt speed": 120}]
+    ours = [{DECODE: 100, "prompt speed": 50}, {DECODE: 100.01, "prompt speed": 60}]
+    assert StoppingRule(launches=8).decide(stock, ours).verdict == "inconclusive"
+    last = StoppingRule(launches=2).decide(stock, ours)
+    assert last.verdict == "pass"
+    assert "prompt speed is 0.500" in last.reasons[1]
+
+
+def test_equal_binaries_pass_early_in_balanced_order_with_the_same_flags(lab, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_SPEC_TYPE", "ngram-mod")
+    flags = "--spec-type suffix --spec-suffix-n-max 9 --spec-draft-n-max 3 --host 0.0.0.0 --api-key hush"
+    result = run_gate(lab, options={"flags": flags})
+
+    assert (result.verdict, result.launches, result.mode) == ("pass", 2, "draft-mtp")
+    assert result.overall.decode.low < 1 < result.overall.decode.high
+    assert list(result.workloads) == ["counting", "json"]
+    assert [call["name"] for call in lab.calls()] == ["stock", "ours", "ours", "stock"]
+    expected = "-c 36864 -np 1 --spec-draft-n-max 3 --spec-type draft-mtp -lv 4 --host 127.0.0.1 --port"
+    assert {" ".join(call["argv"][2:-1]) for call in lab.calls()} == {expected}
+    assert not any("LLAMA_ARG_SPEC_TYPE" in call["env"] for call in lab.calls())
+    assert not lab.survivors()
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ({"speed": 0.9}, "overall decode speed is 0.9"),
+        ({"prompt_speed": 0.7}, "overall prompt speed is 0.7"),
+        ({"slow_word": "Leeds", "speed": 1.12}, "decode speed on json is 0.89"),
+        ({"acceptance": 0.6}, "draft acceptance is 0.750"),
+        ({"lacks": "draft-mtp"}, "does not draft with MTP"),
+        ({"garbage_from": 20}, "garbage on counting"),
+        ({"longest_reply": 0}, "its reply is empty"),
+        ({"log": SYCL_LOG}, "(SYCL0 Intel Arc Pro B70), the baseline on cpu"),
+    ],
+)
+def test_what_fails_a_candidate(lab, script, reason):
+    result = run_gate(lab, **script)
+    assert result.verdict == "fail"
+    assert reason in " ".join(result.reasons)
+    assert reason in Path(result.files["markdown"]).read_text(encoding="utf-8")
+
+
+def test_a_fall_back_to_opencl_fails_after_one_pair(lab):
+    level_zero = [*SYCL_LOG, "| 0| [level_zero:gpu:0]| Intel Arc Pro B70|"]
+    result = run_gate(lab, stock={"log": level_zero}, log=[*SYCL_LOG, "| 0| [opencl:gpu:0]| Intel Arc Pro B70|"])
+    assert (result.verdict, result.launches) == ("fail", 1)
+    assert "runs on opencl" in result.reasons[0]
+
+
+def test_a_near_tie_is_reported_and_passes(lab):
+    result = run_gate(lab, near_tie_at=5)
+    assert result.verdict == "pass"
+    assert [(each.workload, each.token) for each in result.differences] == [("counting", 5), ("json", 5)]
+
+
+def test_a_model_without_mtp_is_gated_on_plain_decoding(lab):
+    options = {"model": lab.model("plain.gguf", mtp=False, context=4096), "flags": "--spec-type draft-mtp"}
+    result = run_gate(lab, stock={"build": "b9000-0"}, options=options | {"workloads": "json,long-context"})
+    assert (result.verdict, result.mode) == ("pass", "plain")
+    assert result.notes == [
+        "The model has no MTP head, so it was gated on plain decoding.",
+        "The baseline calls itself b9000-0, not b10488.",
+        "Left out long-context: too long for the context of 4096 tokens.",
+    ]
+    assert not any("--spec-type" in call["argv"] for call in lab.calls())
+
+
+def test_the_long_workload_fills_32k_tokens_where_there_is_room(lab):
+    result = run_gate(lab, options={"workloads": "long-context"})
+    (sample,) = runs.find_run(lab.project, result.run).attempts()[0].samples
+    assert sample.prompt_n == pytest.approx(32000, rel=0.01)
+
+
+def test_an_inconclusive_run_says_how_many_more_and_goes_on(lab):
+    noisy = {"noise": 0.02}
+    first = run_gate(lab, noisy, {"launches": 2}, **noisy)
+    assert first.verdict == "inconclusive"
+    assert first.launches + first.more_launches in LOOKS
+
+    second = run_gate(lab, noisy, {"launches": 4}, **noisy)
+    assert (second.run, second.launches, len(lab.calls())) == (first.run, 4, 8)
+
+
+def test_a_run_resumes_after_a_crash_and_a_torn_record(lab):
+    with pytest.raises(Failure, match="candidate: llama-server exited with 139"):
+        run_gate(lab, fault="crash", at_launch=3, at_request=3)
+    (run,) = runs.all_runs(lab.project)
+    samples = run.folder / "samples.jsonl"
+    assert len(samples.read_text().splitlines()) == 5  # the half launch is kept too
+    with samples.open("a") as stream:
+        stream.write('{"attempt": 3, "workl')
+
+    result = run_gate(lab)
+    assert (result.run, result.verdict) == (run.name, "pass")
+    assert [call["name"] for call in lab.calls()] == ["stock", "ours", "ours", "ours", "stock"]
+    assert [len(launch.samples) for launch in run.attempts()] == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ({"fault": "crash"}, "exited with 139 during /completion.*\n.*last words"),
+        ({"fault": "hang"}, "did not answer /completion within 3 s.*\n.*last words"),
+        ({"fault": "html"}, "malformed reply to /completion.*\n.*last words"),
+        ({"fault": "wrong types"}, r"malformed reply to /completion \(timings.prompt_n.*\n.*last words"),
+        ({"dies_with": "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"}, "ran out of memory.*\n.*UR_RESULT"),
+        ({"dies_with": "failed to load model"}, "could not load the model.*\n.*failed to load"),
+        ({"dies_with": "couldn't bind HTTP server socket"}, "port is in use.*\n.*couldn't bind"),
+    ],
+)
+def test_a_broken_server_gives_its_cause_and_the_end_of_its_log(lab, script, message):
+    lab.configure(measure={"request_timeout": 3 if script.get("fault") == "hang" else 120})
+    with pytest.raises(Failure, match=f"(?s){message}"):
+        run_gate(lab, stock=script)
+    assert not lab.survivors()
+
+
+def test_a_server_that_never_gets_ready_is_stopped(lab):
+    lab.configure(measure={"startup_timeout": 1})
+    with pytest.raises(Failure, match="not ready within 1 s"):
+        run_gate(lab, stock={"starts_after": 600})
+    assert not lab.survivors()
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "verdict"),
+    [({}, 0, "pass"), ({"speed": 0.5}, 3, "fail"), ({"noise": 0.05}, 2, "inconclusive"), ({"fault": "crash"}, 1, None)],
+)
+def test_each_outcome_has_its_exit_code_and_json(lab, cli, script, code, verdict):
+    sides = ["--baseline", lab.server("stock"), "--candidate", lab.server("ours", **script)]
+    done = cli(lab.root, "gate", *sides, "--workloads", "json", "--launches", "2", "--json", expect=code)
+    assert json.loads(done.stdout).get("verdict") == verdict
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"launches": "many"}, "launches: Input should be a valid integer"),
+        ({"launches": "1000"}, "launches: Input should be less than or equal to 128"),
+        ({"workloads": "poetry"}, "ci/workloads has no 'poetry'"),
+        ({"workloads": "json,json"}, "taken twice"),
+        ({"model": "missing.gguf"}, "does not exist"),
+        ({"flags": '-c "8'}, "quote is never closed"),
+        ({"from_swap": "prod"}, "No llama-swap config"),
+        ({"setup": "EMPTY.TOML"}, "is empty"),
+    ],
+)
+def test_bad_options_are_refused_before_any_launch(lab, options, message):
+    (lab.root / "EMPTY.TOML").touch()
+    with pytest.raises(Failure, match=message):
+        run_gate(lab, options=options)
+    assert not lab.calls()
+
+
+def test_the_baseline_is_the_users_else_the_release_else_the_pin_built_here(lab, monkeypatch):
+    lab.configure(upstream={"tag": "b11434", "commit": "5" * 40, "mirror": "mirror"}, gate={"download": True})
+    setup = resolve_setup(lab.project, SetupChoice())
+    ours = tested_servers.TestedServer(Path(lab.server("ours")), "staged", "", "", profile="cpu")
+    stock, asked = Path(lab.server("stock")), []
+
+    def chosen(named=None):
+        return tested_servers.baseline(lab.project, named, setup, ours)
+
+    def unreachable(tag, asset):
+        raise Failure("Cannot download.")
+
+    def build_stock(project, pin, profile):
+        asked.append((pin.tag, pin.commit[:7], pin.mirror, profile))
+        return SimpleNamespace(server=stock)
+
+    assert chosen(str(stock)).source == "user"
+    monkeypatch.setattr(releases, "asset_name", lambda tag, profile: f"{tag}-{profile}.zip")
+    monkeypatch.setattr(releases, "downloaded", lambda tag, asset: stock)
+    assert chosen().description == "the official release b10488-cpu.zip"
+    monkeypatch.setattr(releases, "downloaded", unreachable)
+    monkeypatch.setattr(pipeline, "build_stock", build_stock)
+    assert chosen().source == "built"
+    assert asked == [("b10488", "9d77fa1", "mirror", "cpu")]
+
+
+def test_the_gate_state_follows_the_binary_its_libraries_and_a_rebase(lab):
+    stage = SimpleNamespace(server=Path(lab.server("ours")))
+    assert gates.gate_state(lab.project, stage.server) == "none"
+    run_gate(lab)
+    assert gates.gate_state(lab.project, stage.server) == "pass"
+    library = stage.server.with_name("ggml-sycl.dll")
+    library.write_bytes(b"other kernels")
+    assert gates.gate_state(lab.project, stage.server) == "stale"
+    library.unlink()
+    gates.mark_gate_stale(lab.project, "the pin moved")
+    assert gates.gate_state(lab.project, stage.server) == "stale"

@@ -1,0 +1,127 @@
+"""The measuring commands on the real server. No assertion here rests on a close race between timings."""
+
+import runpy
+import shutil
+import socket
+import sys
+from dataclasses import replace
+
+import gguf
+import pytest
+
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.settings import GateSettings
+from llama_suffix.deploy.alias import AliasRequest, alias
+from llama_suffix.measure.commands.bench import bench
+from llama_suffix.measure.commands.definitions import MeasureRequest
+from llama_suffix.measure.commands.gate import gate
+from llama_suffix.setups.resolution import SetupChoice
+
+from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
+
+pytestmark = pytest.mark.real
+
+# Only a candidate at about half the speed fails this, so that a busy machine cannot.
+LENIENT = 'workloads = ["json"]\nmargin = 0.45\ndetail_margin = 0.49\n'
+
+
+@pytest.fixture
+def real(lab, tiny_model):
+    (lab.root / "lenient.toml").write_text(LENIENT)
+    lab.configure(measure={"model": str(tiny_model), "flags": "-t 1"})
+    return lab
+
+
+def run_gate(lab, stock, ours, **options):
+    return gate(lab.project, lab.request(ours, **{"definition": "lenient.toml", "launches": 2} | options), str(stock))
+
+
+def rewriting(lab, server, old, new):
+    """The real server, with one of its arguments replaced."""
+    script = lab.root / "rewrite.py"
+    words = f"[{new!r} if word == {old!r} else word for word in sys.argv[1:]]"
+    script.write_text(f"import subprocess, sys\nsubprocess.run({words})\n")
+    return lab.launcher("rewritten", [sys.executable, script, server])
+
+
+def test_a_build_does_not_fail_against_itself_beside_a_live_llama_swap(real, staged_server, tiny_model):
+    swap = real.swap(staged_server, tiny_model, "-c 4096 -np 1 -t 1 --spec-type draft-mtp")
+    result = run_gate(real, staged_server, staged_server, from_swap="prod", yes=True)
+    assert result.verdict != "fail"
+    assert (result.mode, result.differences, result.candidate.devices) == ("draft-mtp", [], "cpu")
+    assert all(cell.acceptance.mean > 0.5 for cell in result.cells)
+    assert swap.history == ["unload prod", "load prod"]
+    assert swap.ask("prod", "/completion", {"prompt": [1, 300], "n_predict": 8})["tokens_predicted"] == 8
+
+
+def test_a_slowed_build_fails(real, staged_server):
+    slowed = runpy.run_path(str(BENCHMARKS / "gate_servers.py"))["slowed"](staged_server, 0.08, real.root)
+    result = run_gate(real, staged_server, slowed, launches=16, workloads="counting", max_tokens=128)
+    assert result.verdict == "fail"
+    assert "speed" in result.reasons[0]
+
+
+def test_a_build_that_does_not_draft_fails(real, staged_server):
+    result = run_gate(real, staged_server, rewriting(real, staged_server, "draft-mtp", "none"))
+    assert (result.verdict, result.reasons) == (
+        "fail",
+        ["The candidate does not draft with MTP, and the baseline does."],
+    )
+
+
+def test_a_build_that_computes_wrongly_writes_garbage(real, staged_server, tiny_model):
+    scrambled = shutil.copy(tiny_model, real.root / "scrambled.gguf")
+    head = next(each for each in gguf.GGUFReader(scrambled, "r+").tensors if each.name == "output.weight")
+    head.data[300:] = head.data[300:][::-1].copy()
+    result = run_gate(real, staged_server, rewriting(real, staged_server, str(tiny_model), str(scrambled)))
+    assert result.verdict == "fail"
+    assert "garbage" in result.reasons[0]
+
+
+def test_a_damaged_model_is_named_with_the_log(real, staged_server, tiny_model):
+    (real.root / "cut.gguf").write_bytes(tiny_model.read_bytes()[:5_000_000])
+    with pytest.raises(Failure, match=r"(?s)while starting.*Its log ends.*cut\.gguf looks damaged"):
+        run_gate(real, staged_server, staged_server, model="cut.gguf")
+
+
+def test_a_port_in_use_is_named_with_the_log(real, staged_server, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr("llama_suffix.llama.server.free_port", lambda: taken.getsockname()[1])
+        with pytest.raises(Failure, match=r"(?s)port that another program holds.*Its log ends"):
+            run_gate(real, staged_server, staged_server)
+
+
+def test_bench_sees_which_drafters_ran(real, staged_server):
+    request = real.request(
+        staged_server, workloads="json", max_tokens=128, launches=2, flags="--spec-type ngram-simple"
+    )
+    fixed = "suffix+mtp=--spec-type suffix,draft-mtp --spec-suffix-policy fixed"
+    result = bench(real.project, request, ["none", "mtp", "ngram-mod+mtp", fixed], skip_gate=True)
+    assert {name: set(arm.drafters) for name, arm in result.arms.items()} == {
+        "none": set(),
+        "mtp": {"draft-mtp"},
+        "ngram-mod+mtp": {"ngram-mod", "draft-mtp"},
+        "suffix+mtp": {"suffix", "draft-mtp"},
+    }
+    assert result.arms["suffix+mtp"].drafters["suffix"].accepted > 0
+    assert not any(arm.replies_unlike_reference for arm in result.arms.values())
+
+
+def test_the_alias_serves_with_the_suffix_drafter(real, staged_server, tiny_model):
+    swap = real.swap(staged_server, tiny_model, "-c 4096 -np 1 -t 1")
+    swap.watches_config = True
+    request = AliasRequest("prod", candidate=str(staged_server), flags="--spec-suffix-policy fixed", yes=True)
+    assert alias(real.project, request, add=True).reloaded
+    body = {"prompt": [1, 300, 400], "n_predict": 64, "temperature": 0}
+    production = swap.ask("prod", "/completion", body)
+    replies = [swap.ask("prod-suffix", "/completion", body) for _ in range(2)]
+    assert replies[1]["content"] == production["content"]
+    assert replies[1]["timings"]["draft_n_accepted"] > 0
+
+
+@pytest.mark.slow
+def test_the_patched_build_does_not_fail_against_stock_built_here(checkout, staged_server):
+    offline = replace(checkout, config=checkout.config.model_copy(update={"gate": GateSettings(download=False)}))
+    result = gate(offline, MeasureRequest(choice=SetupChoice(flags="-t 1"), candidate=str(staged_server)))
+    assert result.baseline.source == "built"
+    assert result.verdict != "fail"

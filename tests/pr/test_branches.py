@@ -1,0 +1,139 @@
+"""Branches for upstream, on real git with a real compiler."""
+
+import pytest
+
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import Repo
+from llama_suffix.pr import contribution_rules
+from llama_suffix.pr.branches import PrRequest, make_branches
+from llama_suffix.series.export import export, generate
+from llama_suffix.upstream.archive import import_archive
+
+from support.miniature import FILES, NUMBERED, commit, git, replace_in, source_archive, write
+
+AUTHOR = "A User <user@example.invalid>"
+
+
+@pytest.fixture
+def clone(mini):
+    return mini.clone("clone")
+
+
+def run(mini, clone, **options):
+    return make_branches(mini.project, PrRequest(clone=clone, author=AUTHOR, **options)).branches
+
+
+def branches(clone):
+    return git(clone, "branch", "--list", "suffix-*", "--format=%(refname:short)").split()
+
+
+def test_the_stack_sits_on_real_history_and_each_branch_holds_only_its_own(mini, clone, cli):
+    git(clone, "remote", "add", "mine", "git@github.com:a-user/llama.cpp.git")
+    upstream_refs = git(mini.upstream, "for-each-ref")
+    printed = cli(mini.root, "pr", "--clone", clone, "--author", AUTHOR).stdout
+    assert branches(clone) == ["suffix-1-core", "suffix-2-cache"]
+    assert git(clone, "rev-parse", "suffix-2-cache~2") == mini.project.pin.commit
+    first = git(clone, "diff", "b100", "suffix-1-core")
+    assert "suffix_n_max" in first
+    assert "cache" not in first
+    assert git(clone, "rev-parse", "suffix-2-cache^{tree}") == git(mini.tree, "rev-parse", "HEAD^{tree}")
+    log = git(clone, "log", "--format=fuller", "--patch", "b100..suffix-2-cache")
+    assert (log.count(AUTHOR), "llama-suffix" in log, "Generated-from" in log) == (4, False, False)
+    for part in ("model-written", "must still write", "26283", "mine suffix-1-core", "a-user:suffix-1-core"):
+        assert part in printed
+    texts = mini.project.workspace.pull_requests / "core"
+    assert (texts / "description.md").read_text() == FILES[".github/pull_request_template.md"]
+    facts = (texts / "facts.md").read_text()
+    assert ("common/suffix-tree.cpp" in facts, facts.count("not measured")) == (True, 2)
+    assert git(mini.upstream, "for-each-ref") == upstream_refs
+
+
+def test_running_again_takes_the_users_words_and_never_drops_their_commits(mini, clone):
+    [first] = run(mini, clone, squash=True)
+    assert run(mini, clone, squash=True)[0].commit == first.commit
+
+    first.message_file.write_bytes("\ufeffspec : my words\r\n\r\n#123 explains.\r\n".encode())
+    first.description_file.write_text("my description")
+    git(clone, "checkout", first.name)
+    [second] = run(mini, clone, squash=True)
+    assert git(clone, "log", "-1", "--format=%B") == "spec : my words\n\n#123 explains."
+    assert "my words" in second.range_diff
+    assert second.description_file.read_text() == "my description"
+
+    mine = commit(clone, "spec : address review", {"review.txt": "x\n"})
+    replace_in(mini.root / "templates/options.toml", "default = 8", "default = 9")
+    generate(mini.project, None)
+    [third] = run(mini, clone, squash=True)
+    assert git(clone, "rev-parse", first.name) == mine
+    assert (third.name, third.left_alone) == ("suffix-squashed-new", first.name)
+    assert f"rebase --onto {third.commit} {second.commit} {first.name}" in third.carry_over
+    assert run(mini, clone, squash=True)[0].carry_over == third.carry_over
+
+    git(clone, "rebase", "--onto", third.commit, second.commit, first.name)
+    [fourth] = run(mini, clone, squash=True)
+    assert (fourth.name, fourth.commit, fourth.left_alone) == (first.name, third.commit, None)
+
+
+def test_a_message_that_the_user_amended_stands(mini, clone):
+    [first] = run(mini, clone, squash=True)
+    git(clone, "checkout", first.name)
+    git(clone, "commit", "--amend", "-m", "spec : my words\n\nAssisted-by: a model")
+    [second] = run(mini, clone, squash=True)
+    assert (second.name, second.commit) == (first.name, git(clone, "rev-parse", "HEAD"))
+    assert (second.message_written, second.discloses) == (True, True)
+
+
+def test_onto_a_newer_commit(mini):
+    newer = commit(mini.upstream, "nearby", {"notes.txt": NUMBERED.replace("line 7\n", "line seven\n")})
+    clone = mini.clone("clone", "--depth=1")
+    [branch] = run(mini, clone, onto="origin/master", squash=True)
+    assert git(clone, "rev-parse", f"{branch.name}^") == newer
+    assert "a cache\nline 6\nline seven" in git(clone, "show", f"{branch.name}:notes.txt")
+
+
+def test_the_work_tree_serves_when_it_came_from_git(mini):
+    [branch] = run(mini, None, squash=True)
+    assert git(mini.tree, "rev-parse", f"{branch.name}^") == mini.project.pin.commit
+    git(mini.tree, "checkout", branch.name)
+    assert run(mini, None, squash=True)[0].commit == branch.commit
+
+
+def test_an_imported_base_is_refused(mini, tmp_path):
+    (tmp_path / "a.tar.gz").write_bytes(source_archive(FILES))
+    imported = Repo.create(tmp_path / "imported")
+    import_archive(tmp_path / "a.tar.gz", "b100", imported)
+    with pytest.raises(Failure, match="shares no history with upstream"):
+        run(mini, imported.path, onto="refs/imported")
+
+
+def test_the_author_is_never_made_up(mini, clone):
+    with pytest.raises(Failure, match="does not know who you are"):
+        make_branches(mini.project, PrRequest(clone=clone))
+
+
+def test_a_branch_that_needs_a_later_one_is_refused(mini, clone):
+    write(mini.root, {"patches/groups.toml": '[[group]]\nname = "core"\n[[group]]\nname = "cache"\n'})
+    replace_in(mini.root / "templates/wiring/patch.toml", "{% endfor %}", "{% endfor %}\nint all = suffix_cache_size;")
+    with pytest.raises(Failure, match="suffix_cache_size"):
+        run(mini, clone)
+    assert branches(clone) == []
+
+
+def test_upstreams_rules_stop_a_branch(mini, clone):
+    untidy = {"common/suffix-extra.h": "int  a; \n\tint b; // é llama-suffix"}
+    commit(mini.tree, "common : untidy\n\nWhy.", untidy)
+    export(mini.project)
+    with pytest.raises(Failure) as refusal:
+        run(mini, clone, squash=True)
+    expected = ["not ASCII", "mentions this tool", "trailing whitespace", "indent_style", "insert_final_newline"]
+    expected += ["clang-format"] if contribution_rules.find_clang_format(mini.tree) else []
+    assert [part for part in expected if part not in refusal.value.cause] == []
+    assert branches(clone) == []
+
+
+@pytest.mark.parametrize(
+    "message", ["Add things", "spec: add", "spec : é", "spec : a\nb", "spec : a\n\nCo-authored-by: x <x@y>"]
+)
+def test_a_message_must_follow_upstreams_form(message):
+    assert len(contribution_rules.message_problems(message)) == 1
+    assert contribution_rules.message_problems("common, server : add it\n\nAssisted-by: a model") == []

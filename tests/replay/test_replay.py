@@ -1,0 +1,205 @@
+import json
+import random
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from llama_suffix.core.errors import Failure
+from llama_suffix.replay.cost_probe import BATCH_SIZES, KEY_VARIABLE, measure_profile
+from llama_suffix.replay.cost_profiles import CostProfile, choose_profile, load_profiles, shipped_costs, store_profile
+from llama_suffix.replay.prediction import predict
+from llama_suffix.replay.simulator import Conditions, Simulator
+from llama_suffix.replay.tokenizer import VOCABULARY
+from llama_suffix.replay.trace import TokenizedConversation, Trace
+
+FLAT = CostProfile(verify_ms={1: 10, 257: 10})
+END = 0
+
+
+@pytest.fixture(scope="module")
+def simulator(checkout):
+    return Simulator(checkout)
+
+
+@pytest.fixture(scope="module")
+def sample(checkout):
+    return shipped_costs(checkout).with_name("sample.jsonl")
+
+
+def trace_of(*requests):
+    conversations = [
+        TokenizedConversation([*prompt, *reply, END], [range(len(prompt), len(prompt) + len(reply) + 1)])
+        for prompt, reply in requests
+    ]
+    return Trace(conversations, 100_000, END)
+
+
+def run(simulator, trace, drafter, profile, **conditions):
+    with simulator.loaded(trace) as loaded:
+        return loaded.run(drafter, profile, Conditions(**conditions))
+
+
+def words(seed, count):
+    return random.Random(seed).sample(range(1, 100_000), count)
+
+
+@pytest.mark.real
+def test_the_tokenizer_agrees_with_upstreams_test_vectors(simulator, checkout):
+    vocabulary = checkout.workspace.tree / VOCABULARY
+    texts = vocabulary.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in vocabulary.with_suffix(".gguf.out").read_text().splitlines()]
+    assert len(texts) > 40
+    assert [simulator.tokenizer.encode(text) for text in texts] == expected
+
+
+@pytest.mark.real
+def test_a_step_is_charged_by_the_profile(simulator):
+    text = words(1, 100)
+    trace = trace_of((text, [*text[:27], *words(2, 9)]))
+    profile = CostProfile(verify_ms={1: 10, 11: 20, 65: 128}, rollback_window=3, checkpoint_ms=1000, restore_ms=20000)
+
+    assert run(simulator, trace, "baseline", profile).request_ms == [36 * 10]
+    # ngram-mod drafts 64 tokens once 24 match, and 3 of them are right: the step yields 5, after a replay of 5.
+    long_step = 1000 + 128 + 20000 + 14
+    assert run(simulator, trace, "ngram-mod", profile).request_ms == [(36 - 5) * 10 + long_step]
+
+
+@pytest.mark.real
+def test_the_stand_in_for_mtp_has_its_stated_rates(simulator):
+    profile = FLAT.model_copy(update={"mtp_tokens": 1})
+    text = words(1, 8000)
+    for prompt, rate in (([1], 0.72), (text, 0.98)):
+        steps = run(simulator, trace_of((prompt, text)), "baseline", profile).steps
+        assert len(text) / steps == pytest.approx(1 + rate, abs=0.02)
+
+
+@pytest.mark.real
+def test_the_drafter_cannot_see_ahead(simulator):
+    result = predict(simulator, trace_of(*[(words(n, 50), words(-n - 99, 200)) for n in range(5)]), FLAT, Conditions())
+    assert result.speedup == {"suffix": 1, "ngram-mod": 1}
+    assert result.learning.experienced_server == 1
+
+
+@pytest.mark.real
+def test_only_suffix_gets_the_wider_window(simulator):
+    profile = FLAT.model_copy(update={"rollback_window": 3})
+    assert run(simulator, trace_of(([1], [2, 3])), "suffix", profile).statistics["rollback_window"] == 7
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("conditions", [Conditions(), Conditions(noise=0.25, stall_ms=2000, misled=True)])
+@pytest.mark.parametrize("name", ["b70-dense", "b70-moe", "cpu", "flat-gpu"])
+def test_the_sample_gains_under_every_shipped_profile(simulator, checkout, sample, name, conditions):
+    result = predict(simulator, simulator.read(sample), load_profiles(shipped_costs(checkout))[name], conditions)
+    assert result.speedup["suffix"] > max(1.05, result.speedup["ngram-mod"])
+
+
+@pytest.mark.real
+def test_short_matches_do_not_slow_a_mixture_of_experts_down(simulator, checkout):
+    rng = random.Random(1)
+    babble = [[rng.randrange(1, 12) for _ in range(200)] for _ in range(20)]
+    trace = trace_of(*zip(babble[::2], babble[1::2], strict=True))
+    profile = load_profiles(shipped_costs(checkout))["b70-moe"]
+
+    assert predict(simulator, trace, profile, Conditions(policy="fixed")).speedup["suffix"] < 0.95
+    assert predict(simulator, trace, profile, Conditions()).speedup["suffix"] >= 0.99
+
+
+@pytest.mark.real
+def test_the_command_reads_a_windows_file_like_the_clean_one(cli, checkout, sample, tmp_path):
+    saved = tmp_path / "my log (ü).jsonl"
+    saved.write_bytes(b"\xef\xbb\xbf" + sample.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    clean, other = (
+        json.loads(cli(checkout.root, "replay", "--trace", log, "--cost-profile", "cpu", "--json").stdout)
+        for log in (sample, saved)
+    )
+    assert set(clean["speedup"]) == {"suffix", "ngram-mod"}
+    assert clean["speedup"] == other["speedup"]
+
+
+@pytest.mark.real
+def test_a_log_with_no_reply_is_refused(simulator, tmp_path):
+    (tmp_path / "log.jsonl").write_text('{"messages": [{"role": "user", "content": "Hello"}]}')
+    with pytest.raises(Failure, match="no reply to replay"):
+        simulator.read(tmp_path / "log.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("{", "not JSON"),
+        ("{}", "no cost profile"),
+        ('{"verify_ms": {"1": 1}}', "by name"),
+        ('{"version": 2}', "version 2"),
+        ('{"a": {"verify_ms": {"1": 5}}}', "at least one more"),
+        ('{"a": {"verify_ms": {"1": 5, "8": -1}}}', "verify_ms.8"),
+        ('{"a": {"verify_ms": {"1": 5, "8": NaN}}}', "verify_ms.8"),
+        ('{"a": {"verify_ms": {"1": 5, "8": 6}, "mtp": 3}}', "mtp: unknown key"),
+    ],
+)
+def test_a_bad_costs_file_is_refused(tmp_path, text, complaint):
+    (tmp_path / "costs.json").write_text(text)
+    with pytest.raises(Failure, match=complaint):
+        choose_profile(tmp_path / "costs.json", None)
+
+
+def test_bad_arguments_are_refused_before_anything_is_built(cli, tmp_path):
+    assert "b70-moe" in cli(tmp_path, "replay", "--cost-profile", "nope", expect=1).stderr
+    assert "nope.jsonl" in cli(tmp_path, "replay", "--trace", "nope.jsonl", expect=1).stderr
+    assert "--seed" in cli(tmp_path, "replay", "--seed", "x", expect=1).stderr
+    assert "--url" in cli(tmp_path, "costs", "--url", "localhost", expect=1).stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_storing_a_profile_keeps_the_others(tmp_path):
+    store_profile(tmp_path / "costs.json", "a", FLAT)
+    store_profile(tmp_path / "costs.json", "b", CostProfile(verify_ms={1: 1, 2: 2}))
+    assert choose_profile(tmp_path / "costs.json", None) == ("a", FLAT)
+    assert list(load_profiles(tmp_path / "costs.json")) == ["a", "b"]
+
+
+def jumping_ms(size):
+    return 60 + 5 * size if size <= 8 else 500 + size
+
+
+class HybridServer(BaseHTTPRequestHandler):
+    """Reports the timings of a recurrent model with MTP, whose checkpoint takes 30 ms and whose MTP takes 9."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        is_allowed = self.headers["Authorization"] == "Bearer key"
+        events = [{"tokens": [1, 2, 3]}] if self.path == "/tokenize" else self.complete(body)
+        self.send_response(200 if is_allowed else 401)
+        self.end_headers()
+        self.wfile.write("".join(f"data: {json.dumps(event)}\n\n" for event in events).encode())
+
+    def complete(self, body):
+        total, count = len(body["prompt"]), body["n_predict"]
+        new = total - self.server.cached if total > self.server.cached else total
+        self.server.cached = total
+        batches = [new - 4, 4] if new > 4 else [new]
+        timings = {"prompt_n": new, "prompt_ms": sum(30 + jumping_ms(size) for size in batches), "predicted_n": count}
+        timings |= {"predicted_ms": jumping_ms(1)}
+        if count == 64:
+            timings |= {"draft_n": 63, "draft_n_accepted": 42, "predicted_ms": 21 * (9 + jumping_ms(4))}
+        marks = [total - sum(batches[done:]) for done in range(len(batches) + 1)]
+        return [*({"prompt_progress": {"processed": mark}} for mark in marks), {"timings": timings}]
+
+    def log_message(self, *_):
+        pass
+
+
+def test_measuring_sees_through_the_checkpoints_of_a_hybrid_model(monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), HybridServer) as server:
+        server.cached = 0
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv(KEY_VARIABLE, "wrong")
+        with pytest.raises(Failure, match="API key"):
+            measure_profile(url, 128)
+        monkeypatch.setenv(KEY_VARIABLE, "key")
+        profile = measure_profile(url, 128)
+        server.shutdown()
+    assert profile.verify_ms == {size: jumping_ms(size) for size in BATCH_SIZES}
+    assert (profile.mtp_tokens, profile.mtp_draft_ms, profile.rollback_window, profile.checkpoint_ms) == (3, 9, 3, 30)

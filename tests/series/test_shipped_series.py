@@ -1,0 +1,55 @@
+"""The series that we ship, on real upstream sources."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from llama_suffix.core.project import Project
+from llama_suffix.housekeeping.init import init
+from llama_suffix.rebase import resumable
+from llama_suffix.series.apply import apply
+from llama_suffix.series.export import export
+
+from support.miniature import git, snapshot
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture
+def copy(tmp_path):
+    init(tmp_path / "copy")
+    return Project.at(tmp_path / "copy")
+
+
+def test_apply_then_export_changes_no_byte_and_git_am_gives_the_same_tree(copy):
+    apply(copy)
+    assert export(copy) == []
+    tree = copy.workspace.tree
+    applied = git(tree, "rev-parse", "HEAD^{tree}")
+    git(tree, "reset", "--hard", "base")
+    git(tree, "am", *sorted((copy.root / "patches").glob("*.patch")))
+    assert git(tree, "rev-parse", "HEAD^{tree}") == applied
+    assert git(tree, "diff", "--name-only", "base", "HEAD", "--", "ggml") == ""
+
+
+def test_it_moves_to_the_newest_known_tag_and_back_with_its_cpp_tests_passing(copy):
+    before = snapshot(copy.root)
+    assert "test-suffix-tree" in resumable.start(copy, "b11434", "archive").tests
+    assert "test-suffix-tree" in resumable.start(Project.at(copy.root), copy.pin.tag, "archive").tests
+    assert snapshot(copy.root) == before
+
+
+def test_a_wheel_carries_the_series(checkout, tmp_path):
+    site, empty = tmp_path / "site", tmp_path / "empty"
+    empty.mkdir()
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", site, checkout.root], check=True)
+    script = "import llama_suffix.cli as cli; print(cli.__file__); cli.main()"
+    env = os.environ | {"PYTHONPATH": str(site)}
+    run = {"cwd": empty, "env": env, "text": True}
+    assert subprocess.check_output([sys.executable, "-c", script, "apply"], **run).startswith(str(site))
+    assert (empty / ".work/tree/common/suffix-tree.cpp").exists()
+    subprocess.check_output([sys.executable, "-c", script, "init"], **run)
+    for name in ("patches", "templates", "buildenv"):
+        assert snapshot(empty / name) == snapshot(checkout.root / name)

@@ -1,0 +1,133 @@
+"""A folder to measure in, with scripted servers and a stand-in for llama-swap."""
+
+import json
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gguf
+import numpy as np
+import psutil
+import pytest
+import tomlkit
+
+from llama_suffix.core import command_line
+from llama_suffix.core.project import Project
+from llama_suffix.measure.commands.definitions import MeasureRequest
+from llama_suffix.setups.resolution import SetupChoice
+
+from support.swap_stand_in import SwapStandIn
+
+STAND_IN = Path(__file__).with_name("server_stand_in.py")
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+class Lab:
+    def __init__(self, root):
+        self.root = root
+        self.calls_file = root / "calls.jsonl"
+        self.swaps = []
+        self.settings = {}
+        self.configure(measure={"model": str(self.model("mtp.gguf"))}, gate={"download": False})
+
+    def configure(self, **sections):
+        for name, keys in sections.items():
+            self.settings[name] = self.settings.get(name, {}) | keys
+        (self.root / "fork.local.toml").write_text(tomlkit.dumps(self.settings), encoding="utf-8")
+
+    @property
+    def project(self):
+        return Project.at(self.root)
+
+    def model(self, name, mtp=True, context=65536):
+        """A GGUF header, which is all that a scripted server needs."""
+        out = gguf.GGUFWriter(self.root / name, "qwen35")
+        out.add_name(name)
+        out.add_context_length(context)
+        out.add_nextn_predict_layers(1)
+        out.add_tensor("blk.1.nextn.eh_proj.weight" if mtp else "output.weight", np.zeros(64, dtype=np.float32))
+        out.write_header_to_file()
+        out.write_kv_data_to_file()
+        out.write_tensors_to_file()
+        out.close()
+        return self.root / name
+
+    def launcher(self, name, argv):
+        path = self.root / name / ("llama-server.cmd" if sys.platform == "win32" else "llama-server")
+        path.parent.mkdir(exist_ok=True)
+        words = [str(word) for word in argv]
+        if sys.platform == "win32":
+            path.write_text(f"@{subprocess.list2cmdline(words)} %*\n")
+        else:
+            path.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+        path.chmod(0o755)
+        return str(path)
+
+    def server(self, name, calls=None, **script):
+        """A scripted server. Scripting the same name again changes how it behaves, but not its fingerprint."""
+        path = self.root / f"{name}.json"
+        path.write_text(json.dumps({"name": name, "calls": str(calls or self.calls_file), **script}))
+        return self.launcher(name, [sys.executable, "-S", STAND_IN, path])
+
+    def request(self, candidate, *, model=None, flags=None, from_swap=None, setup=None, **options):
+        options = {"workloads": "counting,json", "max_tokens": 48} | options
+        return MeasureRequest(
+            choice=SetupChoice(setup, from_swap, model and str(model), flags), candidate=str(candidate), **options
+        )
+
+    def calls(self):
+        lines = self.calls_file.read_text().splitlines() if self.calls_file.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def survivors(self):
+        return [call["pid"] for call in self.calls() if is_alive(call["pid"])]
+
+    def hanging_server(self):
+        path = self.root / "hanging"
+        return int(wait_for(lambda: path.exists() and path.read_text()))
+
+    def swap(self, server=None, model=None, flags="-c 4096", key=None, dialect="changes", **settings):
+        """A llama-swap with the entry "prod" loaded."""
+        server = server or self.server("production", calls=self.root / "production-calls.jsonl")
+        cmd = f"{command_line.join([str(server), '-m', str(model or self.root / 'mtp.gguf')])} {flags}"
+        cmd += " --host 127.0.0.1 --port ${PORT}"
+        entries = "".join(f"  {id}:\n    cmd: |\n      {cmd}\n" for id in ("prod", "org/sandbox"))
+        config = self.root / "swap.yaml"
+        config.write_text((f"apiKeys: [{key}]\n" if key else "") + f"models:\n{entries}", encoding="utf-8")
+        swap = SwapStandIn(config, key, dialect)
+        self.swaps.append(swap)
+        swap.load("prod")
+        swap.history.clear()
+        self.configure(swap={"url": swap.url, "config": str(config), "idle_seconds": 0.1, **settings})
+        return swap
+
+
+@pytest.fixture(name="lab")
+def lab_fixture(tmp_path, monkeypatch):
+    root = tmp_path / "my lab"
+    root.mkdir()
+    monkeypatch.setenv("LLAMA_SUFFIX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("LLAMA_SWAP_API_KEY", raising=False)
+    monkeypatch.chdir(root)
+    lab = Lab(root)
+    yield lab
+    for swap in lab.swaps:
+        swap.close()
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_for(condition):
+    """The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result

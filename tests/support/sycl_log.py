@@ -1,0 +1,15 @@
+"""What ggml-sycl writes to the log on machines with cards."""
+
+B70 = "Intel(R) Arc(TM) Pro B70 Graphics"
+
+
+def sycl_log(*kinds, offloaded=6):
+    """A log in the formats of ggml-sycl.cpp and llama.cpp at b10488."""
+    lines = []
+    for index, kind in enumerate(kinds):
+        lines.append(f"0.01.2 I load: using device SYCL{index} ({B70}) (unknown id) - 32656 MiB free")
+        if kind == "opencl:gpu":
+            lines.append(f"SYCL GPU device {index} does not use Level Zero backend, disabling Level Zero memory API")
+        if kind:
+            lines.append(f"0.01.3 I |{index:2d}|{f'[{kind}:{index}]':>19}|{'Intel Arc Pro B70 Graphics':>39}|   20.2|")
+    return "\r\n".join([*lines, f"0.01.4 I load_tensors: offloaded {offloaded}/6 layers to GPU"])

@@ -1,0 +1,49 @@
+"""Making and running Windows programs: as they are on Windows, and with mingw-w64 and Wine elsewhere."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llama_suffix.core.files import locked
+from llama_suffix.core.project import cache_dir
+
+ON_WINDOWS = sys.platform == "win32"
+_PREFIX = cache_dir() / "tests" / "wine"
+
+
+class Windows:
+    def __init__(self):
+        self.launcher = [] if ON_WINDOWS else [shutil.which("wine") or pytest.skip("needs Wine")]
+        self.env = dict(os.environ)
+        self.system32 = Path(os.environ.get("SYSTEMROOT", ""), "System32")
+        if not ON_WINDOWS:
+            quiet = {"WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe=d"}
+            self.env |= quiet | {"WINEPREFIX": str(_PREFIX), "LC_ALL": "C.UTF-8"}
+            self.system32 = _PREFIX / "drive_c" / "windows" / "system32"
+            with locked(_PREFIX.with_suffix(".lock"), "Wine"):
+                # Wine's services linger, and would keep a later command's pipes open if that one started them.
+                silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+                subprocess.run([*self.launcher, "cmd", "/c", "ver"], env=self.env, check=True, **silent)
+
+    def path(self, path):
+        return str(path) if ON_WINDOWS else "Z:" + str(path).replace("/", "\\")
+
+    def run(self, *argv, cwd=None):
+        argv = [*self.launcher, *argv]
+        return subprocess.run(argv, cwd=cwd, env=self.env, input="", capture_output=True, text=True, errors="replace")
+
+
+def mingw():
+    names = ("x86_64-w64-mingw32-g++-posix", "x86_64-w64-mingw32-g++")
+    return next(filter(None, map(shutil.which, names)), None) or pytest.skip("needs mingw-w64")
+
+
+def compile_source(compiler, target, source, *flags):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    argv = [compiler, "-o", target, "-x", "c++", "-", "-x", "none", *flags]
+    subprocess.run(argv, input=source, text=True, check=True)
+    return target

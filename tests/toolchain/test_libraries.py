@@ -1,0 +1,137 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import PurePosixPath
+
+import pytest
+
+from llama_suffix.build import stage
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import locked
+from llama_suffix.core.project import Workspace, cache_dir
+from llama_suffix.toolchain import executables, libraries
+from llama_suffix.toolchain.profile import load_profile
+
+from support.windows_programs import Windows, compile_source, mingw
+
+# Each of Intel's wheels, and the oneAPI component that installs the same files.
+WHEELS = {
+    "intel_sycl_rt==2025.3.3": "compiler",
+    "intel_cmplr_lib_ur==2025.3.3": "compiler",
+    "intel_cmplr_lib_rt==2025.3.3": "compiler",
+    "umf==1.2.0": "umf",
+    "tcmlib==1.6.0": "tcm",
+}
+LOADER = """
+#include <windows.h>
+int main(int, char ** argv) { SetErrorMode(SEM_FAILCRITICALERRORS); return !LoadLibraryA(argv[1]); }
+"""
+
+
+@pytest.fixture(scope="module")
+def intel_dlls():
+    folder = cache_dir() / "tests" / "intel-dlls-1"
+    with locked(folder.with_suffix(".lock"), "Intel's DLLs"):
+        if not (folder / "complete").exists():
+            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary", ":all:"]
+            subprocess.run([*pip, "--platform", "win_amd64", "--dest", folder, *WHEELS], check=True)
+            for requirement, component in WHEELS.items():
+                (folder / component).mkdir(exist_ok=True)
+                with zipfile.ZipFile(next(folder.glob(requirement.replace("==", "-") + "-*.whl"))) as wheel:
+                    for member in map(PurePosixPath, wheel.namelist()):
+                        if member.parent.name == "bin":
+                            (folder / component / member.name).write_bytes(wheel.read(str(member)))
+            (folder / "complete").touch()
+    return folder
+
+
+class TestIntelsDlls:
+    @pytest.fixture
+    def first(self, tmp_path):
+        """A folder that is searched before Intel's."""
+        (tmp_path / "first").mkdir()
+        return tmp_path / "first"
+
+    @pytest.fixture
+    def gather(self, checkout, intel_dlls, first):
+        rules = load_profile(checkout, "sycl").windows
+        system = list(Windows().system32.glob("*.dll"))
+
+        def run(*components):
+            folders = [first, *(intel_dlls / name for name in components or ("compiler", "umf", "tcm"))]
+            search = libraries.Search(folders, rules.loaded_by_name, rules.if_present)
+            return libraries.gather({"sycl8.dll": intel_dlls / "compiler" / "sycl8.dll"}, search, "PE AMD64", system)
+
+        return run
+
+    def test_imports_and_files_loaded_by_name_and_nothing_else(self, gather):
+        closure = gather()
+        assert {name for name in closure.files if not name.endswith(".spv")} == {
+            *("sycl8.dll", "ur_win_proxy_loader.dll", "libmmd.dll", "svml_dispmd.dll", "ur_loader.dll"),
+            *("ur_adapter_level_zero.dll", "ur_adapter_level_zero_v2.dll", "ur_adapter_opencl.dll"),
+            *("umf.dll", "libhwloc-15.dll", "tcm.dll"),  # the adapters spell it UMF.dll
+        }
+        assert "libsycl-fallback-bfloat16.spv" in closure.files
+        assert {"kernel32.dll", "opencl.dll"} <= closure.from_system | closure.absent_drivers
+
+    @pytest.mark.parametrize("fault", ["is empty", "is cut short", "is for PE I386", "is not a whole"])
+    def test_a_bad_copy_is_passed_over_for_the_good_one(self, gather, intel_dlls, first, fault):
+        good = (intel_dlls / "umf" / "umf.dll").read_bytes()
+        bad = {"is empty": b"", "is cut short": good[:9000], "is not a whole": b"../../umf/latest/bin/umf.dll"}
+        (first / "umf.dll").write_bytes(bad.get(fault, good.replace(b"PE\0\0\x64\x86", b"PE\0\0\x4c\x01")))
+        closure = gather()
+        assert closure.files["umf.dll"] == intel_dlls / "umf" / "umf.dll"
+        assert fault in closure.passed_over[0]
+        with pytest.raises(Failure, match=rf"no usable umf\.dll for ur_adapter_level_zero.*{fault}"):
+            gather("compiler", "tcm")
+
+    def test_a_missing_import_names_who_needs_it(self, gather):
+        with pytest.raises(Failure, match=r"libhwloc-15\.dll is missing; it is needed by umf\.dll"):
+            gather("compiler", "umf")
+
+    def test_a_missing_loader_is_noticed_though_nothing_imports_it(self, intel_dlls):
+        with pytest.raises(Failure, match=r"ur_loader\.dll is missing"):
+            libraries.gather({}, libraries.Search([intel_dlls / "umf"], ["ur_loader.dll"]), "PE AMD64", [])
+
+    def test_the_newer_cpp_runtime_wins(self, intel_dlls, first, tmp_path):
+        old, new = sorted(
+            [intel_dlls / "umf" / "umf.dll", intel_dlls / "compiler" / "libmmd.dll"], key=executables.file_version
+        )
+        assert executables.file_version(old) < executables.file_version(new)
+        toolset, system = first / "msvcp140.dll", tmp_path / "msvcp140.dll"
+        search = libraries.Search([first, intel_dlls / "tcm"], ["msvcp140.dll"])
+        others = [path for path in Windows().system32.glob("*.dll") if path.name != system.name]
+        for winner, loser in ((toolset, system), (system, toolset)):
+            shutil.copy(new, winner)
+            shutil.copy(old, loser)
+            assert libraries.gather({}, search, "PE AMD64", [*others, system]).files["msvcp140.dll"] == winner
+
+    def test_windows_loads_level_zero_from_the_stage_but_not_with_the_empty_file(self, gather, first, tmp_path):
+        (first / "umf.dll").touch()
+        loader = compile_source(mingw(), tmp_path / "load.exe", LOADER, "-static")
+        with stage.assembling(Workspace(tmp_path), gather().files | {"load.exe": loader}) as (draft, _):
+            assert Windows().run(draft / "load.exe", "ur_adapter_level_zero.dll").returncode == 0
+            (draft / "umf.dll").write_bytes(b"")
+            assert Windows().run(draft / "load.exe", "ur_adapter_level_zero.dll").returncode == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ELF")
+def test_an_elf_stage_runs_on_its_own_copies(tmp_path):
+    tools = tmp_path / "tool chain"
+    library = ["-shared", "-fPIC", f"-Wl,-rpath,{tools}"]
+    deep = compile_source(
+        "c++", tools / "libdeep.so.3", "int deep() { return 7; }", *library, "-Wl,-soname,libdeep.so.3"
+    )
+    source = "int deep(); int mid() { return deep(); }"
+    mid = compile_source("c++", tools / "libmid.so.1", source, deep, *library, "-Wl,-soname,libmid.so.1")
+    program = compile_source("c++", tmp_path / "run", "int mid(); int main() { return mid(); }", mid, library[-1])
+    (tools / "libc.so.6").touch()
+    closure = libraries.gather({"run": program}, libraries.Search([tools]), libraries.machine_of(program))
+    assert set(closure.files) == {"run", "libmid.so.1", "libdeep.so.3"}
+    assert "libc.so.6" in closure.from_system
+    with stage.assembling(Workspace(tmp_path), closure.files) as (draft, _):
+        assert subprocess.run([draft / "run"], env={"PATH": os.defpath}).returncode == 7
+        (draft / "libdeep.so.3").unlink()  # the toolchain still has it, and must not be asked
+        assert b"libdeep.so.3" in subprocess.run([draft / "run"], env={}, capture_output=True).stderr
