@@ -22,9 +22,11 @@ jobs:
     timeout-minutes: 120
     env:
       CCACHE_DIR: ${{ github.workspace }}/.work/ccache
+      # The Windows job runs these tests on the real thing.
+      PYTEST_ADDOPTS: --ignore tests/windows/test_under_wine.py
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - name: Install the tools that some tests need
@@ -32,12 +34,12 @@ jobs:
         run: |
           sudo apt-get update
           sudo apt-get install -y --no-install-recommends ccache clang-format-19 g++-mingw-w64-x86-64-posix wine wine64
-          go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.7
+          go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
           echo "$HOME/go/bin" >> "$GITHUB_PATH"
       - name: Install ccache
         if: runner.os == 'Windows'
         run: choco install ccache --no-progress
-      - uses: actions/cache@v4
+      - uses: actions/cache@v6
         with:
           path: ${{ env.CCACHE_DIR }}
           key: ccache-${{ matrix.os }}-${{ hashFiles('fork.toml', 'patches/*') }}
@@ -45,7 +47,7 @@ jobs:
       - run: python bootstrap.py test
       - name: Keep the logs
         if: failure()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: logs-${{ matrix.os }}
           path: .work/logs

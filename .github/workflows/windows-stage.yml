@@ -3,7 +3,13 @@ name: Windows SYCL stage
 on:
   push:
     branches: [main]
-    paths: [fork.toml, "patches/**", "buildenv/**", "llama_suffix/build/**", "llama_suffix/host/**"]
+    paths:
+      - fork.toml
+      - patches/**
+      - buildenv/**
+      - llama_suffix/build/**
+      - llama_suffix/host/**
+      - llama_suffix/toolchain/**
   workflow_dispatch:
 
 permissions:
@@ -19,8 +25,8 @@ jobs:
     runs-on: windows-2022
     timeout-minutes: 180
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
 
@@ -54,7 +60,7 @@ jobs:
           $result = python bootstrap.py build --profile $env:PROFILE_NAME --json | Out-String
           if ($LASTEXITCODE) { exit $LASTEXITCODE }
           Add-Content $env:GITHUB_OUTPUT "stage=$(($result | ConvertFrom-Json).stage)"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: llama-suffix-windows-${{ matrix.profile }}
           path: ${{ steps.build.outputs.stage }}
@@ -62,7 +68,7 @@ jobs:
           if-no-files-found: error
       - name: Keep the logs
         if: failure()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: logs-${{ matrix.profile }}
           path: .work/logs

@@ -1,15 +1,14 @@
 """Making and running Windows programs: as they are on Windows, and with mingw-w64 and Wine elsewhere."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from llama_suffix.core.files import locked
 from llama_suffix.core.project import cache_dir
+
+from support.tools import tool
 
 ON_WINDOWS = sys.platform == "win32"
 _PREFIX = cache_dir() / "tests" / "wine"
@@ -17,7 +16,7 @@ _PREFIX = cache_dir() / "tests" / "wine"
 
 class Windows:
     def __init__(self):
-        self.launcher = [] if ON_WINDOWS else [shutil.which("wine") or pytest.skip("needs Wine")]
+        self.launcher = [] if ON_WINDOWS else [tool("wine")]
         self.env = dict(os.environ)
         self.system32 = Path(os.environ.get("SYSTEMROOT", ""), "System32")
         if not ON_WINDOWS:
@@ -38,8 +37,7 @@ class Windows:
 
 
 def mingw():
-    names = ("x86_64-w64-mingw32-g++-posix", "x86_64-w64-mingw32-g++")
-    return next(filter(None, map(shutil.which, names)), None) or pytest.skip("needs mingw-w64")
+    return tool("x86_64-w64-mingw32-g++-posix", "x86_64-w64-mingw32-g++")
 
 
 def compile_source(compiler, target, source, *flags):
