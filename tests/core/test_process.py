@@ -1,6 +1,5 @@
 """No child outlives a command, however the command ends."""
 
-import signal
 import subprocess
 import sys
 import time
@@ -11,6 +10,10 @@ import pytest
 
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
+
+from support import ctrl_c
+
+pytestmark = pytest.mark.windows
 
 CHILD = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]])"
 GRANDCHILD = "import os, time; print(os.getpid(), flush=True); time.sleep(120)"
@@ -31,12 +34,9 @@ def is_alive(each):
 
 @pytest.mark.parametrize("ending", ["kill", "ctrl-c"])
 def test_grandchildren_end_with_the_command(ending):
-    if ending == "ctrl-c" and sys.platform == "win32":
-        pytest.skip("Ctrl-C cannot be sent to one process on Windows")
-    hear_ctrl_c = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    with subprocess.Popen([sys.executable, "-c", hear_ctrl_c + COMMAND], stdout=subprocess.PIPE) as command:
+    with ctrl_c.start([sys.executable, "-c", COMMAND], stdout=subprocess.PIPE) as command:
         grandchild = psutil.Process(int(command.stdout.readline()))
-        command.kill() if ending == "kill" else command.send_signal(signal.SIGINT)
+        command.kill() if ending == "kill" else ctrl_c.press(command)
     deadline = time.monotonic() + 60
     while is_alive(grandchild) and time.monotonic() < deadline:
         time.sleep(0.05)
