@@ -49,7 +49,7 @@ def main() -> None:
     own = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     options = parser.parse_args(sys.argv[1:own])
     print(
-        "| Candidate | Verdict | Launches a side | Decode ratio | Prompt ratio | Seconds |\n|---|---|---|---|---|---|"
+        "| Candidate | Verdict | Launches of each | Decode ratio | Prompt ratio | Seconds |\n|---|---|---|---|---|---|"
     )
     with tempfile.TemporaryDirectory() as folder:
         built = options.built.resolve()

@@ -79,7 +79,7 @@ def main() -> None:
     gates = parser.parse_args().gates
     rows = [(machine, ratio, 8) for machine in MACHINES for ratio in (1, 0.97)]
     rows += [(QUIET, 0.93, 8), (NOISY, 0.8, 8), (NOISY, 0.33, 8), (NOISY, 0.97, 32)]
-    print("| Machine | True speed | Limit | Pass | Pass by 4 | Fail | Inconclusive | Mean launches a side |")
+    print("| Machine | True speed | Limit | Pass | Pass by 4 | Fail | Inconclusive | Mean launches of each |")
     print("|---|---|---|---|---|---|---|---|")
     for machine, ratio, limit in rows:
         *shares, launches = rates(machine, ratio, gates, limit).values()

@@ -29,7 +29,8 @@ def staged_server(checkout):
     """The real patched server: the one that LLAMA_SUFFIX_TEST_SERVER names, else this checkout's cpu stage."""
     if named := os.environ.get("LLAMA_SUFFIX_TEST_SERVER"):
         return Path(named)
-    from llama_suffix.build.pipeline import BuildRequest, build
+    from llama_suffix.build.pipeline import build
+    from llama_suffix.build.plan import BuildRequest
 
     return build(checkout, BuildRequest(profile="cpu")).server
 

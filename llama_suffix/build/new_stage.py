@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
-from llama_suffix.build import stage
-from llama_suffix.build.plan import BuildPlan
-from llama_suffix.build.smoke import accelerators
+from llama_suffix.build import https, programs, stage, web_ui
+from llama_suffix.build.plan import BuildPlan, BuildRequest
+from llama_suffix.build.smoke import accelerators, batches
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.llama.server_files import SERVER
@@ -18,21 +18,30 @@ from llama_suffix.toolchain.llama_options import llama_options
 from llama_suffix.toolchain.profile import Profile, requested_options
 
 
-def make_stage(plan: BuildPlan, tools: Toolchain, *, jobs: int | None, use_cards: bool, yes: bool) -> stage.Stage:
+def make_stage(plan: BuildPlan, tools: Toolchain, request: BuildRequest) -> stage.Stage:
     project, workspace, profile = plan.project, plan.workspace, plan.profile
     stock = None
     if profile.graft:
-        require_stock_ggml(plan)
+        _require_stock_ggml(plan)
         stock = graft_stock.open_stock(project, plan.pin)
-    build = _compile(plan, tools, jobs)
-    built = stage.server_files(build.folder / "bin")
-    needed = _with_libraries(stock.under(built) if stock else built, profile, tools)
+
+    build, jobs = CMakeBuild(workspace, profile.name, tools), request.jobs or project.config.build.jobs
+    tls = _configure(plan, build, again=request.recheck)
+    wanted = request.programs(project)
+    targets = programs.ninja_targets(build, wanted)
+    ui = web_ui.provide(plan, build.folder)
+    tls.compile_first(build, jobs)
+    build.compile(targets, jobs)
+    own = programs.own_files(build, [*wanted, *batches.compile_checker(build)])
+    needed = _with_libraries(stock.under(own) if stock else own, profile, build)
 
     with stage.assembling(workspace, needed.files) as (draft, hashes):
         if stock and not accelerators.accelerator_in(draft):
             console.warn(f"The stock in {stock.folder} has only the CPU back end, and so has this stage.")
         console.note("Smoke-testing ...")
-        smoke = accelerators.prove(project, draft, workspace.logs, patched=plan.patched, use_cards=use_cards, yes=yes)
+        smoke = accelerators.prove(
+            project, draft, workspace.logs, patched=plan.patched, use_cards=request.use_cards, yes=request.yes
+        )
         source = plan.applied.source
         manifest = stage.Manifest(
             tag=plan.pin.tag,
@@ -47,32 +56,39 @@ def make_stage(plan: BuildPlan, tools: Toolchain, *, jobs: int | None, use_cards
             files=hashes,
             from_system=sorted(needed.from_system | needed.absent_drivers),
             graft=stage.Graft(stock=stock.build, files=sorted(stock.files)) if stock else None,
+            programs=wanted,
+            web_ui=web_ui.as_served(ui, served=smoke["web_ui"]),
+            https=tls.outcome(build),
             smoke=smoke,
             built=datetime.now(UTC).isoformat(timespec="seconds"),
         )
         return stage.publish(workspace, draft, manifest)
 
 
-def _compile(plan: BuildPlan, tools: Toolchain, jobs: int | None) -> CMakeBuild:
-    build = CMakeBuild(plan.workspace, plan.profile.name, tools)
+def _configure(plan: BuildPlan, build: CMakeBuild, *, again: bool) -> https.HttpsChoice:
     requested = requested_options(plan.project, plan.profile)
-    build.configure(plan.workspace.tree, llama_options(plan.pin) | requested)
-    features.require_enabled(build, plan.profile, requested)
-    build.compile(["llama-server"], jobs or plan.project.config.build.jobs)
-    return build
+    tls = https.choose(plan.workspace.tree, requested, wanted=plan.project.config.build.https)
+    options = llama_options(plan.pin) | batches.cmake_options(plan.workspace) | tls.options | requested
+    build.configure(plan.workspace.tree, options, again=again)
+    checked = {name: value for name, value in requested.items() if name not in https.SOURCE_OPTIONS}
+    features.require_enabled(build, plan.profile, checked)
+    return tls
 
 
-def _with_libraries(own: Mapping[str, Path], profile: Profile, tools: Toolchain) -> libraries.Closure:
-    search = libraries.Search(tools.runtime_folders, profile.here.loaded_by_name, profile.here.if_present)
+def _with_libraries(own: Mapping[str, Path], profile: Profile, build: CMakeBuild) -> libraries.Closure:
+    folders = [build.folder / "bin", *build.tools.runtime_folders, *https.library_folders(build)]
+    search = libraries.Search(folders, profile.here.required_files, profile.here.optional_files)
     needed = libraries.gather(own, search, libraries.machine_of(own[SERVER]))
     for remark in needed.passed_over:
         console.warn(f"{remark}.")
     if needed.absent_drivers:
-        console.warn(f"This machine lacks {', '.join(sorted(needed.absent_drivers))}; the card's driver brings that.")
+        console.warn(
+            f"This machine lacks {', '.join(sorted(needed.absent_drivers))}, which the card's driver installs."
+        )
     return needed
 
 
-def require_stock_ggml(plan: BuildPlan) -> None:
+def _require_stock_ggml(plan: BuildPlan) -> None:
     committed = WorkTree(plan.workspace.tree).repo.changed_files(plan.applied.source.base, plan.contents.head)
     if touched := sorted({name for name in [*committed, *plan.contents.edited] if name.startswith("ggml/")}):
         raise Failure(

@@ -1,30 +1,20 @@
 """`invoke build`: everything from pin to smoke-tested stage, doing only what is out of date."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from llama_suffix.build import stage
-from llama_suffix.build.plan import BuildPlan
+from llama_suffix.build.plan import BuildPlan, BuildRequest
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
-from llama_suffix.core.settings import GraftSettings, Pin, SourceKind
+from llama_suffix.core.settings import GraftSettings, Pin
 from llama_suffix.series.sync import sync
 from llama_suffix.series.worktree import WorkTree
 from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.profile import Profile, load_profile
-
-
-@dataclass(frozen=True, kw_only=True)
-class BuildRequest:
-    profile: str | None = None
-    source: SourceKind | None = None
-    jobs: int | None = None
-    stock: str | None = None  # in place of graft.stock
-    use_cards: bool = True
-    yes: bool = False  # consent to taking the cards from llama-swap
 
 
 def build(project: Project, request: BuildRequest) -> stage.Stage:
@@ -41,7 +31,7 @@ def build(project: Project, request: BuildRequest) -> stage.Stage:
 
 
 def build_stock(project: Project, pin: Pin, profile: str) -> stage.Stage:
-    """The unpatched pin, built like the patched one in a workspace of its own. It leaves the cards to its caller."""
+    """The unpatched pin, built like the patched one in a workspace of its own. The cards are not used."""
     from llama_suffix.series.apply import apply_stock
 
     workspace = project.workspace.nested("stock")
@@ -50,20 +40,23 @@ def build_stock(project: Project, pin: Pin, profile: str) -> stage.Stage:
         tree = WorkTree(workspace.tree)
         applied = apply_stock(tree, pin)
         return _stage_for(
-            BuildPlan(project, workspace, pin, chosen, applied, tree.contents()), BuildRequest(use_cards=False)
+            BuildPlan(project, workspace, pin, chosen, applied, tree.contents()),
+            BuildRequest(targets=(), use_cards=False),
         )
 
 
 def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str, Any]:
-    """The smoke test of a finished stage, which stays as it is. Anything short of a full proof is a failure."""
+    """The smoke test of a finished stage, which stays as it is. It fails unless every back end was tested."""
     from llama_suffix.build.smoke import accelerators
 
-    found = stage.Stage.at(folder) if folder else stage.current(project.workspace)
-    if found is None:
-        raise Failure("There is no stage yet.", f"Run `{PROGRAM} build`, or name one with --stage.")
-    if changed := stage.changed_files(found.path, found.manifest):
-        raise Failure(f"{found.path} differs from its manifest in: {', '.join(changed)}.", "Build or copy it again.")
     with project.workspace.lock():
+        found = stage.Stage.at(folder) if folder else stage.current(project.workspace)
+        if found is None:
+            raise Failure("There is no stage yet.", f"Run `{PROGRAM} build`, or name one with --stage.")
+        if changed := stage.changed_files(found.path, found.manifest):
+            raise Failure(
+                f"{found.path} differs from its manifest in: {', '.join(changed)}.", "Build or copy it again."
+            )
         patched = bool(found.manifest.smoke["drafters"])
         result = accelerators.prove(
             project, found.path, project.workspace.logs, patched=patched, use_cards=True, yes=yes
@@ -90,13 +83,18 @@ def _checked_toolchain(project: Project, profile: Profile, pin: Pin, request: Bu
 def _stage_for(plan: BuildPlan, request: BuildRequest, tools: Toolchain | None = None) -> stage.Stage:
     inputs = plan.inputs
     result = stage.built_from(plan.workspace, plan.profile.name, inputs)
-    if result and not (request.use_cards and result.manifest.smoke.get("cards_skipped")):
+    if result and _satisfies(result.manifest, plan.project, request):
         console.note("The stage is up to date.")
     else:
         from llama_suffix.build.new_stage import make_stage  # NumPy and requests load slowly
 
         tools = tools or _checked_toolchain(plan.project, plan.profile, plan.pin, request)
-        result = make_stage(plan, tools, jobs=request.jobs, use_cards=request.use_cards, yes=request.yes)
+        result = make_stage(plan, tools, request)
         WorkTree(plan.workspace.tree).settle()
     stage.select(plan.workspace, result, inputs)
     return result
+
+
+def _satisfies(manifest: stage.Manifest, project: Project, request: BuildRequest) -> bool:
+    awaits_cards = request.use_cards and manifest.smoke.get("cards_skipped")
+    return not (request.recheck or awaits_cards) and set(request.programs(project)) <= set(manifest.programs)

@@ -4,10 +4,26 @@ from dataclasses import dataclass
 
 from llama_suffix.core import fingerprints
 from llama_suffix.core.project import Project, Workspace
-from llama_suffix.core.settings import Pin
+from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.worktree import Applied, Contents
 from llama_suffix.toolchain import build_tools
 from llama_suffix.toolchain.profile import Profile
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildRequest:
+    profile: str | None = None
+    source: SourceKind | None = None
+    jobs: int | None = None
+    targets: tuple[str, ...] | None = None  # in place of build.targets
+    recheck: bool = False  # look again for the web UI and HTTPS
+    stock: str | None = None  # in place of graft.stock
+    use_cards: bool = True
+    yes: bool = False  # consent to taking the cards from llama-swap
+
+    def programs(self, project: Project) -> list[str]:
+        named = project.config.build.targets if self.targets is None else self.targets
+        return list(dict.fromkeys(["llama-server", *(name.removesuffix(".exe") for name in named)]))
 
 
 @dataclass(frozen=True)
@@ -29,7 +45,9 @@ class BuildPlan:
 
     @property
     def inputs(self) -> str:
-        settings = self.project.config.build.cmake
+        build = self.project.config.build
+        own_ui = fingerprints.stamp(self.project.path(build.web_ui)) if isinstance(build.web_ui, str) else build.web_ui
+        settings = build.cmake, build.https, own_ui
         toolchain = build_tools.fingerprint(self.project, self.profile)
         stock = self._stock_files if self.profile.graft else None
         return fingerprints.of_values(
@@ -38,7 +56,7 @@ class BuildPlan:
 
     @property
     def _stock_files(self) -> list[object]:
-        """Only its libraries: a folder in production also holds logs that grow."""
+        """Only stock's libraries count, since a folder in production also holds logs that grow."""
         if not (named := self.project.config.graft.stock):
             return []
         stock = self.project.path(named)

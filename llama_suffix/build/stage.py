@@ -14,7 +14,7 @@ from llama_suffix.core.files import rename, temporary, write_atomic
 from llama_suffix.core.project import Workspace
 from llama_suffix.core.reading import load_json
 from llama_suffix.core.settings import SourceKind
-from llama_suffix.llama.server_files import SERVER, libraries_in
+from llama_suffix.llama.server_files import SERVER
 
 MANIFEST = "manifest.json"
 
@@ -24,6 +24,16 @@ class Graft(BaseModel):
 
     stock: str
     files: list[str]  # those that are stock's
+
+
+class Extra(BaseModel):
+    """Something that the official build has, and that a stage has only if its sources could be had."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    present: bool
+    detail: str  # where it came from, or why it is missing
+    fix: str = ""  # how to get it; empty if it is there or was not wanted
 
 
 class Manifest(BaseModel):
@@ -42,6 +52,9 @@ class Manifest(BaseModel):
     files: dict[str, str]
     from_system: list[str] = Field(default_factory=list)  # libraries of the system or the card's driver
     graft: Graft | None = None
+    programs: list[str] = Field(default_factory=lambda: ["llama-server"])
+    web_ui: Extra | None = None
+    https: Extra | None = None
     smoke: dict[str, Any]
     built: str
 
@@ -99,11 +112,6 @@ def built_from(workspace: Workspace, profile: str, inputs: str) -> Stage | None:
     if choice and choice.inputs == inputs and choice.on_disk == _on_disk(workspace.stages / choice.stage):
         return current(workspace, profile)
     return None
-
-
-def server_files(binaries: Path) -> dict[str, Path]:
-    """The server and the libraries that were built with it, under the names that it loads them by."""
-    return {SERVER: binaries / SERVER} | libraries_in(binaries)
 
 
 @contextmanager

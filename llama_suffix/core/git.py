@@ -1,4 +1,4 @@
-"""Git, shielded from the user's settings so that results are the same on every machine."""
+"""Runs git without the user's settings, so that results are the same on every machine."""
 
 import os
 import shutil
@@ -81,7 +81,7 @@ class Repo:
         if self.shielded:
             env |= {"GIT_CONFIG_GLOBAL": _NOTHING, "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
             env |= {"GIT_CONFIG_COUNT": "0"} | identity(AUTHOR, AUTHOR_EMAIL)
-        # A damaged repository must not turn commands on the project's own, which lies above it.
+        # If the repository is damaged, git must not look further up and find the project's own.
         ceiling = "" if self.anywhere_inside else str(self.path.resolve().parent)
         return env | {"GIT_CEILING_DIRECTORIES": ceiling} | dict(self.env)
 

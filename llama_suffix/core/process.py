@@ -1,4 +1,4 @@
-"""The one runner: programs start from argument lists, and none outlives the command."""
+"""Runs programs from argument lists, never through a shell. None of them outlives the command."""
 
 import math
 import os
@@ -19,8 +19,8 @@ from llama_suffix.core.errors import Failure, disk_full
 Argv = Sequence[str | Path]
 Env = Mapping[str, str]
 
-# Out of our group a process misses Ctrl-C. The guard must, and on POSIX a child's tree is then still whole when we
-# come to end it. On Windows a child has to hear it, since nothing else would interrupt our wait for that child.
+# A process outside our group does not get Ctrl-C. The guard must not get it. On POSIX a child does not either, so
+# that its tree is still whole when we end it. On Windows a child must get it, to end our read of its output.
 _GUARD_GROUP: dict[str, Any] = {"start_new_session": True}
 CHILD_GROUP = _GUARD_GROUP
 if sys.platform == "win32":

@@ -13,6 +13,10 @@ TAG_PATTERN = r"b[0-9]{1,9}"
 SourceKind = Literal["git", "archive"]
 CMakeValue = bool | int | str
 CMakeOptions = dict[str, CMakeValue]
+Names = Annotated[
+    list[Annotated[str, Field(pattern=r"^[\w.-]+$")]],
+    BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
+]
 Jobs = Annotated[int, Field(ge=1, le=1 << 16)]
 
 # An empty string means unknown, which lets the key keep its place in the file.
@@ -39,14 +43,13 @@ class BuildSettings(Strict):
     jobs: Jobs | None = None
     work_dir: str | None = None
     ccache: bool = True
+    targets: Names = Field(default_factory=list)
+    web_ui: bool | str = True  # or the path of a built UI
+    https: bool = True
     cmake: CMakeOptions = Field(default_factory=dict)
 
 
 _Version = Annotated[str, BeforeValidator(str), Field(pattern=r"^\d{4}(\.\d+)*$")]  # 2026.0 may be typed bare
-_Targets = Annotated[
-    list[Annotated[str, Field(pattern=r"^[\w.-]+$")]],
-    BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
-]
 
 
 class SyclSettings(Strict):
@@ -56,7 +59,7 @@ class SyclSettings(Strict):
     fp16: bool = True
     onednn: bool = True
     level_zero: bool = True
-    aot: _Targets = Field(default_factory=list)
+    aot: Names = Field(default_factory=list)
     cmake: CMakeOptions = Field(default_factory=dict)
 
     def over(self, profile: CMakeOptions) -> CMakeOptions:

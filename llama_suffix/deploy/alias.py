@@ -98,7 +98,7 @@ def _production(project: Project, config: SwapConfig, request: AliasRequest) -> 
     if name := request.from_swap or project.config.measure.from_swap:
         return config.entry(name)
     known = ", ".join(config.merged("models")) or "none"
-    raise Failure("Which entry is production's?", f"Give --from-swap one of: {known}.")
+    raise Failure("No llama-swap entry is named as the one in production.", f"Give --from-swap one of: {known}.")
 
 
 def _group_of(config: SwapConfig, id: str) -> Group | None:
@@ -114,7 +114,7 @@ def _danger(config: SwapConfig, group: Group | None) -> str | None:
     """Why the sibling might be loaded while production is. Under a matrix, a model in no set runs alone."""
     router = config.merged("routing", "router").get("use") or "group"
     if router not in ("group", "matrix"):
-        return f"With the router {router!r} there is no telling whether both models would be loaded at once."
+        return f"With the router {router!r} both models might be loaded at once."
     if router == "group" and group and str(config.merged(*group).get("swap")).lower() in _YAML_FALSE:
         return f"The group {group[-1]!r} has swap: false, so both models would be loaded at once."
     return None
@@ -137,7 +137,7 @@ def _save(project: Project, files: Sequence[ConfigFile], result: AliasResult, *,
     for file in changed:
         if not os.access(file.path, os.W_OK):
             raise Failure(f"{file.path} is read-only.", "Make it writable, or make the change yourself.")
-    plan = "Changing its config can make it reload, which stops every model; what it has loaded is then loaded again."
+    plan = "Changing its config can make it reload, which stops every model. They are then loaded again."
     with project.workspace.lock(), reserved(project, plan, yes=yes, stops_all=True) as reservation:
         loaded = reservation.wait_until_idle(reservation.deadline())
         for file in changed:

@@ -43,7 +43,9 @@ def sibling_of(
     if not re.fullmatch(r"\w[\w.:/+@ -]*", id) or id != id.strip():
         raise Failure(f"{id!r} cannot be an id.", "Give --id a name of letters, digits and . : / + @ _ -")
     if "${" in str(server):
-        raise Failure(f"llama-swap would read a macro into {server}.", "Keep the build in a folder without ${.")
+        raise Failure(
+            f"llama-swap would take a part of the path {server} for a macro.", "Keep the build in a folder without ${."
+        )
     spaced = replace(production, cmd=ENV_MACRO.sub(rf"\g<0>{_SPACE}", production.cmd))
     words = spaced.words(filled=False, windows=windows)
     while words[1:] and words[1].startswith(_SPACE.strip()):

@@ -52,11 +52,14 @@ class OneApi:
 
     @property
     def routes(self) -> list[list[Path]]:
-        """Ways to set it up. setvars is none: it takes each component's latest version, whichever was chosen."""
+        """Ways to set it up, the components' own scripts first: the unified script only dispatches to them.
+
+        setvars is not among them: it takes each component's latest version, whichever was chosen.
+        """
         suffix = ".bat" if self.windows else ".sh"
         unified = [self.root / self.version / f"oneapi-vars{suffix}"]
         each_component = [folder / "env" / f"vars{suffix}" for folder in self.components.values()]
-        present = ([script for script in route if script.exists()] for route in (unified, each_component))
+        present = ([script for script in route if script.exists()] for route in (each_component, unified))
         return [route for route in present if route]
 
     def environment(self, capture: Capture) -> dict[str, str]:

@@ -15,10 +15,12 @@ from llama_suffix.core.project import Project, cache_dir
 from llama_suffix.core.reading import read_text
 from llama_suffix.series.worktree import BRANCH, WorkTree
 
-# By our own names alone: the work folder and the cache may be places that also hold the user's files.
+# Only names that we make are matched, since the work folder and the cache may also hold the user's files.
 _IN_CACHE = (
     "sources/b[0-9]*-git-*",
     "sources/b[0-9]*-archive-*",
+    "sources/boringssl-*",
+    "web-ui/b[0-9]*",
     "releases/b[0-9]*",
     "releases/local/*",
     "models/tiny-mtp-*",
@@ -80,5 +82,5 @@ def _reason_to_keep(project: Project, folder: Path) -> str | None:
         if ignored := Repo(folder).lines("ls-files", "--others", "--ignored", "--exclude-standard", "--directory"):
             return f"it holds {', '.join(ignored[:3])}"
         if any(folder.glob(".git/rr-cache/*/postimage*")):
-            return "it holds remembered resolutions"
+            return "it holds your remembered resolutions of conflicts"
     return None

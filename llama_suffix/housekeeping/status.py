@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_suffix.build import stage
-from llama_suffix.build.plan import BuildPlan
+from llama_suffix.build.plan import BuildPlan, BuildRequest
 from llama_suffix.core import journal
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
@@ -45,7 +45,7 @@ def read_status(project: Project, profile: str | None = None) -> Status:
     unfinished = journal.is_unfinished(project.root)
     patches = project.resource("patches")
     steps = (
-        (unfinished, f"{PROGRAM} apply"),
+        (unfinished, f"{PROGRAM} export" if own else f"{PROGRAM} apply"),
         (rebasing, f"{PROGRAM} rebase --continue"),
         (not up_to_date, f"{PROGRAM} build" + (f" --profile {built_as}" if built_as else "")),
         (own, f"{PROGRAM} export"),
@@ -75,5 +75,7 @@ def _is_up_to_date(project: Project, tree: WorkTree, staged: stage.Stage) -> boo
         return False
     profile = load_profile(project, staged.manifest.profile)
     plan = BuildPlan(project, project.workspace, project.pin, profile, applied, tree.contents())
+    if not set(BuildRequest().programs(project)) <= set(staged.manifest.programs):
+        return False
     applied_is_current = plan.unexported or applied.inputs_hash == inputs_of(project)
     return applied_is_current and stage.built_from(project.workspace, profile.name, plan.inputs) is not None

@@ -1,4 +1,4 @@
-"""Requests to one running server, and what its log says about them."""
+"""Sends requests to one running server, and reads the drafters' totals from its log."""
 
 import re
 import time

@@ -81,7 +81,9 @@ class Flags:
             if _FLAG.fullmatch(word) and not awaits_key:
                 groups.append(word.split("=", 1))
             elif re.match(r"--?[A-Za-z][\w-]* ", word) and not awaits_key:
-                raise Failure(f"{origin}: {word.split()[0]} shares an item with its value.", "Give each word its own.")
+                raise Failure(
+                    f"{origin}: {word.split()[0]} and its value are in one list item.", "Make each a separate item."
+                )
             elif groups:
                 groups[-1].append(word)
             else:
@@ -103,7 +105,7 @@ class Flags:
         return Flags(tuple(group for group in self.groups if not unwanted(long_name(group[0]))))
 
     def overridden_by(self, newer: "Flags") -> "Flags":
-        """A newer flag replaces an older one; that goes for --spec-type too, which the server would add up."""
+        """A newer flag replaces an older one. That includes --spec-type, whose values the server would combine."""
         older = self.with_drafters([]) if SPEC_TYPE in newer.names else self
         return Flags(older.without(newer.names.__contains__).groups + newer.groups)
 

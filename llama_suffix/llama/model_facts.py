@@ -35,7 +35,7 @@ def model_facts(path: Path) -> ModelFacts:
     try:
         facts = _read(path, fingerprint)
     except (ValueError, LookupError, OverflowError, MemoryError) as error:
-        # The server has the last word: it may know a tensor type that the gguf package does not.
+        # Only a warning, since the server may know a tensor type that the gguf package does not.
         console.warn(f"{path} looks damaged, or is not a GGUF file ({error}).")
         return ModelFacts(fingerprint=fingerprint)
     write_atomic(kept, facts.model_dump_json())

@@ -53,7 +53,7 @@ def _diagnose(log_end: str) -> tuple[str, str]:
 
 
 class Displaced(Failure):
-    """Our server was stopped because something more important needs the machine."""
+    """Our server was stopped because llama-swap needs the cards."""
 
 
 class Interlock:
@@ -112,8 +112,15 @@ class Server:
     def post(self, route: str, body: Mapping[str, Any], timeout: float = 600) -> dict[str, Any]:
         return self._request("POST", route, body, timeout)
 
+    def has_page(self, route: str) -> bool:
+        try:
+            response = self.session.get(self.url + route, timeout=60)
+        except requests.RequestException:
+            raise self.failure(f"did not answer {route}") from None
+        return response.ok and "html" in response.headers.get("Content-Type", "")
+
     def _request(self, method: str, route: str, body: Mapping[str, Any] | None, timeout: float) -> dict[str, Any]:
-        # Whoever answers on the port of a dead server is somebody else.
+        # If our server has ended, an answer on its port would come from another program.
         if self.child.poll() is not None:
             raise self.failure(f"{self._fate()} before {route}")
         try:

@@ -7,17 +7,21 @@ from pathlib import Path
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 
-SERVER = "llama-server.exe" if sys.platform == "win32" else "llama-server"
+_EXE = ".exe" if sys.platform == "win32" else ""
+SERVER = f"llama-server{_EXE}"
+SERVER_NAMES = ("llama-server.exe", "llama-server")
+_OWN_LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd)[\w.-]*\.(dll|dylib|so[\d.]*)", re.IGNORECASE)
 _LOADED_NAME = re.compile(r".*\.(dll|so(\.\d+)?)", re.IGNORECASE)
+
+
+def executable_name(program: str) -> str:
+    return program + _EXE
 
 
 def libraries_in(folder: Path) -> dict[str, Path]:
     found = {path.name: path for path in sorted(folder.iterdir()) if _LOADED_NAME.fullmatch(path.name)}
     # libx.so beside libx.so.0 is only the linker's name for it.
     return {name: path for name, path in found.items() if not any(other.startswith(f"{name}.") for other in found)}
-
-
-SERVER_NAMES = ("llama-server.exe", "llama-server")
 
 
 def server_folder(root: Path) -> Path:
@@ -29,9 +33,6 @@ def server_folder(root: Path) -> Path:
         if found:
             return found[0]
     raise Failure(f"{root} holds no llama-server.", "Name a llama.cpp release: its folder or its archive.")
-
-
-_OWN_LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd)[\w.-]*\.(dll|dylib|so[\d.]*)", re.IGNORECASE)
 
 
 def binary_fingerprint(server: Path) -> str:

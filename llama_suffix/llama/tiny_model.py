@@ -19,21 +19,21 @@ RECURRENT_LAYERS, MTP_LAYER = (0, 1, 2), 4
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *(f"\u2581w{n}" for n in range(WORDS))]
 
 
-def tiny_model() -> Path:
-    """The model's file in the per-user cache, written on first use."""
-    path = cache_dir() / "models" / "tiny-mtp-1.gguf"
+def tiny_model(weights: str = "F32") -> Path:
+    """The model's file in the per-user cache, written on first use. `weights` is a ggml type, such as Q8_0."""
+    path = cache_dir() / "models" / ("tiny-mtp-1.gguf" if weights == "F32" else f"tiny-mtp-1-{weights}.gguf")
     with locked(path.with_suffix(".lock"), "the tiny model"):
         if not path.exists():
             with appearing(path) as draft:
-                write_tiny_model(draft)
+                _write_model(draft, gguf.GGMLQuantizationType[weights])
     return path
 
 
-def write_tiny_model(path: Path) -> None:
+def _write_model(path: Path, matrix_type: gguf.GGMLQuantizationType) -> None:
     out = gguf.GGUFWriter(path, "qwen35")
     _add_shape(out)
     _add_vocabulary(out)
-    _Weights(out).add_all()
+    _Weights(out, matrix_type).add_all()
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
@@ -73,12 +73,16 @@ def _add_vocabulary(out: gguf.GGUFWriter) -> None:
 
 
 class _Weights:
-    def __init__(self, out: gguf.GGUFWriter) -> None:
+    def __init__(self, out: gguf.GGUFWriter, matrix_type: gguf.GGMLQuantizationType) -> None:
         self.out = out
+        self.matrix_type = matrix_type
         self.rng = np.random.default_rng(0)
 
     def put(self, name: str, values: ArrayLike) -> None:
-        self.out.add_tensor(name, np.asarray(values, dtype=np.float32))
+        floats = np.asarray(values, dtype=np.float32)
+        is_matrix = floats.ndim == 2 and "conv1d" not in name
+        kind = self.matrix_type if is_matrix else gguf.GGMLQuantizationType.F32
+        self.out.add_tensor(name, gguf.quantize(floats, kind), raw_dtype=kind)
 
     def dense(self, name: str, rows: int, columns: int, scale: float = 1.0) -> None:
         self.put(f"{name}.weight", self.rng.standard_normal((rows, columns)) * scale / np.sqrt(columns))

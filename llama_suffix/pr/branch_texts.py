@@ -1,4 +1,4 @@
-"""The files beside each branch: the user's commit message and description, and our fact sheet."""
+"""The files that go with each branch: the user's commit message and description, and our fact sheet."""
 
 from dataclasses import dataclass
 from pathlib import Path

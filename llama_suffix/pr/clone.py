@@ -69,7 +69,7 @@ class Clone:
         return None
 
     def commit(self, branch: str, tree: str, parent: str, message: str, author: tuple[str, str]) -> str:
-        """A commit for the branch: the user's own if they only reworded ours, else ours unless that is out of date."""
+        """The commit for the branch. An existing one is reused if it has this content, even if the user reworded it."""
         facts = ("log", "-1", "--no-show-signature", "--format=%T %P %an %ae %B")
         tip, made = self.repo.resolve(f"refs/heads/{branch}"), self._made_for(branch)
         if tip and tip not in made and self.repo.text(*facts, tip).startswith(f"{tree} {parent} "):

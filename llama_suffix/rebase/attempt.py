@@ -145,7 +145,7 @@ class Attempt:
         subject = repo.text("log", "-1", "--format=%s", *plain, f"{self.state.source.base}..HEAD", "--", name)
         if not subject:
             raise Failure(
-                f"{name} is edited, but no plain patch touches it.",
+                f"{name} is edited, but no hand-written patch touches it.",
                 f"If it holds generated code, edit templates/ and undo this edit; else commit it in {repo.path}.",
             )
         repo.run("commit", "--quiet", "--no-verify", "-m", f"fixup! {subject}", "--", name)
@@ -156,10 +156,10 @@ class Attempt:
 
     def _history(self, files: list[str]) -> str:
         repo = self.merger.repo
-        theirs = upstream_changes.upstream_files_behind(repo, self.state.source.base, files)
+        theirs = upstream_changes.related_upstream_files(repo, self.state.source.base, files)
         from_git = self.state.source.kind == "git"
         target = self.state.target(self.project)
         commits = upstream_changes.commits_touching(self.project.pin, target, theirs) if from_git else None
         if commits is None:
-            return "There is no upstream history here to say which commits changed this."
+            return "Upstream's history is not available, so the commits that changed this cannot be listed."
         return "\n  ".join([f"Upstream commits that touched {', '.join(theirs)}:", *(commits or ["none"])])

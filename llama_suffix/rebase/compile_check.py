@@ -19,6 +19,7 @@ _CHECK_SCRIPT = Path(__file__).with_name("check.cmake")
 _TEST_SECONDS = 600
 _OPTIONS: dict[str, CMakeValue] = {
     "CMAKE_PROJECT_INCLUDE": _CHECK_SCRIPT.as_posix(),
+    "LLAMA_BUILD_EXAMPLES": False,
     "CMAKE_EXPORT_COMPILE_COMMANDS": True,
     "CMAKE_DISABLE_PRECOMPILE_HEADERS": True,
     "CMAKE_CXX_FLAGS_RELEASE": "",  # unoptimised compiles quickest, and keeps assertions

@@ -45,7 +45,7 @@ def dry_run(project: Project, onto: str, forced: SourceKind | None) -> RebaseRep
 
 
 def bisect(project: Project, onto: str, forced: SourceKind | None) -> Bisection:
-    """The first tag between the pin and `onto` that the series does not fit, assuming that a break stays broken."""
+    """The first tag between the pin and `onto` that the series does not fit, assuming that later ones do not either."""
     require_tag_name(onto)
     tag_list = TagList.fetch(project, forced)
     start, end = project.pin.number, tag_list.pin(onto).number

@@ -31,7 +31,7 @@ def overlaps(repo: Repo, base: str, options: Sequence[Option]) -> list[str]:
     return found
 
 
-def upstream_files_behind(repo: Repo, base: str, files: Sequence[str]) -> list[str]:
+def related_upstream_files(repo: Repo, base: str, files: Sequence[str]) -> list[str]:
     """Those of the files that are upstream's, and upstream's headers that they include; else its whole folders."""
     candidates = list(files)
     for path in filter(Path.is_file, (repo.path / name for name in files)):

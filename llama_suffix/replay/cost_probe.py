@@ -41,7 +41,7 @@ class _Client:
         self.extend(32)
 
     def extend(self, size: int, generate: int = 1) -> list[dict[str, Any]]:
-        """Have `size` more tokens decoded behind those of the last request. Returns the streamed events."""
+        """Have `size` more tokens decoded after those of the last request. Returns the streamed events."""
         self._prompt += self._random.choices(self._words, k=size)
         options = {"temperature": 0, "ignore_eos": True, "cache_prompt": True, "stream": True, "return_progress": True}
         return self._post("/completion", {"prompt": self._prompt, "n_predict": generate, **options})
@@ -61,7 +61,7 @@ class _Client:
 
 
 def measure_profile(url: str, context: int, rollback_window: int | None = None) -> CostProfile:
-    """Time batches behind `context` tokens, since attention makes a batch dearer the more comes before it."""
+    """Time batches after `context` tokens, since attention makes a batch slower the more comes before it."""
     shown = without_credentials(url)
     if not url.startswith(("http://", "https://")):
         raise Failure(f"--url cannot be {shown!r}.", "Give the server's address, as in http://127.0.0.1:8080.")

@@ -33,7 +33,10 @@ def _add_or_fold(changes: dict[str, Change], commit: str, change: Change) -> Non
     matches = [key for key, each in changes.items() if each.subject == wanted]
     matches += [key for key, each in changes.items() if each.subject.startswith(wanted) or key.startswith(wanted)]
     if not matches:
-        raise Failure(f"{change.name} fixes up no commit of the series.", "Reword it with `git rebase -i base`.")
+        raise Failure(
+            f"{change.name} is a fixup, but no commit of the series has that subject.",
+            "Reword it with `git rebase -i base`.",
+        )
     target = changes[matches[0]]
     if verb == "squash":
         target = replace(target, body=f"{target.body}\n\n{change.body}".strip())

@@ -19,7 +19,7 @@ _AFTER_A_BAD_PATCH = (
     f"If you changed the pin, restore it and run `{PROGRAM} rebase --onto TAG`."
 )
 _AFTER_A_BAD_FIXUP = (
-    "Aim the fixup at the patch that last changed those lines, with `git rebase -i base`. "
+    "Make it a fixup of the patch that last changed those lines, with `git rebase -i base`. "
     "Generated lines are changed in templates/."
 )
 

@@ -13,7 +13,7 @@ from llama_suffix.series.worktree import WorkTree
 
 def find_drift(project: Project, kind: SourceKind | None) -> list[str]:
     if journal.is_unfinished(project.root):
-        return [f"an interrupted command left its changes unfinished: run `{PROGRAM} apply`"]
+        return ["an interrupted command left its changes unfinished: run that command again"]
     folder = project.resource("patches")
     with project.workspace.lock():
         tree = WorkTree(project.workspace.tree)

@@ -59,7 +59,7 @@ class Option(Strict):
         if self.numeric:
             self._check_range()
         elif (self.min, self.max, self.at_most) != (None, None, None):
-            raise ValueError(f"{self.name} is no number, so it has no range")
+            raise ValueError(f"{self.name} is not a number, so it cannot have a range")
         return self
 
     def _check_range(self) -> None:

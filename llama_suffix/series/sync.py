@@ -23,7 +23,7 @@ def sync(project: Project, kind: SourceKind | None) -> tuple[Applied, Contents]:
         if own := tree.own_work(applied, contents):
             console.warn(
                 f"patches/ or templates/ changed, but the work tree has {own}, so it is built as it is. "
-                f"`{PROGRAM} export` keeps that work; `{PROGRAM} apply --force` sets it aside."
+                f"`{PROGRAM} export` saves that work in patches/, and `{PROGRAM} apply --force` sets it aside."
             )
             return applied, contents
 

@@ -85,7 +85,7 @@ class WorkTree:
         )
 
     def settle(self) -> None:
-        """Git reads a file again on every status while its index is no newer than that file."""
+        """Refresh git's index. While it is no newer than a file, every `git status` reads that file again."""
         self.repo.attempt("update-index", "-q", "--refresh")
 
     def own_work(self, applied: Applied, contents: Contents) -> str | None:
@@ -95,14 +95,14 @@ class WorkTree:
         if (contents.head if on_branch else self.repo.resolve(BRANCH) or applied.tip) != applied.tip:
             found.append("commits that are not exported")
         if not on_branch and contents.head != applied.tip:
-            found.append(f"something else than the branch {BRANCH} checked out")
+            found.append(f"something other than the branch {BRANCH} checked out")
         if contents.edited:
             names = sorted(contents.edited)
             found.append(f"uncommitted edits ({', '.join(names[:3])}{', ...' if names[3:] else ''})")
         return " and ".join(found) or None
 
     def interrupted(self, applied: Applied) -> bool:
-        """An unfinished switch or `git am` leaves a mixture that is not worth building."""
+        """An unfinished checkout or `git am` leaves a mixture of old and new files."""
         return not applied.complete or (self.path / ".git" / "rebase-apply" / "applying").exists()
 
     def pending_work(self) -> str | None:

@@ -53,7 +53,7 @@ class Setup:
     is_tiny: bool = False
 
     def identity(self) -> str:
-        """What a gate record vouches for: the flags and environment, the drafters' aside."""
+        """A fingerprint of the flags and environment that a gate is valid for. The drafters' flags do not count."""
         env = sorted(item for item in self.env.items() if not item[0].startswith("LLAMA_ARG_SPEC_"))
         return fingerprints.of_values(self.flags.without(is_speculative).identity(), env)
 
@@ -71,7 +71,7 @@ class Setup:
         return env
 
     def runnable(self, flags: Flags) -> Flags:
-        """`flags` without what this model cannot do, and without a draft model that would start a drafter unasked."""
+        """`flags` without MTP if the model has none, and without a draft model unless a drafter is to use it."""
         drafters = [name for name in flags.drafters if self.has_mtp or name != MTP]
         if not any(name.startswith("draft-") for name in drafters):
             flags = flags.without(DRAFT_MODEL.__eq__)
@@ -123,7 +123,7 @@ def resolve_setup(project: Project, choice: SetupChoice) -> Setup:
 
 
 def configured_card_variables(project: Project) -> dict[str, str]:
-    """What the configured llama-swap entry and set-up say to the cards' run-time, such as which ones to use."""
+    """The variables for the cards' run-time in the configured llama-swap entry and set-up."""
     settings, _ = _settings(project, SetupChoice())
     env = (_from_swap(project, settings.from_swap).env if settings.from_swap else {}) | settings.env
     return {name: str(value) for name, value in env.items() if _FOR_THE_CARDS.match(name)}
@@ -141,7 +141,7 @@ def named_file(project: Project, kind: str, name: str) -> Path:
 
 
 def _settings(project: Project, choice: SetupChoice) -> tuple[SetupSettings, Path]:
-    """A set-up or an entry on the command line stands in place of the configured one, never on top of it."""
+    """A set-up or an entry on the command line replaces the configured one. The two are never merged."""
     measure = project.config.measure
     name = choice.setup or (None if choice.from_swap else measure.setup)
     if not name:

@@ -62,14 +62,16 @@ class Swap:
         settings = project.config.swap
         if not settings.url:
             raise Failure(
-                "A llama-swap config is set but not its address, so there is no telling what it has loaded.",
+                "A llama-swap config is set but not its address, so its loaded models cannot be looked up.",
                 'Add url = "http://127.0.0.1:8080", or wherever it listens, under [swap] in fork.local.toml.',
             )
         key = os.environ.get(KEY_VARIABLE, "").strip()
         if not key and (settings.config or settings.config_dir):
             key = SwapConfig.of(project).api_key() or ""
         if not (key.isascii() and key.isprintable()):
-            raise Failure("The llama-swap key holds characters that no HTTP header can.", f"Check {KEY_VARIABLE}.")
+            raise Failure(
+                "The llama-swap key holds characters that cannot be sent in an HTTP header.", f"Check {KEY_VARIABLE}."
+            )
         return cls(settings.url, key or None)
 
     def running(self) -> dict[str, str]:
@@ -141,7 +143,7 @@ class Swap:
             raise Failure(f"The certificate of {self.url} is not trusted.", "Use its plain loopback address.") from None
         except requests.RequestException:
             raise SwapUnreachable(
-                f"Nothing answers at llama-swap's address, {self.url}, so there is no telling what is loaded.",
+                f"Nothing answers at llama-swap's address, {self.url}, so its loaded models are unknown.",
                 "Start it, or correct swap.url. If you stopped it on purpose, set allow_stopped = true under [swap].",
             ) from None
         if response.status_code in (401, 403):

@@ -45,7 +45,7 @@ def parse(text: str, origin: Path) -> dict[str, Any]:
         mark = error.problem_mark if isinstance(error, MarkedYAMLError) else None
         what = "repeats a key" if isinstance(error, DuplicateKeyError) else "is not valid YAML"
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise Failure(f"{origin} {what}{where}.", "Correct it; `llama-swap -validate` checks it too.") from None
+        raise Failure(f"{origin} {what}{where}.", "Correct that place in the file.") from None
     if not isinstance(document, dict | None):
         raise Failure(f"{origin} is not a llama-swap config.", "Point swap.config at the file that llama-swap reads.")
     return document or {}
@@ -100,13 +100,13 @@ class Entry:
             ) from None
 
     def server_arguments(self, words: list[str]) -> list[str]:
-        """All after the program, which must be the server itself and not docker, a shell or the like."""
+        """The words after the program, which must be llama-server itself and not docker, a shell or the like."""
         arguments = words[1:]
         wrapped = any(PureWindowsPath(word).stem == "llama-server" for word in arguments)
         if wrapped or not arguments or not arguments[0].startswith("-"):
             raise Failure(
                 f"The llama-swap entry {self.id!r} does not start llama-server directly.",
-                "Choose an entry that does; to measure, --model and --flags will also do.",
+                "Choose an entry that does. For a measurement you can also give --model and --flags.",
             )
         return arguments
 

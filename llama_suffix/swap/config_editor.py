@@ -94,7 +94,9 @@ class ConfigFile:
 
     def require_untouched(self) -> None:
         if self.path.read_bytes() != self.original:
-            raise Failure(f"{self.path} changed while we waited, so it was left alone.", "Run the command again.")
+            raise Failure(
+                f"{self.path} changed while the command was waiting, so it was left alone.", "Run the command again."
+            )
 
     def save(self) -> Path:
         """Returns the backup, whose name llama-swap's -config-dir does not pick up."""

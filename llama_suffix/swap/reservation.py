@@ -1,4 +1,4 @@
-"""Borrowing the cards from llama-swap: ask, wait until idle, unload, watch, and put back what was loaded."""
+"""Reserves the cards: ask the user, wait until llama-swap is idle, unload its models, and load them again after."""
 
 import sys
 import threading
@@ -27,14 +27,14 @@ _RETRY_SECONDS = (1, 3)
 
 
 class _ModelsToRestore(BaseModel):
-    """The models that we owe llama-swap. It is on disk from before the unload until after the restore."""
+    """The list of models to load again. It is on disk from before they are unloaded until they are back."""
 
     version: Literal[1] = 1
     models: list[str]
 
 
 class Reservation:
-    """Our hold on one llama-swap."""
+    """Unloads and restores the models of one llama-swap."""
 
     def __init__(self, project: Project, *, stops_all: bool = False) -> None:
         self.settings = project.config.swap
@@ -64,7 +64,7 @@ class Reservation:
         raise Failure(f"{situation} That needs your consent; nothing was changed.", "Run it again with --yes.")
 
     def wait_until_idle(self, deadline: float) -> list[str]:
-        """Return what is loaded once llama-swap is idle, having written it down as owed."""
+        """Wait until llama-swap is idle. Returns the loaded models, which are also saved as the ones to restore."""
         if self.loaded():
             console.note(f"Waiting until llama-swap has been idle for {self.settings.idle_seconds:g} s ...")
         while loaded := self.loaded():
@@ -92,7 +92,9 @@ class Reservation:
         try:
             loaded = self.loaded()
             if newcomers := [model for model in loaded if model not in wanted]:
-                _try_to_say(f"Traffic has loaded {', '.join(newcomers)}, which stays in place of {', '.join(wanted)}.")
+                _try_to_say(
+                    f"Traffic has loaded {', '.join(newcomers)}, so that stays loaded in place of {', '.join(wanted)}."
+                )
             for model in [] if newcomers else [model for model in wanted if loaded.get(model) != READY]:
                 _try_to_say(f"Loading {model} again ...")
                 self._load(model)
@@ -124,7 +126,7 @@ class Reservation:
 
 
 class ReservedCards:
-    """The cards while they are ours."""
+    """Watches that llama-swap loads nothing while our server uses the cards."""
 
     def __init__(self, reservation: Reservation | None = None) -> None:
         self._reservation = reservation
@@ -132,7 +134,7 @@ class ReservedCards:
         self._looking = threading.Lock()
 
     def undisturbed(self, work: Callable[[], Result], on_void: Callable[[str], None]) -> Result:
-        """Run `work`. If llama-swap loads a model meanwhile, the result is void: take the cards back and repeat."""
+        """Run `work`. If llama-swap loads a model meanwhile, discard the result, unload it, and repeat."""
         while True:
             try:
                 result = work()
@@ -144,7 +146,7 @@ class ReservedCards:
                 self._interruptions += 1
                 if not self._reservation or self._interruptions > self._reservation.settings.max_interruptions:
                     raise
-                console.warn(f"{displaced.cause} That launch is void.")
+                console.warn(f"{displaced.cause} That launch is discarded, and will be repeated.")
                 with self._looking:
                     self._reservation.clear()
                     interlock.reset()
@@ -157,7 +159,7 @@ class ReservedCards:
             except SwapUnreachable:
                 pass  # while it is down it loads nothing
             except Failure:
-                interlock.trip("llama-swap no longer says what it has loaded")
+                interlock.trip("llama-swap no longer reports which models it has loaded")
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -179,7 +181,7 @@ class ReservedCards:
 
 @contextmanager
 def reserved(project: Project, plan: str, *, yes: bool, stops_all: bool = False) -> Iterator[Reservation]:
-    """Consent before, and the restore after, whatever happens between."""
+    """Ask the user before the block, and restore the models after it, whatever happens in between."""
     reservation = Reservation(project, stops_all=stops_all)
     with locked(reservation.restore_file.with_suffix(".lock"), "llama-swap"):
         reservation.restore()
@@ -197,7 +199,7 @@ def reserved(project: Project, plan: str, *, yes: bool, stops_all: bool = False)
 
 @contextmanager
 def cards_reserved(project: Project, *, yes: bool) -> Iterator[ReservedCards]:
-    """Have the machine to ourselves. If llama-swap loads a model meanwhile, our servers stop and raise Displaced."""
+    """Keep llama-swap's models unloaded. If it loads one meanwhile, our servers stop and raise Displaced."""
     if not project.config.swap.configured:
         yield ReservedCards()
         return
@@ -213,12 +215,12 @@ def ask_before_sending_to(project: Project, url: str, *, yes: bool) -> None:
     """Any request to one of llama-swap's /upstream/ addresses loads that model."""
     if project.config.swap.configured and "/upstream/" in url:
         Reservation(project).ask(
-            "This sends requests that load the named model in place of any other, and keep it.", yes=yes
+            "The requests will make it load the named model in place of any other, and leave it loaded.", yes=yes
         )
 
 
 def restore_after_kill(project: Project) -> bool:
-    """Load what a killed command left unloaded, and say whether there was any. It had the consent already."""
+    """Load what a killed command left unloaded, and say whether there was any. The user has already agreed."""
     url = project.config.swap.url
     if not url or not _restore_file(url).exists():
         return False

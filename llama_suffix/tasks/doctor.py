@@ -34,7 +34,7 @@ def doctor(_: Context, profile: str | None = None, json: bool = False) -> None:
             console.out.print(f"{finding.name:<16}{finding.detail}")
             for number, line in enumerate(finding.fix.splitlines()):
                 console.out.print(f"{'' if number else 'fix:':>23} {line}")
-        again = "Mend what failed, open a new shell, and run this again."
+        again = "Fix what failed, open a new shell, and run this again."
         console.out.print(f"Next: {PROGRAM} build --profile {chosen.name}" if ready else again)
     if not ready:
         raise Exit(code=1)

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 @command(
     help={
         "onto": "An upstream tag such as b10825, or latest.",
-        "continue_": "Go on after a conflict, a compile error or a kill.",
-        "abort": "Give up the rebase in progress, and restore everything.",
+        "continue_": "Continue after a conflict, a compile error or an interruption.",
+        "abort": "Abort the rebase in progress, and restore everything.",
         "dry_run": "Merge, compile and test in a temporary folder, and change nothing.",
         "bisect": "Find the first tag, up to --onto or the latest, that the series does not fit.",
         **JSON_HELP,
@@ -42,11 +42,14 @@ def rebase(
     from llama_suffix.rebase import dry_runs, resumable
 
     if sum((continue_, abort, bisect, onto is not None and not bisect)) != 1 or (dry_run and (continue_ or abort)):
-        raise Failure("Say what to do.", "Give one of --onto TAG [--dry-run], --bisect, --continue and --abort.")
+        raise Failure(
+            "`rebase` needs exactly one action.",
+            "Give one of --onto TAG [--dry-run], --bisect, --continue and --abort.",
+        )
     project, kind = upstream.project(read_only=dry_run or bisect), upstream.kind
     if abort:
         resumable.abort(project)
-        text, data = f"The rebase is given up; the pin is {project.pin.tag}.", {"tag": project.pin.tag}
+        text, data = f"The rebase is aborted, and the pin is still {project.pin.tag}.", {"tag": project.pin.tag}
     elif bisect:
         found = dry_runs.bisect(project, onto or "latest", kind)
         text, data = _describe_bisection(found), asdict(found)
@@ -70,7 +73,7 @@ def _describe(report: "RebaseReport", dry_run: bool) -> str:
     done = (
         f"The series fits {report.new_tag}. Nothing was changed."
         if dry_run
-        else f"The pin moved from {report.old_tag} to {report.new_tag}, and gate records are stale.\n"
+        else f"The pin moved from {report.old_tag} to {report.new_tag}, so earlier gates no longer count.\n"
         f"next: Run `{PROGRAM} build gate`, then commit fork.toml and patches/."
     )
     parts = [
@@ -89,5 +92,5 @@ def _describe(report: "RebaseReport", dry_run: bool) -> str:
 
 def _describe_bisection(found: "Bisection") -> str:
     if found.first_bad is None:
-        return f"The series fits {found.last_good}; there is no break to find."
+        return f"The series fits {found.last_good}, so there is no failing tag to find."
     return f"{found.problem}\n\nThe series fits {found.last_good}, and first fails at {found.first_bad}."

@@ -17,8 +17,8 @@ from llama_suffix.tasks.options import JSON_HELP, SourceFlags, between, find_pro
         "trace": "A chat log: JSONL with one conversation a line. By default a small sample.",
         "costs": "A file of cost profiles; by default the shipped ones.",
         "cost_profile": "The profile to use; by default the file's first.",
-        "policy": "cost, as the server by default, or fixed for the paper's rule.",
-        "seed": "For the timing noise and the stand-in for MTP.",
+        "policy": "cost, which is the server's default, or fixed for the rule of the SuffixDecoding paper.",
+        "seed": "The seed of the simulated timing noise and of the simulated MTP.",
         **JSON_HELP,
     }
 )
@@ -68,9 +68,9 @@ def replay(
         "url": "A running llama-server, stock or patched. Its API key is read from LLAMA_API_KEY.",
         "name": "The name of the profile.",
         "out": "The file to add the profile to.",
-        "context": "How many tokens come before the batches; choose what is usual in your requests.",
+        "context": "How many tokens of context come before the timed batches. Choose what your requests usually have.",
         "rollback_window": "How many drafted tokens the model can take back; 0 for a recurrent one with no MTP.",
-        "yes": "Consent to loading a model, where --url leads through the configured llama-swap.",
+        "yes": "Load the model without asking, if --url leads through the configured llama-swap.",
         **JSON_HELP,
     }
 )
@@ -116,7 +116,7 @@ def costs(
         "from_": "A chat log (*.jsonl), a text file or a source folder; may be repeated.",
         "out": "The corpus to write.",
         "prompts": "Take all messages of a log, not only the assistant's.",
-        "max_mib": "The most text to take, in MiB; the default is about what the server holds by default.",
+        "max_mib": "The most text to take, in MiB. The default is about what the server's default limit holds.",
         **JSON_HELP,
     },
 )

@@ -43,7 +43,7 @@ def report(_: Context, run: str, json: bool = False) -> None:
     show(saved_result(find_run(find_project(read_only=True), run)), as_json=json)
 
 
-@command(help=JSON_HELP | {"before": "A run's number, name or folder.", "after": "Another."})
+@command(help=JSON_HELP | {"before": "A run's number, name or folder.", "after": "The run to compare with it."})
 def compare(_: Context, before: str, after: str, json: bool = False) -> None:
     """Compare two saved runs."""
     from llama_suffix.measure.commands import compare as step

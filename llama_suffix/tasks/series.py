@@ -67,7 +67,7 @@ def generate(
 
 @command(help={**JSON_HELP})
 def check(_: Context, upstream: SourceFlags, json: bool = False) -> None:
-    """Fail if the templates, patches/ and the work tree have drifted apart."""
+    """Check that the templates, patches/ and the work tree agree."""
     from llama_suffix.core import console
     from llama_suffix.series.drift import find_drift
 

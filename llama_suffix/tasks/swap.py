@@ -12,13 +12,13 @@ from llama_suffix.tasks.options import JSON_HELP, find_project
 
 @command(
     help={
-        "from-swap": "Production's entry (default: measure.from_swap).",
-        "id": "The new entry's name (default: production's, with -suffix).",
-        "candidate": "The server to run, or its folder (default: the staged build).",
+        "from-swap": "The entry that is in production. By default measure.from_swap.",
+        "id": "The new entry's name. By default the production entry's, followed by -suffix.",
+        "candidate": "The server to run, or its folder. By default the staged build.",
         "flags": f"Server flags on top of production's, such as those that `{PROGRAM} tune` printed.",
         "add": "Write it into the config, after a backup.",
         "remove": "Take it out of the config again.",
-        "yes": "Consent to the reload, which stops every model.",
+        "yes": "Let llama-swap reload, which stops every model, without asking.",
         **JSON_HELP,
     },
     dry_hint="Without --dry, --add and --remove, it only prints the entry.",

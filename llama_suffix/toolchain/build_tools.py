@@ -81,12 +81,12 @@ def compiler_cache(project: Project, profile: Profile) -> tuple[Path | None, str
     version = version_of(ccache, os.environ)
     oldest = (4, 11) if profile.toolchain == "oneapi" else (4, 8) if sys.platform == "win32" else (0, 0)
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
-        return None, f"{version} mishandles this compiler, which needs {oldest[0]}.{oldest[1]}"
+        return None, f"{version} is too old for this compiler, which needs ccache {oldest[0]}.{oldest[1]}"
     return ccache, version
 
 
 def runtime_folders(profile: Profile, found: Compilers) -> list[Path]:
-    """Where a stage's libraries may come from. PATH is no such place: any program may have left a copy there."""
+    """Where a stage's libraries may come from. PATH is left out, since any program may have put a copy there."""
     folders = [prefix / name for prefix in found.prefixes for name in ("bin", "lib", "lib64")]
     programs = filter(None, (_find(name, profile) for name in profile.here.programs))
     relatives = [os.path.expandvars(relative) for relative in profile.here.runtime]

@@ -20,8 +20,8 @@ _ERROR = re.compile(r"\berror\b[: ]|undefined reference|^CMake Error", re.I)
 _ERROR_CONTEXT_LINES = 8
 # What gcc, clang, icx, MSVC, the shell and Ninja print when a compiler is killed or gets no more memory.
 _OUT_OF_MEMORY = re.compile(
-    r"Killed signal terminated|terminated with signal 9|unable to execute command: Killed|\bKilled\s*$"
-    r"|^FAILED: \[code=137\]|memory exhausted|LLVM ERROR: out of memory|: out of memory allocating"
+    r"Killed signal terminated|terminated with signal 9|unable to execute command: Killed|^Killed\s*$"
+    r"|^FAILED: \[code=137\]|^virtual memory exhausted|LLVM ERROR: out of memory|: out of memory allocating"
     r"|fatal error (C1002|C1060|C1076|LNK1102)|paging file is too small",
     re.MULTILINE,
 )
@@ -57,20 +57,21 @@ class CMakeBuild:
     def log(self) -> Path:
         return self.workspace.logs / f"build-{self.name}.log"
 
-    def configure(self, sources: Path, options: Mapping[str, CMakeValue]) -> None:
-        """Start a new log. The folder is made anew unless it was configured with these very tools and options."""
+    def configure(self, sources: Path, options: Mapping[str, CMakeValue], *, again: bool = False) -> None:
+        """Start a new log. A folder with these very tools and options is kept, and only configured `again` if asked."""
         remove(self.log)
         definitions = [f"-D{name}={_as_text(value)}" for name, value in (self.tools.options | dict(options)).items()]
         stamp = self.folder / "configured"
         wanted = fingerprints.of_values(
             str(sources), str(self.folder), sorted(definitions), self.tools.versions, self.tools.fingerprint
         )
-        if stamp.exists() and stamp.read_text() == wanted:
+        is_current = stamp.exists() and stamp.read_text() == wanted
+        if is_current and not again:
             return
         for path in (sources, self.folder):
             require_buildable(path)
         console.note(f"Configuring {self.name} ...")
-        remove(self.folder)
+        remove(stamp if is_current else self.folder)
         self._run([self.tools.cmake, "-S", sources, "-B", self.folder, "-G", "Ninja", *definitions], "Configuring")
         write_atomic(stamp, wanted)
 

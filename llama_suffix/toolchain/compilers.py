@@ -20,7 +20,9 @@ _USUAL = (
 _CMAKE_PREFIXES = "CMAKE_PREFIX_PATH"
 _PREFIX_VARIABLES = ("MKLROOT", "DNNLROOT", "TBBROOT", "LEVEL_ZERO_V1_SDK_PATH")
 _GNU_CXX = re.compile(r"\bg\+\+")
-GRAFT_OFFER = f"\nOr do without oneAPI: `{PROGRAM} build --profile graft` runs the patched server on a stock back end."
+GRAFT_OFFER = (
+    f"\nOr build without oneAPI: `{PROGRAM} build --profile graft` runs the patched server on a stock back end."
+)
 
 
 @dataclass(frozen=True)

@@ -54,4 +54,4 @@ def _overruled(build: CMakeBuild, requested: Mapping[str, CMakeValue]) -> list[s
 
 def _unused(output: str, requested: Mapping[str, CMakeValue]) -> list[str]:
     names = {name for listed in _UNUSED.findall(output) for name in listed.split()}
-    return [f"{name} is no option of this build" for name in requested if name in names]
+    return [f"{name} is not an option of this build" for name in requested if name in names]

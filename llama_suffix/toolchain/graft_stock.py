@@ -42,7 +42,9 @@ class Stock:
 def asset_for(pin: Pin) -> str:
     if asset := releases.asset_name(pin.tag, "graft"):
         return asset
-    raise Failure("Upstream releases nothing to graft onto for this machine.", "Set graft.stock to a stock build.")
+    raise Failure(
+        "llama.cpp has no official build for this kind of machine to graft onto.", "Set graft.stock to a stock build."
+    )
 
 
 def open_stock(project: Project, pin: Pin) -> Stock:
@@ -59,9 +61,11 @@ def open_stock(project: Project, pin: Pin) -> Stock:
     number, commit = _version(own, folder)
     # A shallow clone counts its commits wrongly, so the pinned commit also proves the tag.
     if number != pin.number and not (len(commit) >= 7 and (pin.commit or "").startswith(commit)):
-        raise Failure(f"The stock in {folder} is b{number}, but the pin is {pin.tag}; their ggml may differ.", _ANOTHER)
+        raise Failure(
+            f"The stock in {folder} is b{number}, but the pin is {pin.tag}, so their ggml may not match.", _ANOTHER
+        )
     stock = Stock(folder, f"{pin.tag} ({commit})")
-    libraries.gather(stock.files, beside, machine)  # an empty or missing library is better met before the compile
+    libraries.gather(stock.files, beside, machine)  # so that a damaged stock is noticed before the compile
     return stock
 
 
@@ -81,7 +85,7 @@ def is_archive(stock: Path) -> bool:
 
 
 def _version(server_files: Mapping[str, Path], origin: Path) -> tuple[int, str]:
-    """Ask a copy that has no back ends: stock's own would open the cards, even for --version."""
+    """Run a copy without the back ends, since they would open the cards even for --version."""
     with scratch_folder() as folder:
         for name, path in server_files.items():
             (folder / name).touch(0o755)  # a zip keeps no modes

@@ -71,6 +71,10 @@ def system_libraries() -> list[Path]:
     return [*map(Path, cached), *Path("/").glob("lib*/*.so*"), *Path("/usr").glob("lib*/*.so*")]
 
 
+def _is_empty(path: Path) -> bool:
+    return path.exists() and not path.stat().st_size
+
+
 class _Walk:
     def __init__(self, folders: Sequence[Path], machine: str, system: Iterable[Path]) -> None:
         self.closure = Closure()
@@ -88,9 +92,10 @@ class _Walk:
             self._add(self._key(name), [path], "the server", name)
 
     def add_matching(self, pattern: str, *, required: bool) -> None:
-        keys = [key for key in self._copies if fnmatchcase(key, self._key(pattern))]
+        alternatives = self._key(pattern).split("|")
+        keys = [key for key in self._copies if any(fnmatchcase(key, each) for each in alternatives)]
         if required and not keys:
-            raise self._missing(pattern, "the run-time, which loads it by name")
+            raise self._missing(pattern.replace("|", " or "), "the run-time, which loads it by name")
         for key in keys:
             if key not in self._seen:
                 self._add(key, self._copies[key], "the run-time, which loads it by name")
@@ -125,6 +130,8 @@ class _Walk:
             else:
                 self._seen.add(key)
                 self.closure.files[name or path.name] = path
+                # An empty copy further on is not used here, but a program of the toolchain may load it.
+                faults += [f"{later} is empty" for later in copies[copies.index(path) + 1 :] if _is_empty(later)]
                 self.closure.passed_over += [f"{fault}; {path} is used instead" for fault in faults]
                 return
         raise Failure(
@@ -145,7 +152,7 @@ class _Walk:
     def _missing(self, name: str, needed_by: str) -> Failure:
         places = "".join(f"\n  {folder}" for folder in self._folders)
         return Failure(
-            f"{name} is missing; it is needed by {needed_by}. Neither the system has it, nor:{places}",
+            f"{name} is missing; it is needed by {needed_by}. It is not on the system, or in:{places}",
             f"Install or repair the package that it comes from; `{PROGRAM} doctor` checks the toolchain.",
         )
 

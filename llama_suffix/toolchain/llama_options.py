@@ -7,9 +7,8 @@ _COMMON: dict[str, CMakeValue] = {
     "BUILD_SHARED_LIBS": True,
     "GGML_BACKEND_DL": True,
     "GGML_NATIVE": False,  # some virtual machines advertise AMX and then kill the server
-    "LLAMA_BUILD_EXAMPLES": False,
-    # These would need the network or npm.
-    "LLAMA_OPENSSL": False,
+    "LLAMA_OPENSSL": False,  # a stage turns it on; the checks of a rebase have no use for it
+    # Upstream's build would run npm or ask the network every time. A stage is given a finished UI instead.
     "LLAMA_BUILD_UI": False,
     "LLAMA_USE_PREBUILT_UI": False,
     # ggml would put HEAD's hash into most objects, and every commit would recompile them.

@@ -10,6 +10,9 @@ from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Strict, read_toml, validate
 from llama_suffix.core.settings import CMakeValue
 
+# Profiles that an earlier `init` wrote require these, but oneAPI 2026.2 does not have them.
+_NO_LONGER_REQUIRED = ("ur_loader.dll", "libur_loader.so.?")
+
 
 class Platform(Strict):
     """What a profile needs on one operating system."""
@@ -20,6 +23,14 @@ class Platform(Strict):
     runtime: list[str] = Field(default_factory=list)  # folders of libraries, relative to theirs
     loaded_by_name: list[str] = Field(default_factory=list)
     if_present: list[str] = Field(default_factory=list)
+
+    @property
+    def required_files(self) -> list[str]:
+        return [pattern for pattern in self.loaded_by_name if pattern not in _NO_LONGER_REQUIRED]
+
+    @property
+    def optional_files(self) -> list[str]:
+        return [*self.if_present, *(pattern for pattern in self.loaded_by_name if pattern in _NO_LONGER_REQUIRED)]
 
 
 class Profile(Strict):

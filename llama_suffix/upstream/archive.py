@@ -68,7 +68,7 @@ def _require_hash(pin: Pin, actual: str, expected: str) -> None:
     if actual != expected:
         raise Failure(
             f"Wrong hash: the archive of {pin.tag} has sha256 {actual}, but the pin says {expected}.",
-            "Restore upstream.archive_sha256 if it was changed. If it was not, distrust the archive: use --source git.",
+            "Restore upstream.archive_sha256 if it was changed. Otherwise do not trust the archive: use --source git.",
         )
 
 

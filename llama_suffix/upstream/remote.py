@@ -25,7 +25,7 @@ def tag_commits(pin: Pin, pattern: str = "b*") -> dict[str, str]:
     with scratch_folder() as folder:
         patterns = (f"refs/tags/{pattern}", f"refs/tags/{pattern}^{{}}")
         seconds = PROBE_SECONDS * (3 if "*" in pattern else 1)
-        listing = _talk(folder, pin, "ls-remote", "--tags", "--", location(pin), *patterns, timeout=seconds)
+        listing = _talk(folder, location(pin), "ls-remote", "--tags", "--", location(pin), *patterns, timeout=seconds)
     # An annotated tag is listed twice, its commit last.
     return {tag: commit for commit, tag in re.findall(r"^(\w+)\trefs/tags/(b\d+)(?:\^\{\})?$", listing, re.M)}
 
@@ -46,11 +46,29 @@ def fetch_pin(pin: Pin, commit: str, into: Repo) -> str:
 
 
 def fetch(pin: Pin, into: Repo, ref: str, *options: str) -> None:
-    _talk(into.path, pin, "-c", "fetch.unpackLimit=1", "fetch", "-q", "--no-tags", *options, "--", location(pin), ref)
+    _talk(
+        into.path,
+        location(pin),
+        "-c",
+        "fetch.unpackLimit=1",
+        "fetch",
+        "-q",
+        "--no-tags",
+        *options,
+        "--",
+        location(pin),
+        ref,
+    )
 
 
-def _talk(folder: Path, pin: Pin, *args: str, timeout: float | None = None) -> str:
-    where = without_credentials(location(pin))
+def fetch_elsewhere(url: str, into: Repo, ref: str) -> None:
+    """Fetch one commit of another project as FETCH_HEAD, and give up quickly if its server does not answer."""
+    _talk(into.path, url, "ls-remote", "--", url, ref, timeout=PROBE_SECONDS)
+    _talk(into.path, url, "fetch", "-q", "--no-tags", "--depth=1", "--", url, ref)
+
+
+def _talk(folder: Path, url: str, *args: str, timeout: float | None = None) -> str:
+    where = without_credentials(url)
     try:
         repo = Repo(folder, shielded=False)
         return repo.run(*_GIVE_UP_WHEN_STALLED, *args, timeout=timeout, slow=not timeout).decode(errors="replace")

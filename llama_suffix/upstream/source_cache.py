@@ -40,7 +40,7 @@ def obtain(pin: Pin, forced: SourceKind | None = None) -> Source:
 def _announce_archive(tag: str) -> None:
     console.warn(
         f"{tag} comes from the {archive.DISTRIBUTION} source archive, a third party's copy checked by its sha256. "
-        "Its identity with upstream's git is unproven; `--source git` insists on git."
+        "Nobody has proven that it equals upstream's git. Use `--source git` to refuse it."
     )
 
 

@@ -54,7 +54,9 @@ class TagList:
             nearest = sorted(self.tags, key=lambda each: abs(tag_number(each) - tag_number(tag)))[:3]
             raise Failure(
                 f"There is no tag {tag} in {'git' if self.kind == 'git' else 'the source archives'}.",
-                f"Numbers are skipped; the nearest are {', '.join(nearest)}." if nearest else "Check the mirror.",
+                f"Upstream skips some numbers. The nearest tags are {', '.join(nearest)}."
+                if nearest
+                else "Check the mirror.",
             )
         known = known_proofs(self.project, tag)
         if self.kind == "archive":

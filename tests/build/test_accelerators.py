@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from llama_suffix.build.smoke import accelerators, generation
+from llama_suffix.build.smoke import accelerators, batches, generation
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.host import cards
@@ -34,6 +34,7 @@ def says(*kinds):
 def prove(staged_server, tmp_path, monkeypatch):
     monkeypatch.delenv("ONEAPI_DEVICE_SELECTOR", raising=False)
     folder = shutil.copytree(staged_server.parent, tmp_path / "stage")
+    (folder / batches.CHECKER).unlink()  # this stand-in only talks; test_batches.py has one that computes
 
     def run(behaviour, vendors, *, root=tmp_path, use_cards=True, patched=False, yes=False):
         source = BACK_END.replace("BEHAVIOUR", behaviour)

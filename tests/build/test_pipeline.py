@@ -16,8 +16,10 @@ from llama_suffix.build.smoke.generation import smoke_test
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
 from llama_suffix.housekeeping.init import init
+from llama_suffix.llama.environment import bare_environment
+from llama_suffix.llama.server_files import executable_name
 
-from support.miniature import git, snapshot
+from support.miniature import git, replace_in, snapshot
 
 pytestmark = pytest.mark.real
 
@@ -31,6 +33,7 @@ def second_checkout(staged_server, tmp_path_factory):
         pytest.skip("without ccache this would be a second cold build")
     root = tmp_path_factory.mktemp("build") / "my fork (é)"
     init(root)
+    (root / "fork.local.toml").write_text('[build]\nwork_dir = ".work"\n')  # also under a long path on Windows
     return root
 
 
@@ -95,6 +98,23 @@ def test_an_edit_compiles_one_file_and_marks_the_stage_also_after_a_commit(built
     git(built / ".work/tree", "commit", "--all", "-m", "common : edit")
     cli(built, *BUILD)
     assert compiled(built) == ["suffix-tree.cpp"]
+
+
+def test_more_programs_are_staged_on_request_and_only_then(built, cli, tiny_model):
+    assert "It has: llama-bench" in cli(built, *BUILD, "--targets", "lama-bench", expect=1).stderr
+    plain = json.loads(cli(built, *BUILD, "--json").stdout)["manifest"]["files"]
+    result = json.loads(cli(built, *BUILD, "--targets", "llama-gguf-split,llama-simple", "--json").stdout)
+    assert result["manifest"]["programs"] == ["llama-server", "llama-gguf-split", "llama-simple"]
+    simple = Path(result["stage"], executable_name("llama-simple"))
+    assert "decoded 4 tokens" in process.run([simple, "-m", tiny_model, "-n", "4", "w1"], env=bare_environment()).stderr
+    assert "up to date" in cli(built, *BUILD).stderr
+    assert json.loads(cli(built, *BUILD, "--recheck", "--json").stdout)["manifest"]["files"] == plain
+    append(built / "fork.local.toml", 'targets = ["llama-simple"]\n')
+    try:
+        assert not status(cli, built)["up_to_date"]
+        assert "llama-simple" in json.loads(cli(built, *BUILD, "--json").stdout)["manifest"]["programs"]
+    finally:
+        replace_in(built / "fork.local.toml", 'targets = ["llama-simple"]\n', "")
 
 
 def test_a_compile_error_is_shown_and_the_last_stage_stays(built, cli):

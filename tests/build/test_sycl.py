@@ -1,22 +1,38 @@
-"""The whole server through real icx and oneMKL. docs/profiles.md says how to run it."""
+"""The whole server through real icx and oneMKL, and its kernels on the OpenCL CPU device.
 
+docs/contributing.md says how to run it.
+"""
+
+import os
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from llama_suffix.build.smoke import batches
 from llama_suffix.host import cards
 from llama_suffix.llama.environment import bare_environment
+from llama_suffix.llama.server import serve
 from llama_suffix.llama.server_files import libraries_in
+from llama_suffix.llama.tiny_model import tiny_model
+
+from support.windows_programs import compile_source
 
 pytestmark = pytest.mark.slow
+
+SUPPORT = Path(__file__).parents[1] / "support"
+PROMPT = [1, 300, 400, 500]
+NEAR_TIE = 0.3  # in log probability
 
 
 @pytest.fixture(scope="module")
 def built(checkout):
-    from llama_suffix.build.pipeline import BuildRequest, build
+    from llama_suffix.build.pipeline import build
+    from llama_suffix.build.plan import BuildRequest
 
     return build(checkout, BuildRequest(profile="sycl"))
 
@@ -44,3 +60,71 @@ def test_every_library_comes_from_the_stage_or_the_system(built):
         for needed, origin in resolved.items():
             is_ours = Path(origin).parent == built.path
             assert is_ours or (needed in built.manifest.from_system and origin.startswith(("/lib", "/usr/lib"))), origin
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu_device(tmp_path_factory):
+    """The environment in which the unchanged stage runs ggml-sycl's kernels with no card."""
+    run_time = os.environ.get("LLAMA_SUFFIX_TEST_OPENCL") or pytest.skip(
+        "LLAMA_SUFFIX_TEST_OPENCL names no libintelocl.so"
+    )
+    shim = tmp_path_factory.mktemp("shim") / "cpu-as-card.so"
+    compile_source("c++", shim, (SUPPORT / "cpu_as_card.cpp").read_text(), "-shared", "-fPIC")
+    selection = {"OCL_ICD_FILENAMES": run_time, "ONEAPI_DEVICE_SELECTOR": "opencl:cpu"}
+    return bare_environment() | selection | {"LD_PRELOAD": str(shim)}
+
+
+@pytest.fixture
+def start(built, on_the_cpu_device, tmp_path):
+    @contextmanager
+    def started(weights, *flags):
+        common = ["-c", "512", "-np", "1", "-ngl", "99", "-lv", "4", "--fit", "off", "--cache-ram", "0"]
+        model, log = tiny_model(weights), tmp_path / "server.log"
+        with serve(built.server, model, [*common, *map(str, flags)], log, env=on_the_cpu_device) as server:
+            yield server
+            assert re.search(r"SYCL0 model buffer size = +[1-9]", server.log_text())
+
+    return started
+
+
+def complete(server, prompt, count, **options):
+    request = {"n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
+    return server.post("/completion", {"prompt": prompt, **request, **options})
+
+
+@pytest.mark.parametrize("weights", ["F32", "Q8_0"])
+def test_suffix_beside_mtp_decodes_as_plain_decoding_does_on_sycl(start, tmp_path, weights):
+    with start(weights) as server:
+        plain = complete(server, PROMPT, 120)["tokens"]
+    # A corpus that is nearly right makes long drafts, which are rejected at many depths.
+    nearly_right = [300 if at in (20, 27, 50, 90) else token for at, token in enumerate(plain)]
+    np.asarray(PROMPT + nearly_right, dtype=np.int32).tofile(tmp_path / "corpus.bin")
+    eager = ["--spec-suffix-policy", "fixed", "--spec-suffix-max-factor", 64, "--spec-suffix-n-max", 24]
+    corpus = ["--spec-suffix-corpus", tmp_path / "corpus.bin"]
+    with start(weights, "--spec-type", "suffix,draft-mtp", *eager, *corpus, "-lv", 5) as server:
+        drafted = complete(server, PROMPT, 120)["tokens"]
+        seen = server.session.get(f"{server.url}/slots").json()[0]["speculative_suffix"]
+    log = server.log_text()
+    steps = [(int(right), int(length)) for right, length in re.findall(r"accepted +(\d+)/ *(\d+) draft tokens", log)]
+    assert seen["rollback_window"] == 7
+    assert seen["suffix"]["accepted"] > 0
+    assert seen["other"]["accepted"] > 0
+    assert any(right > 8 for right, _ in steps)
+    assert any(0 < length - right <= 7 for right, length in steps)
+    assert "restoring speculative checkpoint" in log  # a rejection deeper than the window
+    if weights == "F32":
+        assert drafted == plain
+    elif drafted != plain:
+        # Rounding may flip a near tie, after which the texts part. Every token must be one of plain decoding's best.
+        with start(weights) as server:
+            for at in range(len(drafted)):
+                reply = complete(server, PROMPT + drafted[:at], 1, n_probs=5, cache_prompt=True)
+                chances = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
+                assert max(chances.values()) - chances[drafted[at]] < NEAR_TIE
+
+
+def test_sycl_gives_the_cpus_logits_at_every_batch_size_and_rollback_depth(built, on_the_cpu_device, tmp_path):
+    errors = batches.compare_with_cpu(built.path, tmp_path, on_the_cpu_device)["largest_error"]
+    print(errors)
+    assert "SYCL0 compute buffer" in (tmp_path / "smoke-batches-Q8_0.log").read_text()
+    assert all(0 < errors[weights] < batches.TOLERANCES[weights] for weights in batches.TOLERANCES)

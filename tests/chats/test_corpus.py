@@ -82,3 +82,22 @@ def test_the_command(cli, tmp_path):
     report = json.loads(cli(tmp_path, "corpus", "--from", "log.jsonl", "--from", "notes.txt", "--json").stdout)
     assert report["documents"] == 2
     assert texts_in(tmp_path / "corpus.jsonl") == ["a", "b"]
+
+
+@pytest.mark.parametrize("given", ["repository/src", "repository", "."])
+def test_what_git_ignores_is_left_out_from_any_folder(tmp_path, given):
+    Repo.create(tmp_path / "repository")
+    write(tmp_path / "repository" / ".gitignore", "src/secrets.yaml\n")
+    write(tmp_path / "repository" / "src" / "secrets.yaml", "secret")
+    write(tmp_path / "repository" / "src" / "code.py", "kept")
+    assert corpus_of(tmp_path, tmp_path / given) == ["kept"]
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_a_folder_of_only_ignored_files_gives_nothing(tmp_path, is_repository):
+    if is_repository:
+        Repo.create(tmp_path / "src")
+    write(tmp_path / "src" / ".gitignore", "*\n")
+    write(tmp_path / "src" / "secrets.yaml", "secret")
+    with pytest.raises(Failure, match="no text"):
+        corpus_of(tmp_path, tmp_path / "src")

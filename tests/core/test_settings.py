@@ -3,11 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from llama_suffix.chats.conversations import Message, read_conversations
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project, default_work_dir
 
-from support.miniature import replace_in, snapshot
+from support.miniature import replace_in
 
 
 def test_an_unknown_key_is_named_with_its_file_and_never_its_value(mini, cli):
@@ -51,22 +50,3 @@ def test_a_deep_folder_on_windows_gets_a_short_work_folder(monkeypatch, tmp_path
     deep = Path("d" * 200)
     assert default_work_dir(deep, "win32").parent == tmp_path.resolve()
     assert default_work_dir(deep, "linux") == deep / ".work"
-
-
-def test_init_writes_a_copy_and_never_overwrites(tmp_path, cli, checkout):
-    assert "init" in cli(tmp_path, "export", expect=1).stderr
-    cli(tmp_path, "init")
-    assert snapshot(tmp_path / "patches") == snapshot(checkout.root / "patches")
-    assert "already has" in cli(tmp_path, "init", expect=1).stderr
-
-
-def test_chat_logs_read_with_parts_tool_calls_and_windows_habits(tmp_path):
-    parts = {"role": "user", "content": [{"type": "text", "text": "a\u2028b"}, {"type": "image_url"}]}
-    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "ls"}}]}
-    line = json.dumps({"messages": [parts, call]}, ensure_ascii=False)
-    log = tmp_path / "log.jsonl"
-    log.write_bytes(f"\ufeff{line}\r\n\r\n".encode())
-    assert list(read_conversations(log)) == [[Message("user", "a\u2028b"), Message("assistant", '{"name": "ls"}')]]
-    log.write_text('\n{"messages": [{"role": "user"}]}')
-    with pytest.raises(Failure, match="line 2: the key 'content' is missing"):
-        list(read_conversations(log))

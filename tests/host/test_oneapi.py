@@ -82,12 +82,18 @@ class TestThroughCmd:
         assert env["CMPLR_ROOT"] == spelt(folder)
         assert env["VS2026INSTALLDIR"] == env["VS2022INSTALLDIR"]
 
-    @pytest.mark.parametrize("fault", ["echo 'vars.bat' is not recognized", "exit 1"])
-    def test_a_broken_dispatcher_gives_way_to_the_components(self, root, set_up, fault):
+    def test_the_components_own_scripts_are_preferred(self, root, set_up):
         install(root, {"compiler": ["2026.0"]})
-        stand_in.write(stand_in.unified(root, "2026.0", windows=True) / "oneapi-vars.bat", f"@{fault}\n")
+        stand_in.unified(root, "2026.0", windows=True)
         env, spelt = set_up("2026.0")
         assert env["CMPLR_ROOT"] == spelt(root / "compiler" / "2026.0")
+
+    @pytest.mark.parametrize("fault", ["echo 'vars.bat' is not recognized", "exit 1"])
+    def test_a_broken_script_gives_way_to_the_other_layout(self, root, set_up, fault):
+        stand_in.write(stand_in.component(root, "compiler", "2026.0", windows=True) / "env" / "vars.bat", f"@{fault}\n")
+        folder = stand_in.unified(root, "2026.0", windows=True)
+        env, spelt = set_up("2026.0")
+        assert env["CMPLR_ROOT"] == spelt(folder)
 
     def test_a_failure_quotes_the_script(self, root, set_up):
         stand_in.write(stand_in.unified(root, "2026.0", windows=True) / "oneapi-vars.bat", "@echo no licence\n")

@@ -71,7 +71,7 @@ def test_bench_needs_a_passing_gate_for_this_binary_model_and_flags(lab):
 
     refused("never gated")
     gate(lab.project, lab.request(lab.server("ours"), flags="-c 4096 -ngl 99"), lab.server("stock"))
-    refused("other flags", flags="-c 8192 -ngl 99")
+    refused("had `-np 1 -c 4096 -ngl 99`, and this run has `-np 1 -c 8192 -ngl 99`", flags="-c 8192 -ngl 99")
     refused("another model", flags="-c 4096 -ngl 99", model=lab.model("other.gguf"))
 
     same = "--n-gpu-layers 99 --spec-draft-n-max 2 --ctx-size 4096"

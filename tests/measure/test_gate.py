@@ -61,7 +61,7 @@ def test_a_doubtful_detail_holds_back_an_early_pass_but_not_the_last():
     assert StoppingRule(launches=8).decide(stock, ours).verdict == "inconclusive"
     last = StoppingRule(launches=2).decide(stock, ours)
     assert last.verdict == "pass"
-    assert "prompt speed is 0.500" in last.reasons[1]
+    assert "prompt speed is 50.0%" in last.reasons[1]
 
 
 def test_equal_binaries_pass_early_in_balanced_order_with_the_same_flags(lab, monkeypatch):

@@ -21,7 +21,7 @@ from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
 
 pytestmark = pytest.mark.real
 
-# Only a candidate at about half the speed fails this, so that a busy machine cannot.
+# Only a candidate at about half the speed fails this, and an equal one passes it even on a busy machine.
 LENIENT = 'workloads = ["json"]\nmargin = 0.45\ndetail_margin = 0.49\n'
 
 
@@ -44,10 +44,10 @@ def rewriting(lab, server, old, new):
     return lab.launcher("rewritten", [sys.executable, script, server])
 
 
-def test_a_build_does_not_fail_against_itself_beside_a_live_llama_swap(real, staged_server, tiny_model):
+def test_a_build_passes_against_itself_beside_a_live_llama_swap(real, staged_server, tiny_model):
     swap = real.swap(staged_server, tiny_model, "-c 4096 -np 1 -t 1 --spec-type draft-mtp")
-    result = run_gate(real, staged_server, staged_server, from_swap="prod", yes=True)
-    assert result.verdict != "fail"
+    result = run_gate(real, staged_server, staged_server, from_swap="prod", yes=True, launches=32)
+    assert result.verdict == "pass"
     assert (result.mode, result.differences, result.candidate.devices) == ("draft-mtp", [], "cpu")
     assert all(cell.acceptance.mean > 0.5 for cell in result.cells)
     assert swap.history == ["unload prod", "load prod"]
@@ -120,8 +120,15 @@ def test_the_alias_serves_with_the_suffix_drafter(real, staged_server, tiny_mode
 
 
 @pytest.mark.slow
-def test_the_patched_build_does_not_fail_against_stock_built_here(checkout, staged_server):
+def test_the_patched_build_passes_against_stock_built_here(checkout, staged_server, tmp_path):
+    (tmp_path / "lenient.toml").write_text(LENIENT)
     offline = replace(checkout, config=checkout.config.model_copy(update={"gate": GateSettings(download=False)}))
-    result = gate(offline, MeasureRequest(choice=SetupChoice(flags="-t 1"), candidate=str(staged_server)))
-    assert result.baseline.source == "built"
-    assert result.verdict != "fail"
+    options = {"definition": str(tmp_path / "lenient.toml"), "launches": 32, "fresh": True}
+    result = gate(offline, MeasureRequest(choice=SetupChoice(flags="-t 1"), candidate=str(staged_server), **options))
+    assert (result.verdict, result.baseline.source, result.mode, result.differences) == (
+        "pass",
+        "built",
+        "draft-mtp",
+        [],
+    )
+    assert not any("same binary" in note for note in result.notes)

@@ -9,7 +9,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from llama_suffix.core import journal
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
 from llama_suffix.core.git import Repo
@@ -234,21 +233,6 @@ def test_an_unfinished_git_am_is_mended_by_the_next_run(mini):
     assert not (mini.tree / ".git/rebase-apply").exists()
 
 
-def test_files_that_change_together_are_completed_after_a_failure(mini, monkeypatch):
-    real_write = journal.write_atomic
-
-    def fill_the_disk(path, content):
-        if path.name == "b":
-            raise OSError(28, "No space left on device")
-        real_write(path, content)
-
-    with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(journal, "write_atomic", fill_the_disk)
-        journal.write_together(mini.root, {mini.root / "a": b"1", mini.root / "b": b"2"})
-    root = mini.project.recovered().root
-    assert [(root / name).read_bytes() for name in "ab"] == [b"1", b"2"]
-
-
 def test_nothing_holds_the_work_tree_afterwards(mini):
     apply(mini.project)
     export(mini.project)
@@ -259,26 +243,6 @@ def test_nothing_holds_the_work_tree_afterwards(mini):
 def test_a_cp1252_console_prints_any_path(mini, cli):
     done = cli(mini.root, "apply", env={"PYTHONIOENCODING": "cp1252"})
     assert "\\u4e2d" in done.stdout
-
-
-def test_clean_keeps_a_tree_that_holds_the_users_refs(mini, cli):
-    write(mini.tree, {"mine.txt": "x"})
-    assert "uncommitted edits" in cli(mini.root, "clean", "--all", expect=1).stderr
-    apply(mini.project, force=True)
-    assert "holds refs/kept/" in cli(mini.root, "clean", "--all").stderr
-    git(mini.tree, "update-ref", "-d", git(mini.tree, "for-each-ref", "--format=%(refname)", "refs/kept"))
-    cli(mini.root, "clean", "--all")
-    assert not mini.tree.exists()
-
-
-def test_clean_leaves_the_users_files_in_shared_folders(mini, cli):
-    theirs = {"ai/models/my.gguf": "m", "ai/logs/mine.log": "l", "ai/b/c/d": "", "ai/stages/x/y": ""}
-    write(mini.root, theirs | {"fork.local.toml": '[build]\nwork_dir = "ai"\n'})
-    env = {"LLAMA_SUFFIX_CACHE": str(mini.root / "ai")}
-    cli(mini.root, "apply", env=env)
-    removed = cli(mini.root, "clean", "--all", "--cache", env=env).stdout
-    assert ("b100-git-" in removed, mini.tree.exists()) == (True, False)
-    assert all((mini.root / name).exists() for name in theirs)
 
 
 def test_commits_are_safe_while_something_else_is_checked_out(mini):

@@ -104,6 +104,13 @@ def snapshot(root):
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
 
 
+def everything_under(folder):
+    """Every name, size and time, to show that a command wrote nothing."""
+    return {
+        path: (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None for path in folder.rglob("*")
+    }
+
+
 @dataclass
 class Miniature:
     upstream: Path
@@ -117,7 +124,9 @@ class Miniature:
         commit(self.upstream, "start", {"notes.txt": ""})
         pinned = self.release("b100", "first release", FILES)
         pin = f'# the pin\n[upstream]\nurl = "https://example.invalid/up"\ntag = "b100"\ncommit = "{pinned}"\n'
-        write(self.root, {"fork.toml": pin + 'mirror = "../upstream"\n', "patches/series": ""})
+        # On Windows a long path would move the work folder to the cache, and a copy of the project would lack it.
+        pin += 'mirror = "../upstream"\n\n[build]\nwork_dir = ".work"\n'
+        write(self.root, {"fork.toml": pin, "patches/series": ""})
         write(self.root, {"patches/groups.toml": GROUPS, "templates/options.toml": OPTIONS})
         write(self.root, {"templates/wiring/patch.toml": WIRING})
         shutil.copy(BUNDLED / "templates" / "pr-facts.md.j2", self.root / "templates")

@@ -149,12 +149,12 @@ def test_an_empty_library_is_caught_before_the_compile(machine):
     assert f"{machine.loader.name} is empty" in machine.finding("run-time", "failed")
     library(machine.umf, "ur_loader", 0)
     assert "used instead" in machine.finding("run-time", "warning")
-    assert "broken file" in machine.finding("devices", "warning")
+    assert "smoke test decides" in machine.finding("devices", "warning")
 
 
 def test_cards_that_only_opencl_sees(machine, monkeypatch):
     machine.lists(CPU, OPENCL)
-    assert "under opencl only" in machine.finding("devices", "failed")
+    assert "under opencl only" in machine.finding("devices", "warning")
     machine.finding("devices", "ok", use_cards=False)
     monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "opencl:gpu")
     machine.finding("devices", "ok")
@@ -228,3 +228,15 @@ def test_each_form_of_sycl_ls(selected):
 def test_no_ccache_is_used_with_icx_on_windows(machine):
     stand_in.write(machine.folder / "path" / "ccache.bat", "@echo ccache version 4.14\n")
     assert "CMAKE_CXX_COMPILER_LAUNCHER" not in machine.check().toolchain().options
+
+
+def test_a_release_without_a_separate_loader_builds(machine):
+    machine.loader.unlink()
+    machine.finding("run-time", "ok")
+
+
+def test_an_empty_library_later_in_the_search_order_does_not_stop_the_build(machine):
+    library(machine.umf, "ur_loader", 0).write_bytes(b"")
+    machine.lists(CPU, OPENCL)
+    assert "is empty" in machine.finding("run-time", "warning")
+    assert machine.check().findings.having("failed") == []

@@ -61,8 +61,8 @@ def test_misspelt_and_overruled_options(configure):
         configure(GGML_SYCL_F61=True, ZZ_LAST=False, GGML_FORCED=True)
     assert [line.strip() for line in raised.value.cause.splitlines()[1:]] == [
         "GGML_FORCED became OFF",
-        "GGML_SYCL_F61 is no option of this build",
-        "ZZ_LAST is no option of this build",
+        "GGML_SYCL_F61 is not an option of this build",
+        "ZZ_LAST is not an option of this build",
     ]
 
 

@@ -1,10 +1,13 @@
+import errno
 import io
 import os
 import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 
+from llama_suffix.core import files
 from llama_suffix.core.errors import Failure
 from llama_suffix.llama.server_files import server_folder
 from llama_suffix.upstream import releases
@@ -113,3 +116,18 @@ def test_two_servers_are_not_guessed_between(github, tmp_path):
     (tmp_path / ZIP).write_bytes(zipped("a/llama-server.exe", "b/llama-server.exe"))
     with pytest.raises(Failure, match="several servers"):
         server_folder(releases.unpacked(tmp_path / ZIP))
+
+
+def test_a_download_outlives_a_folder_that_is_held(github, monkeypatch):
+    def held(path, new, real=Path.replace):
+        if path.is_dir():
+            raise PermissionError(errno.EACCES, "held by a virus scanner")
+        return real(path, new)
+
+    github.publish(TAG, ZIP, zipped("llama-server.exe"))
+    with monkeypatch.context() as patch, pytest.raises(PermissionError, match="virus scanner"):
+        patch.setattr(files, "_PATIENCE_SECONDS", 0)
+        patch.setattr(Path, "replace", held)
+        releases.downloaded(TAG, ZIP)
+    github.routes.clear()
+    assert (releases.downloaded(TAG, ZIP) / "llama-server.exe").exists()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llama_suffix.build.smoke import batches
 from llama_suffix.build.smoke.generation import smoke_test
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
@@ -17,6 +18,7 @@ from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.host import cards
 from llama_suffix.llama.devices import CPU, Devices
+from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server import ServerFailure
 from llama_suffix.llama.server_files import SERVER
 from llama_suffix.setups.card_variables import card_environment, sycl_backend_wanted
@@ -27,7 +29,7 @@ _MAKERS = {"sycl": ("Intel card", {cards.INTEL}), "cuda": ("NVIDIA card", {cards
 _ANY_MAKER = ("graphics card", {cards.INTEL, cards.NVIDIA, cards.AMD})
 _WHAT_TO_DO = (
     f"Run `{PROGRAM} doctor`, and update the card's driver. "
-    f"`{PROGRAM} build --no-cards` stages the server without this proof, to look into it."
+    f"`{PROGRAM} build --no-cards` stages the server without testing the cards, so that you can look into it."
 )
 
 
@@ -60,7 +62,7 @@ class Accelerator:
 
 
 def accelerator_in(folder: Path) -> Accelerator | None:
-    """By the files and not by the profile, since a graft or an extra option may bring any back end."""
+    """Told from the files and not from the profile, since a graft or an extra option may bring any back end."""
     names = [found[1].lower() for path in sorted(folder.iterdir()) if (found := _BACK_END.fullmatch(path.name))]
     return Accelerator("sycl" if "sycl" in names else names[0]) if names else None
 
@@ -70,7 +72,7 @@ def prove(project: Project, folder: Path, logs: Path, *, patched: bool, use_card
     accelerator = accelerator_in(folder)
     if accelerator is None:
         return smoke_test(folder / SERVER, logs, patched=patched, exact=True)
-    cause = "The cards were left alone (--no-cards)."
+    cause = "The build was told not to use the cards (--no-cards)."
     if use_cards:
         try:
             return _on_cards(project, accelerator, folder, logs, patched=patched, yes=yes)
@@ -96,7 +98,8 @@ def _on_cards(
 
     def run() -> dict[str, Any]:
         env = card_environment(project)
-        return smoke_test(folder / SERVER, logs, patched=patched, exact=False, env=env, check_devices=check)
+        result = smoke_test(folder / SERVER, logs, patched=patched, exact=False, env=env, check_devices=check)
+        return result | {"batches": batches.compare_with_cpu(folder, logs, bare_environment(env))}
 
     with cards_reserved(project, yes=yes) as reserved_cards:
         if fitted:

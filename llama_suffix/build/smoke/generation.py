@@ -1,4 +1,4 @@
-"""Proves a server by generating tokens with it: `--version` works on binaries that cannot."""
+"""Tests a server by generating tokens with it, since `--version` also works on binaries that cannot generate."""
 
 import re
 import time
@@ -44,6 +44,7 @@ def smoke_test(
     with start(_FLAGS, logs / "smoke-plain.log") as server:
         devices = _devices_in_use(server)
         check_devices(devices)
+        has_web_ui = server.has_page("/")
         # The model's own text in the prompt gives the drafter something to find again.
         prompt = [*_PROMPT, *_generate(server, _PROMPT).tokens, *_PROMPT[1:]]
         plain = _generate(server, prompt)
@@ -65,7 +66,13 @@ def smoke_test(
             "suffix_accepted": accepted,
             "same_tokens": reply.tokens == plain.tokens,
         }
-    return {"tokens": _TOKENS, "drafters": drafters, "backend": devices.backend, **asdict(devices)}
+    return {
+        "tokens": _TOKENS,
+        "drafters": drafters,
+        "web_ui": has_web_ui,
+        "backend": devices.backend,
+        **asdict(devices),
+    }
 
 
 def _devices_in_use(server: Server) -> Devices:

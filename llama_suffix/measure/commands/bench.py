@@ -41,11 +41,11 @@ def bench(
     facts = {"Binary": binary.description, "Flags": setup.flags.without(is_speculative).public()}
     chosen = [Arm(name, binary, flags) for name, flags in flag_sets.items()]
     plan = RunPlan("bench", setup, binary, chosen, workloads, ("cold", "warm"), facts)
-    passed, gate = gate_standing(project, plan.subject)
+    passed, gate = gate_standing(project, plan.subject, plan.header().facts)
     if not passed and not skip_gate:
         raise Failure(
-            f"A benchmark needs a passing gate for this binary, model and flags: {gate}.",
-            f"Run `{PROGRAM} gate` with the same options, or add --skip-gate, which is stamped on the report.",
+            f"A benchmark needs a gate that passed with this binary, model and flags. Gate: {gate}.",
+            f"Run `{PROGRAM} gate` with the same options, or add --skip-gate. The report then says so.",
         )
     reference = definition.reference if definition.reference in flag_sets else chosen[0].name
     with measuring(project, plan, yes=request.yes, fresh=request.fresh) as runner:

@@ -12,10 +12,15 @@ _PHASES: tuple[Phase, ...] = ("cold", "warm")
 def compare(before: Run, after: Run) -> Comparison:
     """Every arm, phase and workload that both runs have."""
     old, new = _by_arm(before), _by_arm(after)
-    changes, notes = [], ["The runs did not alternate, so any change in the machine between them counts as well."]
+    changes, notes = (
+        [],
+        ["The runs were made at different times, so any change in the machine between them counts as well."],
+    )
     for arm in (arm for arm in old if arm in new):
         if _requests(old[arm][0]) != _requests(new[arm][0]):
-            notes.append("The runs differ in their requests or replies; overall covers the workloads that both have.")
+            notes.append(
+                "The runs differ in their requests or replies. Overall covers only the workloads that both have."
+            )
         for phase in _PHASES:
             timed = TimedWorkloads([*old[arm], *new[arm]], phase)
             changes += [

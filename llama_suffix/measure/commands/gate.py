@@ -1,4 +1,4 @@
-"""The gate: is the candidate as good as stock, with the same model, flags and MTP?"""
+"""The gate: checks that the candidate is as fast as stock, with the same model, flags and MTP."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ def _run(runner: Runner, rule: StoppingRule) -> GateResult:
     judge = partial(judge_replies, earlier=stock, candidates=ours, workloads=runner.plan.workloads)
     decision = None
     for round_number in range(1, rule.launches + 1):
-        # Each look follows a launch of the baseline, which has by then read all that the candidate wrote.
+        # A verdict always follows a launch of the baseline, which has by then checked all the candidate's replies.
         for name in balanced_order(list(arms), round_number):
             done[name].append(runner.launch(arms[name], round_number, epilogue=judge if name == BASELINE else None))
         if faults := find_faults(stock, ours):
@@ -78,7 +78,7 @@ def _run(runner: Runner, rule: StoppingRule) -> GateResult:
 
 
 def find_faults(stock: Sequence[Launch], ours: Sequence[Launch]) -> list[str]:
-    """What fails a candidate whatever its speed."""
+    """The faults that fail a candidate, however fast it is."""
     faults = [fault for launch in stock for fault in launch.judged.values() if fault]
     for theirs, mine in zip(stock, ours, strict=True):
         if Counter(mine.backend) != Counter(theirs.backend):
@@ -162,7 +162,7 @@ def _notes(runner: Runner, stock: Launch) -> list[str]:
         notes.append("The baseline did not draft with the model's MTP head, so this compares plain decoding.")
     tag = runner.project.config.gate.baseline_tag
     if stock.build.split("-")[0] != tag:
-        notes.append(f"The baseline calls itself {stock.build or 'nothing'}, not {tag}.")
+        notes.append(f"The baseline reports the version {stock.build or '(none)'}, and not {tag}.")
     if len({arm.binary.fingerprint for arm in runner.plan.arms}) == 1:
         notes.append("The baseline and the candidate are the same binary, so this shows only the machine's noise.")
     return notes

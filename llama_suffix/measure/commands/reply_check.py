@@ -1,4 +1,4 @@
-"""Whether the candidate writes what the baseline would: first differences, and garbage."""
+"""Compares the candidate's replies with the baseline's: where they first differ, and whether they are garbage."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,8 @@ from llama_suffix.measure.launches.workloads import Workload
 from llama_suffix.measure.records.runs import Launch, Sample
 from llama_suffix.measure.reports.results import Difference
 
-# Rounding flips only near ties. A token outside the baseline's top ten, or 20 times less likely, is no tie.
+# Rounding only swaps tokens that are nearly equally likely. One outside the baseline's ten likeliest, or 20 times
+# less likely than its first choice, has another cause.
 _PLAUSIBLE_RANK, _PLAUSIBLE_LOG_GAP = 10, 3.0
 _IMPLAUSIBLE_LIMIT = 3
 _PROBES_AT_START, _PROBES_SPREAD = 4, 8
@@ -65,7 +66,7 @@ def _fault(client: Client, prompt: list[int], stock: list[int], ours: list[int])
     step = max((len(ours) - start) // _PROBES_SPREAD, 1)
     places = sorted({*range(start, min(start + _PROBES_AT_START, len(ours))), *range(len(ours) - 1, start, -step)})
     implausible = sum(not _is_plausible(client, prompt + ours[:place], ours[place]) for place in places)
-    # Once a loop has begun any model continues it, so there a single implausible token tells.
+    # Any model continues a loop once it has begun, so in a reply that loops, one implausible token is enough.
     loops = _ends_in_a_loop(ours) and not _ends_in_a_loop(stock)
     if implausible and (loops or implausible >= min(_IMPLAUSIBLE_LIMIT, len(places))):
         return f"the baseline finds {implausible} of {len(places)} sampled tokens implausible, from token {start} on"

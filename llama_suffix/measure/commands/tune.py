@@ -1,4 +1,4 @@
-"""Tuning: race sets of flags, drop clear losers, and confirm the winner on launches that did not choose it."""
+"""Tuning: launch each set of flags, drop those that are clearly slower, and confirm the fastest on new launches."""
 
 import itertools
 import math
@@ -44,7 +44,7 @@ class Race:
     fates: dict[str, str] = field(default_factory=dict)
 
     def run(self, rounds: int) -> str | None:
-        """The fastest of `names`, unless the current flags were faster still."""
+        """Returns the fastest of `names`, or None if the current flags were faster."""
         for round_number in range(1, rounds + 1):
             alive = [name for name in self.names if name not in self.fates]
             order = balanced_order([CURRENT, *alive], round_number)
@@ -66,7 +66,8 @@ class Race:
         timed = TimedWorkloads([launch for launches in self.done.values() for launch in launches])
         if not timed.workloads:
             raise Failure(
-                "No workload could be timed with every set of flags.", "Sweep values that leave room for one."
+                "No workload could be timed with every set of flags.",
+                "Sweep values with which at least one workload fits the context.",
             )
         return {name: timed.values(decode_speed, launches) for name, launches in self.done.items()}
 
@@ -160,7 +161,10 @@ def _run(runner: Runner, arms: Mapping[str, Arm], definition: TuneDefinition) ->
     finalist = race.run(definition.rounds)
     if len(errors) == len(race.names):
         runner.run.finish("failed")
-        raise Failure(f"Every set of flags {next(iter(errors.values()))}.", "Correct the sweep; the logs are above.")
+        raise Failure(
+            f"Every set of flags {next(iter(errors.values()))}.",
+            "Correct the sweep. The servers' logs are named above.",
+        )
     confirmation, cells, improved = None, [], False
     if finalist:
         console.note(f"Confirming {finalist} on fresh launches.")
@@ -175,7 +179,7 @@ def _run(runner: Runner, arms: Mapping[str, Arm], definition: TuneDefinition) ->
         confirmation = SpeedRatios(decode=decode.interval(), prompt=prompt)
         cells = timed.cells(fresh[CURRENT]) + timed.cells(fresh[finalist], fresh[CURRENT])
         race.fates[finalist] = "confirmed" if improved else "not confirmed"
-    _, gate = gate_standing(runner.project, runner.plan.subject)
+    _, gate = gate_standing(runner.project, runner.plan.subject, runner.run.header.facts)
     return TuneResult(
         run=runner.run.name,
         facts=runner.run.header.facts | {"Devices": race.done[CURRENT][0].devices, "Gate": gate},

@@ -1,4 +1,4 @@
-"""Measuring a run: one server at a time, each launch taken from the record if it is already there."""
+"""Carries out a run, one server at a time. A launch that the saved run already has is not repeated."""
 
 import platform
 import time
@@ -120,7 +120,7 @@ class Runner:
         attempts = self.run.attempts()
         notes = list(dict.fromkeys(note for launch in attempts for note in launch.skipped))
         if voided := sum(bool(launch.void) for launch in attempts):
-            notes.append(f"Launches voided and repeated to make way for llama-swap: {voided}.")
+            notes.append(f"Launches that were discarded and repeated because llama-swap needed the cards: {voided}.")
         return notes
 
     def _explained(self, arm: Arm, failure: ServerFailure) -> Failure:
@@ -147,7 +147,7 @@ class Runner:
                 client.complete(prompt, self._warm_up.max_tokens, cached=False)
             before = client.drafters()
             prompts = [_fitting_prompts(client, workload, launch) for workload in self.plan.workloads]
-            # All cold passes come first, since a drafter that learns would grow bold on a repeat.
+            # All cold passes come first, since a repeat teaches a learning drafter to draft more boldly.
             for phase in self.plan.phases:
                 for workload, turns in zip(self.plan.workloads, prompts, strict=True):
                     self._run_pass(client, workload, turns, phase, launch)
@@ -175,7 +175,7 @@ class Runner:
                 phase=phase,
                 prompt_n=timings.prompt_n,
                 prompt_ms=timings.prompt_ms,
-                # Builds differ on whether the first token, which comes with the prompt, counts; their rate knows.
+                # Builds differ on whether they count the first token, so the count is taken from their rate.
                 decode_n=round(timings.predicted_per_second * timings.predicted_ms / 1000),
                 decode_ms=timings.predicted_ms,
                 wall_ms=wall_ms,
@@ -210,7 +210,7 @@ def measuring(
         header = plan.header()
         last = next((run for run in all_runs(project, plan.kind) if run.header.plan == header.plan), None)
         if last and not fresh and not last.header.stale and (not last.header.finished or extends(last)):
-            console.note(f"Going on with the run {last.name}; --fresh starts a new one.")
+            console.note(f"Continuing the run {last.name}. Use --fresh to start a new one.")
             run = last
             run.update(finished=None, outcome=None)
         else:

@@ -67,7 +67,7 @@ def _staged(stage: stages.Stage) -> TestedServer:
     )
 
 
-def baseline(project: Project, named: str | None, setup: Setup, rival: TestedServer) -> TestedServer:
+def baseline(project: Project, named: str | None, setup: Setup, ours: TestedServer) -> TestedServer:
     """The user's stock, else the official release, else the unpatched pin built like the candidate."""
     settings = project.config.gate
     if named or settings.baseline:
@@ -77,9 +77,12 @@ def baseline(project: Project, named: str | None, setup: Setup, rival: TestedSer
         return TestedServer.at(project.path(grafted_on), "user", "the user's stock binary")
     if (serving := _production_binary(setup)) and not serving.path.is_relative_to(project.workspace.root):
         return serving
-    tag, profile = settings.baseline_tag, rival.profile or project.config.build.profile
+    tag, profile = settings.baseline_tag, ours.profile or project.config.build.profile
     if profile is None:
-        raise Failure("There is no telling which stock build matches that candidate.", "Name one with --baseline.")
+        raise Failure(
+            "The candidate is not a stage, so its matching stock build is unknown.",
+            "Name the stock build with --baseline.",
+        )
     if settings.download and (asset := releases.asset_name(tag, profile)):
         try:
             return TestedServer.at(releases.downloaded(tag, asset), "release", f"the official release {asset}")

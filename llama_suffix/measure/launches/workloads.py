@@ -1,4 +1,4 @@
-"""What the servers are asked: conversations, in which each assistant turn is one request."""
+"""Workloads: the conversations that servers are timed on. Each assistant turn is one request."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -52,7 +52,7 @@ def load_workloads(
     workloads += [_from_log(path, turns) for path in logs]
     taken = [OVERALL, *(workload.name for workload in workloads)]
     if repeated := [name for name in taken if taken.count(name) > 1]:
-        raise Failure(f"The name {repeated[0]!r} is taken twice among the workloads.", "Rename or drop one.")
+        raise Failure(f"The name {repeated[0]!r} is used by two workloads.", "Rename or drop one.")
     if not workloads:
         raise Failure("There is no workload to run.", "Name some with --workloads.")
     return [replace(each, max_tokens=max_tokens or each.max_tokens) for each in workloads]

@@ -1,8 +1,10 @@
 """What the saved gates say about a binary."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from llama_suffix.core.project import Project
+from llama_suffix.llama.flags import Flags, is_speculative
 from llama_suffix.llama.server_files import binary_fingerprint
 from llama_suffix.measure.records.runs import STALE, Run, Subject, all_runs, state_of
 
@@ -26,13 +28,20 @@ def mark_gate_stale(project: Project, reason: str) -> None:
             run.update(stale=reason)
 
 
-def gate_standing(project: Project, subject: Subject) -> tuple[bool, str]:
-    """Whether the latest gate on exactly this subject passed, and that in words."""
+def gate_standing(project: Project, subject: Subject, facts: Mapping[str, str]) -> tuple[bool, str]:
+    """Whether the latest gate of exactly this binary, model and flags passed, and the same as a clause."""
     of_binary = finished_gates(project, subject.binary)
     of_model = [run for run in of_binary if run.header.subject.model == subject.model]
     if run := next((run for run in of_model if run.header.subject == subject), None):
         why = f" ({run.header.stale})" if run.header.stale else ""
         return state_of(run) == "pass", f"{state_of(run)} in run {run.name}{why}"
     if of_model:
-        return False, f"the run {of_model[0].name} gated other flags or another environment"
+        theirs, ours = (_flags_and_environment(each) for each in (of_model[0].header.facts, facts))
+        difference = f"had {theirs}, and this run has {ours}" if theirs != ours else "had other paths or variables"
+        return False, f"the gate in run {of_model[0].name} {difference}"
     return False, "this binary was gated on another model" if of_binary else "this binary was never gated"
+
+
+def _flags_and_environment(facts: Mapping[str, str]) -> str:
+    flags = Flags.parse(facts.get("Flags", "").split()).without(is_speculative).words
+    return f"`{' '.join([*facts.get('Environment', '').split(), *flags])}`"

@@ -115,13 +115,13 @@ class Run:
         with path.open("a+b") as stream:
             if stream.tell():
                 stream.seek(-1, 2)
-                if stream.read(1) != b"\n":  # a kill tore the last line
+                if stream.read(1) != b"\n":  # a killed command left half a line
                     stream.seek(0)
                     stream.truncate(stream.read().rfind(b"\n") + 1)
             stream.write(line.model_dump_json().encode() + b"\n")
 
     def attempts(self) -> list[Launch]:
-        """Every launch that came to an end, the void ones too."""
+        """Every launch that came to an end, including the discarded ones."""
         launches = {launch.attempt: launch for launch in self._lines(Launch, "launches.jsonl")}
         for sample in self._lines(Sample, "samples.jsonl"):
             if sample.attempt in launches:
@@ -147,7 +147,7 @@ def runs_folder(project: Project) -> Path:
 
 
 def all_runs(project: Project, kind: Kind | None = None) -> list[Run]:
-    """Newest first. A damaged record vouches for nothing, and must not stop new runs."""
+    """Newest first. A damaged run is left out, so that it cannot stop new runs."""
     runs = []
     for header in runs_folder(project).glob("*/run.json"):
         with suppress(Failure):

@@ -9,7 +9,8 @@ from llama_suffix.measure.statistics.intervals import Mean, Ratio
 from llama_suffix.measure.statistics.metrics import Cell
 
 _WIDEST = 10
-_INTERVALS = f"Brackets hold 95% intervals over launches; a wide one reaches past {_WIDEST} times its value."
+_INTERVALS = f"Brackets hold 95% intervals. One that reaches past {_WIDEST} times its value is shown as [wide]."
+_ROUNDING = "On quantised weights, rounding can change which of two nearly equal tokens is chosen. That is normal."
 _PHASE_TITLES = {"cold": "Cold: text that the server has not seen", "warm": "Warm: the same requests again"}
 
 
@@ -90,16 +91,18 @@ def _gate(result: GateResult) -> Report:
     ]
     lines = list(result.reasons)
     if result.more_launches:
-        lines.append(f"At this noise it needs about {result.more_launches} more launches a side.")
-    text = "Near ties flip on quantised weights, which is normal." if differences else "Greedy text is identical."
+        lines.append(
+            f"At this level of noise, a verdict needs about {result.more_launches} more launches of each server."
+        )
+    text = _ROUNDING if differences else "Greedy text is identical."
     return Report(
         f"Gate, run {result.run}",
-        f"{result.verdict.upper()} after {result.launches} launch{'es' * (result.launches > 1)} a side",
+        f"{result.verdict.upper()} after {result.launches} launch{'es' * (result.launches > 1)} of each server",
         {"pass": "good", "fail": "bad"}.get(result.verdict, "neutral"),
         lines,
         [table for table in tables if table.rows],
         result.facts,
-        [*result.notes, text, f"{_INTERVALS} The verdict uses wider bounds, since it looks several times."],
+        [*result.notes, text, f"{_INTERVALS} The verdict uses wider bounds, because it is tested several times."],
     )
 
 
@@ -124,27 +127,45 @@ def _bench(result: BenchResult) -> Report:
     columns = ["Arm", "Flags", "Drafters that ran, with tokens accepted", f"Replies unlike {result.reference}'s"]
     return Report(
         f"Benchmark, run {result.run}",
-        f"{len(result.arms)} arm{'s' * (len(result.arms) > 1)}, {result.launches} launches each",
+        _bench_headline(result),
         "neutral",
         lines,
         [table for table in [*tables, Table("Arms", columns, rows)] if table.rows],
         result.facts,
-        [*result.notes, f"{_INTERVALS} Overall speed is the geometric mean of the workloads; times are totals."],
+        [*result.notes, f"{_INTERVALS} Overall speed is the geometric mean of the workloads, and times are totals."],
         [f"GATE OVERRIDDEN: {result.gate}."] * result.gate_overridden,
     )
+
+
+def _bench_headline(result: BenchResult) -> str:
+    """The fastest arm on text that the server has not seen, since a repeat flatters a drafter."""
+    cold = {c.arm: c.speedup for c in result.cells if (c.phase, c.workload) == ("cold", OVERALL) and c.speedup}
+    if not cold:
+        return f"Only {result.reference} was measured, so there is nothing to compare it with"
+    arm = max(cold, key=lambda name: cold[name].ratio)
+    gain = cold[arm]
+    if gain.low is None or gain.high is None or gain.low <= 1:
+        return f"On new text, no arm is clearly faster than {result.reference} after {result.launches} launches each"
+    interval = f"{gain.low - 1:.0%} to {gain.high - 1:.0%}"
+    return f"On new text, {arm} is {gain.ratio - 1:.0%} faster ({interval}) than {result.reference}"
 
 
 def _tune(result: TuneResult) -> Report:
     lines = []
     if result.confirmation:
         lines.append(
-            f"On fresh launches, {result.finalist} decodes at {_ratio(result.confirmation.decode)} of the current "
-            f"speed, and reads prompts at {_ratio(result.confirmation.prompt)}."
+            f"On fresh launches, {result.finalist} decodes at {_ratio(result.confirmation.decode)} times the current "
+            f"speed, and reads prompts at {_ratio(result.confirmation.prompt)} times."
         )
     rows = [[each.flags, str(each.launches), _ratio(each.speedup), each.fate] for each in result.trials]
     points = [_point(each.flags, "decode", each.speedup) for each in result.trials if each.speedup]
     tables = [
-        Table("Race", ["Flags", "Launches", "Over current", "Fate"], rows, [Plot("speed over current", points)]),
+        Table(
+            "Sets of flags",
+            ["Flags", "Launches", "Over current", "Outcome"],
+            rows,
+            [Plot("speed over current", points)],
+        ),
         _cell_table("Confirmation", result.cells, "current"),
     ]
     return Report(
@@ -154,7 +175,7 @@ def _tune(result: TuneResult) -> Report:
         lines,
         [table for table in tables if table.rows],
         result.facts,
-        [*result.notes, f"{_INTERVALS} The race flatters its winner; trust the confirmation."],
+        [*result.notes, f"{_INTERVALS} The fastest of many sets is partly lucky, so trust the confirmation."],
     )
 
 

@@ -1,4 +1,4 @@
-"""From samples to one figure a launch, and from those to means and ratios."""
+"""Reduces each launch's requests to one value of a metric, and those values to means and ratios."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -73,7 +73,9 @@ class TimedWorkloads:
         return [self._cell(launches, reference, workload) for workload in self.rows]
 
     def notes(self) -> list[str]:
-        return [f"Left out {name} ({self.phase}): not every launch wrote a reply to time." for name in self.untimed]
+        return [
+            f"Left out {name} ({self.phase}): in some launch the reply was too short to time." for name in self.untimed
+        ]
 
     def _cell(self, launches: Sequence[Launch], reference: Sequence[Launch] | None, workload: str) -> Cell:
         speeds = self.values(decode_speed, launches, workload)

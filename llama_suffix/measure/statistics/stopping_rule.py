@@ -1,4 +1,4 @@
-"""The gate's stopping rule: when the speeds measured so far are an answer."""
+"""The gate's stopping rule: whether the launches so far are enough for a verdict."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,12 +13,13 @@ LaunchMetrics = Mapping[str, float]  # of one launch; more is better
 DECODE = "overall decode speed"
 ACCEPTANCE = "draft acceptance"
 
-# The chance of a wrong answer that each look may spend, by launches a side. They add up to 5%, so stopping early
-# or going on to more launches cannot inflate it. Most goes to four, where a quiet machine should be done.
+# The chance of a wrong verdict that is allowed after so many launches of each server. They add up to 5%, so stopping
+# early or going on cannot raise it. The largest share is at four launches, where a quiet machine should be done.
 LOOKS = {2: 0.002, 4: 0.024, 6: 0.005, 8: 0.009, 12: 0.002, 16: 0.002} | dict.fromkeys((24, 32, 48, 64, 96, 128), 0.001)
 
 _POWER_80 = 0.84
 _DOUBTS_SHOWN = 2
+_TOO_WIDE = 3  # bounds that are this many times apart tell the user nothing
 
 
 @dataclass(frozen=True)
@@ -49,32 +50,34 @@ class StoppingRule:
         }
         decode = contrasts[DECODE]
         bounds = decode.interval(tail)
-        # The details share one allowance, so that having many cannot fail a good build by chance.
+        # The prompt and workload metrics share one allowance, so that having many cannot fail a good build by chance.
         detail_tail = tail / (2 * len(contrasts))
         if clearly_worse := [
-            f"The {name} is {contrast.ratio:.3f} of the baseline's, clearly below {self._floor(name):g}."
+            f"The {name} is {contrast.ratio:.1%} of the baseline's, clearly below {self._floor(name):.1%}."
             for name, contrast in contrasts.items()
             if contrast.bounds(tail if name == DECODE else detail_tail)[1] < self._floor(name)
         ]:
             return Decision("fail", bounds, tail, clearly_worse)
         doubtful = {name: each.ratio for name, each in contrasts.items() if each.ratio < self._floor(name)}
         worst = sorted(doubtful.keys() - {DECODE}, key=lambda name: (doubtful[name], name))[:_DOUBTS_SHOWN]
-        doubts = [f"The {name} is {doubtful[name]:.3f} of the baseline's, which may be noise." for name in worst]
+        doubts = [f"The {name} is {doubtful[name]:.1%} of the baseline's, which may be noise." for name in worst]
         low, high = decode.bounds(tail)
         floor = self._floor(DECODE)
         # An early pass would hide a detail that the remaining launches might show to be worse.
         if low > floor and (count >= self.launches or not doubts):
-            passed = f"Decode speed is at least {low:.3f} of the baseline's, and {floor:g} is required."
+            passed = f"The candidate decodes at {low:.1%} of the baseline's speed or more, and {floor:.1%} is required."
             return Decision("pass", bounds, tail, [passed, *doubts])
-        unsure = f"Decode speed lies between {low:.3f} and {high:.3f} of the baseline's, and {floor:g} is required."
+        span = f"The candidate decodes at {low:.1%} to {high:.1%} of the baseline's speed, and {floor:.1%} is required."
+        unsure = f"{count} launches of each server are too few to tell." if high > _TOO_WIDE * low else span
         return Decision("inconclusive", bounds, tail, [unsure, *doubts], self._launches_needed(decode, count) - count)
 
     def _floor(self, name: str) -> float:
         return 1 - {DECODE: self.margin, ACCEPTANCE: self.acceptance_margin}.get(name, self.detail_margin)
 
     def _launches_needed(self, decode: Contrast, done: int) -> int:
-        """The first look with an 80% chance of an answer, if the noise and the ratio stay as they are."""
-        # The estimate is partly noise: it is drawn towards "equal", and one at the floor must not ask without end.
+        """The fewest launches with an 80% chance of a verdict, if the noise and the ratio stay as they are."""
+        # The measured ratio is partly noise, so it is moved towards 1. A ratio right at the margin would need no end
+        # of launches, so the distance has a minimum.
         likely = math.copysign(max(abs(decode.log_ratio) - 2 * decode.error, 0), decode.log_ratio)
         distance = max(abs(likely - math.log(self._floor(DECODE))), self.margin / 2)
 

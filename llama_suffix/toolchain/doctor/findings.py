@@ -18,7 +18,7 @@ class Finding:
 
 
 class CheckWarning(Failure):
-    """Worth mending, but no reason not to build."""
+    """A problem that is worth fixing, but does not stop a build."""
 
 
 @dataclass

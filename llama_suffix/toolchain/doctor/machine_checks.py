@@ -40,7 +40,7 @@ class MachineChecks:
         if has_studio and has_oneapi:
             findings.check("compiler", self._compiler)
         else:
-            findings.skip("compiler", "needs the above")
+            findings.skip("compiler", "not checked, because a check above failed")
         findings.check("compiler cache", self._cache)
         if profile.toolchain == "oneapi":
             sycl_checks.check_oneapi(findings, project, profile, self._compilers, use_cards=use_cards)

@@ -1,4 +1,4 @@
-"""The checks of oneAPI. Each catches before a long compile what would otherwise show late, or only as slowness."""
+"""The checks of oneAPI. They find faults that would otherwise show after a long compile, or only as slowness."""
 
 import os
 import re
@@ -10,7 +10,6 @@ from pathlib import Path
 
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.host import oneapi, vendor_scripts
 from llama_suffix.llama.devices import LEVEL_ZERO
@@ -75,7 +74,7 @@ def check_oneapi(
         if subject:
             findings.check(name, partial(check, subject))
         else:
-            findings.skip(name, "needs the compiler")
+            findings.skip(name, "not checked, because there is no working compiler")
 
 
 @dataclass
@@ -91,7 +90,7 @@ class _Checks:
         if unknown := [name for name in self.profile.architectures if name not in known]:
             raise Failure(
                 f"{self.found.cxx} is too old: it does not know {', '.join(unknown)}. "
-                "Do not patch the names out; such a build has run at a third of stock's speed.",
+                "Do not remove the names from the source: such a build has run at a third of stock's speed.",
                 oneapi.INSTALL + GRAFT_OFFER,
             )
         for card in self._cards:
@@ -113,20 +112,22 @@ class _Checks:
 
     def level_zero(self) -> str:
         if not self._wants("GGML_SYCL_SUPPORT_LEVEL_ZERO_API"):
-            return "its direct use is turned off in the settings"
+            return "its memory API is turned off in the settings"
         header = next(self._files("INCLUDE", "include", "level_zero/ze_api.h"), None)
         loader = next(self._files("LIB", "lib*", "ze_loader.lib" if _WINDOWS else "libze_loader.so"), None)
         if not (header and loader):
             raise Failure(
                 f"Level Zero's SDK was not found (no {'ze_loader library' if header else 'level_zero/ze_api.h'}).",
-                f"{_INSTALL_LEVEL_ZERO}\nOr do without its direct use: set level_zero = false under [sycl].",
+                f"{_INSTALL_LEVEL_ZERO}\nOr build without its memory API: set level_zero = false under [sycl].",
             )
         return str(header.parent)
 
     def runtime(self) -> str:
         if self._runtime.passed_over:
-            raise CheckWarning(f"{'; '.join(self._runtime.passed_over)}.", "The stage will be sound; nothing to do.")
-        return f"{len(self._runtime.files)} files are whole"
+            raise CheckWarning(
+                f"{'; '.join(self._runtime.passed_over)}.", "The stage gets the good copy, so you need not do anything."
+            )
+        return f"{len(self._runtime.files)} libraries are present and readable"
 
     def kernels(self) -> str:
         targets = requested_options(self.project, self.profile).get("GGML_SYCL_DEVICE_ARCH")
@@ -146,12 +147,13 @@ class _Checks:
             return f"{wanted}: {'; '.join(usable)}"
         if not self._cards:
             raise CheckWarning(
-                "sycl-ls lists no card, so the smoke test may prove less.", f"If there is one: {_DRIVER}"
+                "sycl-ls lists no card, so the smoke test may run on the CPU only.", f"If there is one: {_DRIVER}"
             )
-        cause = f"sycl-ls lists {self._cards[0].name} under {self._cards[0].backend} only, not {wanted}."
-        if self._has_broken_files:
-            raise CheckWarning(cause, "The broken file above explains that; the smoke test checks the stage itself.")
-        raise Failure(cause, f"{_DRIVER} `{PROGRAM} build --no-cards` builds all the same.")
+        raise CheckWarning(
+            f"sycl-ls lists {self._cards[0].name} under {self._cards[0].backend} only, and not under {wanted}.",
+            "An empty umf.dll in oneAPI's folders causes this, and the stage will not have that file. "
+            f"The smoke test decides. If it fails: {_DRIVER}",
+        )
 
     @cached_property
     def _cards(self) -> list[ListedDevice]:
@@ -168,15 +170,8 @@ class _Checks:
 
     @cached_property
     def _runtime(self) -> libraries.Closure:
-        search = libraries.Search(self._folders, self.profile.here.loaded_by_name, self.profile.here.if_present)
+        search = libraries.Search(self._folders, self.profile.here.required_files, self.profile.here.optional_files)
         return libraries.gather({}, search, _MACHINE)
-
-    @property
-    def _has_broken_files(self) -> bool:
-        try:
-            return bool(self._runtime.passed_over)
-        except Failure:
-            return True
 
     def _wants(self, option: str) -> bool:
         return is_on(requested_options(self.project, self.profile)[option])

@@ -1,0 +1,106 @@
+"""The web UI that the server embeds: the user's copy, the official one, or one built from the tree with npm."""
+
+import os
+import shutil
+from pathlib import Path
+
+from llama_suffix.build.plan import BuildPlan
+from llama_suffix.build.stage import Extra
+from llama_suffix.core import console, fingerprints, process
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import appearing, locked, remove, scratch_folder, write_atomic
+from llama_suffix.core.project import cache_dir
+from llama_suffix.series.worktree import WorkTree
+from llama_suffix.upstream import releases
+
+_SOURCES = "tools/ui"
+_NPM_SECONDS = 1800
+
+
+def provide(plan: BuildPlan, build_folder: Path) -> Extra:
+    """Put the UI where upstream's build keeps one that it has downloaded, and from where it embeds it."""
+    destination = build_folder / _SOURCES / "dist"
+    if plan.project.config.build.web_ui is False:
+        remove(destination)
+        return Extra(present=False, detail="It is turned off by build.web_ui.")
+    try:
+        files, origin = _obtain(plan)
+    except _NotToBeHad as failure:
+        remove(destination)
+        return Extra(present=False, detail=failure.cause, fix=failure.next_step)
+    stamp = destination.with_name("dist.source")
+    wanted = fingerprints.of_values(*map(fingerprints.stamp, sorted(files.rglob("*"))))
+    if not (destination.exists() and stamp.exists() and stamp.read_text() == wanted):
+        remove(destination)
+        with appearing(destination) as draft:
+            shutil.copytree(files, draft)
+        write_atomic(stamp, wanted)
+    return Extra(present=True, detail=origin)
+
+
+def as_served(provided: Extra, *, served: bool) -> Extra:
+    """What the server did in the smoke test is what counts."""
+    if served == provided.present:
+        return provided
+    if served:
+        return Extra(present=True, detail="llama.cpp's own build provided it.")
+    fix = "Set LLAMA_USE_PREBUILT_UI = true under [build.cmake], so that llama.cpp downloads it."
+    return Extra(present=False, detail="This version of llama.cpp did not embed the files that it was given.", fix=fix)
+
+
+class _NotToBeHad(Failure):
+    """The build goes on without the UI."""
+
+
+def _obtain(plan: BuildPlan) -> tuple[Path, str]:
+    if isinstance(named := plan.project.config.build.web_ui, str):
+        path = plan.project.path(named)
+        return _page_folder(releases.unpacked(path) if path.is_file() else path), "It is the one in build.web_ui."
+    tag, repo = plan.pin.tag, WorkTree(plan.workspace.tree).repo
+    asset = f"llama-{tag}-ui.tar.gz"
+    edits = sorted(edit for edit in plan.contents.edited.items() if edit[0].startswith(_SOURCES))
+    ours, stocks = (repo.attempt("rev-parse", f"{commit}:{_SOURCES}") for commit in ("HEAD", plan.applied.source.base))
+    built = cache_dir() / "web-ui" / f"{tag}-{fingerprints.of_values(ours, edits)[:16]}"
+    reasons = ["The series changes its sources, so the official one does not fit."]
+    if ours == stocks and not edits and (releases.cache_folder(tag, asset).exists() or not built.exists()):
+        try:
+            return _page_folder(releases.downloaded(tag, asset)), f"It is the official {asset}."
+        except Failure as failure:
+            reasons = [failure.cause]
+    try:
+        _build_once(plan, built)
+    except Failure as failure:
+        raise _NotToBeHad(
+            " ".join([*reasons, failure.cause]),
+            f"Install Node.js, or download {asset} from llama.cpp's releases and name it as build.web_ui.",
+        ) from None
+    return built, "It was built with npm from the source tree."
+
+
+def _page_folder(root: Path) -> Path:
+    """The official archive has one top folder."""
+    for pattern in ("index.html", "*/index.html"):
+        if page := next(root.glob(pattern), None):
+            return page.parent
+    raise Failure(f"{root} holds no web UI: it has no index.html.", "Correct or remove the setting build.web_ui.")
+
+
+def _build_once(plan: BuildPlan, built: Path) -> None:
+    with locked(built.parent / "lock", "the web UI"):
+        if built.exists():
+            return
+        if not (npm := process.find_program("npm")):
+            raise Failure("npm is not installed.")
+        console.note("Building the web UI with npm, which is done once for each tag ...")
+        with scratch_folder() as scratch, appearing(built) as draft:
+            sources = scratch / "ui"
+            shutil.copytree(plan.workspace.tree / _SOURCES, sources, ignore=shutil.ignore_patterns("node_modules"))
+            names = {"LLAMA_UI_VERSION": plan.pin.tag, "LLAMA_BUILD_NUMBER": str(plan.pin.number)}
+            env = os.environ | names | {"LLAMA_UI_OUT_DIR": str(sources / "dist")}
+            log = plan.workspace.logs / "build-web-ui.log"
+            for step in (("ci", "--no-audit", "--no-fund", "--fetch-retries=0"), ("run", "build")):
+                done = process.run([npm, *step], cwd=sources, env=env, timeout=_NPM_SECONDS, check=False, guarded=True)
+                write_atomic(log, console.without_credentials(done.stdout + done.stderr))
+                if done.returncode:
+                    raise Failure(f"`npm {step[0]}` failed, and {log.name} in the work folder's logs says why.")
+            shutil.copytree(_page_folder(sources / "dist"), draft)

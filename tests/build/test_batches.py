@@ -1,0 +1,61 @@
+"""The smoke test's comparison with the CPU, on real llama.cpp and a stand-in card with planted faults."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from llama_suffix.build.smoke import batches
+from llama_suffix.core.errors import Failure
+from llama_suffix.llama.environment import bare_environment
+
+from support import card_stand_in
+
+pytestmark = [pytest.mark.real, pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is an ELF library")]
+
+
+@pytest.fixture(scope="module")
+def stage(checkout, staged_server, tmp_path_factory):
+    folder = Path(shutil.copytree(staged_server.parent, tmp_path_factory.mktemp("card") / "stage"))
+    card_stand_in.install(checkout, folder)
+    return folder
+
+
+@pytest.fixture
+def compare(stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "LARGEST_BATCH", 40)
+    return lambda **faults: batches.compare_with_cpu(stage, tmp_path, bare_environment(faults))
+
+
+def test_rounding_to_half_precision_passes_at_every_size(stage, cli, tmp_path):
+    result = json.loads(cli(tmp_path, "smoke", "--stage", stage, "--json").stdout)
+    assert (result["backend"], result["batches"]["largest_batch"]) == ("level_zero", 256)
+    errors = result["batches"]["largest_error"]
+    assert errors.keys() == {"F32", "Q8_0", "Q4_0"}
+    assert all(0 < errors[weights] < batches.TOLERANCES[weights] / 2 for weights in errors)
+
+
+@pytest.mark.parametrize(("planted", "named"), [("2,8", "2 to 8"), ("33,33", "33")])
+def test_wrong_batch_sizes_are_named_with_their_weights(compare, planted, named):
+    with pytest.raises(Failure) as raised:
+        compare(STAND_IN_BAD_BATCHES=planted)
+    assert raised.value.cause.splitlines()[1:] == [
+        f"  on {weights} weights, batches of {named} tokens" for weights in ("Q8_0", "Q4_0")
+    ]
+
+
+def test_a_wrong_rollback_depth_is_named(compare):
+    with pytest.raises(Failure, match="on F32 weights, taking back 5 drafted tokens\n"):
+        compare(STAND_IN_BAD_SNAPSHOT="5")
+
+
+def test_a_crash_names_its_batch(compare):
+    with pytest.raises(Failure, match="exited with 7 during batches of 17 tokens"):
+        compare(STAND_IN_CRASH="17")
+
+
+def test_the_comparison_does_not_pass_on_the_cpu_alone(staged_server, tmp_path):
+    with pytest.raises(Failure, match="cannot find a card"):
+        batches.compare_with_cpu(staged_server.parent, tmp_path, bare_environment())

@@ -1,0 +1,91 @@
+"""Where the web UI comes from. test_extras.py has the real server with the real UI."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from llama_suffix.build import web_ui
+from llama_suffix.build.plan import BuildPlan
+from llama_suffix.core import process
+from llama_suffix.core.errors import Failure
+from llama_suffix.series.sync import sync
+from llama_suffix.toolchain.profile import load_profile
+from llama_suffix.upstream import releases
+
+from support.github_stand_in import serving
+from support.miniature import commit, write
+
+ASSET = "llama-b100-ui.tar.gz"
+NPM = """
+import os, pathlib, sys
+if sys.argv[1:] == ["run", "build"]:
+    page = pathlib.Path(os.environ["LLAMA_UI_OUT_DIR"], "index.html")
+    page.parent.mkdir()
+    page.write_text(pathlib.Path("page.txt").read_text())
+"""
+
+
+@pytest.fixture
+def github(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving() as server:
+        monkeypatch.setenv(releases.API_VARIABLE, server.url)
+        yield server
+
+
+@pytest.fixture
+def provide(mini, github, tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "find_program", lambda name: None)
+
+    def run(setting="true"):
+        write(mini.root, {"fork.local.toml": f"[build]\nweb_ui = {setting}\n"})
+        project = mini.project
+        plan = BuildPlan(project, project.workspace, project.pin, load_profile(project, "cpu"), *sync(project, None))
+        extra, page = web_ui.provide(plan, tmp_path / "b"), tmp_path / "b/tools/ui/dist/index.html"
+        assert extra.present == page.exists()
+        return extra, page.read_text() if extra.present else None
+
+    return run
+
+
+@pytest.fixture
+def archive(tmp_path):
+    write(tmp_path, {"llama-b100/index.html": "official"})
+    return tmp_path / shutil.make_archive(tmp_path / "ui", "gztar", tmp_path, "llama-b100")
+
+
+def test_the_official_one_is_downloaded_once(provide, github, archive):
+    github.publish("b100", ASSET, archive.read_bytes())
+    assert provide()[1] == "official"
+    github.routes.clear()
+    assert ASSET in provide()[0].detail
+
+
+def test_without_any_source_it_says_what_is_missing_and_how_to_get_it(provide):
+    extra, _ = provide()
+    assert "no release b100" in extra.detail
+    assert "npm is not installed" in extra.detail
+    assert all(way in extra.fix for way in ("Node.js", ASSET, "build.web_ui"))
+
+
+def test_the_setting_names_an_archive_or_a_folder_or_turns_it_off(provide, archive, mini, github):
+    write(mini.root, {"mine/index.html": "mine"})
+    assert [provide(setting)[1] for setting in (f"'{archive}'", "'mine'", "false")] == ["official", "mine", None]
+    assert provide("false")[0].fix == ""
+    with pytest.raises(Failure, match=r"has no index\.html"):
+        provide("'patches'")
+    assert github.requests == []
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a script stands in for npm")
+def test_a_series_that_changes_the_ui_gets_its_own_build(provide, github, archive, mini, tmp_path, monkeypatch):
+    github.publish("b100", ASSET, archive.read_bytes())
+    write(tmp_path, {"npm": f"#!{sys.executable}\n{NPM}"})
+    (tmp_path / "npm").chmod(0o755)
+    monkeypatch.setattr(process, "find_program", lambda name: tmp_path / name)
+    commit(mini.tree, "ui : change", {"tools/ui/page.txt": "committed"})
+    assert provide()[1] == "committed"
+    write(mini.tree, {"tools/ui/page.txt": "edited"})
+    assert provide()[1] == "edited"

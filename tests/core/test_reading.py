@@ -1,0 +1,49 @@
+import pytest
+
+from llama_suffix.chats.conversations import read_conversations
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
+from llama_suffix.measure.launches.workloads import load_workload
+from llama_suffix.replay.cost_profiles import load_profiles
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (r'"Q:\nWhat"', "Q:\nWhat"),
+        (r'"A:\"yes\""', 'A:"yes"'),
+        (r'"A:\", he said"', 'A:", he said'),
+        ('"""see "C:\\temp" there"""', 'see "C:\temp" there'),
+        (r'"C:\Users\me"', r"C:\Users\me"),  # no valid TOML, so it can only be a path
+    ],
+)
+def test_valid_toml_in_a_workload_reads_as_toml(tmp_path, typed, meant):
+    (tmp_path / "w.toml").write_text(f'[[messages]]\nrole = "user"\ncontent = {typed}\n')
+    assert load_workload(tmp_path / "w.toml").turns[0][0].content == meant
+
+
+def test_settings_tell_paths_from_escaped_quotes(tmp_path):
+    env = r'{ ROOT = "C:\tools", ANSWER = "A:\"yes\"" }'
+    (tmp_path / "fork.local.toml").write_text(f"[measure]\nenv = {env}\n")
+    assert Project.at(tmp_path).config.measure.env == {"ROOT": r"C:\tools", "ANSWER": 'A:"yes"'}
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"), [("[" * 100_000, "nested too deeply"), ("9" * 5000, "too many digits")], ids=["deep", "long"]
+)
+@pytest.mark.parametrize(
+    ("key", "read"),
+    [("a = ", load_workload), ('{"a": ', load_profiles), ('{"messages": ', lambda log: list(read_conversations(log)))],
+    ids=["toml", "json", "log"],
+)
+def test_what_a_parser_chokes_on_is_refused(tmp_path, key, read, value, cause):
+    (tmp_path / "file").write_text(key + value)
+    with pytest.raises(Failure, match=cause):
+        read(tmp_path / "file")
+
+
+@pytest.mark.parametrize("text", ["a." * 100_000 + "b = 1", "max_tokens = 0x" + "f" * 5000], ids=["dotted", "hex"])
+def test_so_are_tomls_own_forms_of_that(tmp_path, text):
+    (tmp_path / "w.toml").write_text(text)
+    with pytest.raises(Failure, match=r"nested too deeply|too many digits"):
+        load_workload(tmp_path / "w.toml")

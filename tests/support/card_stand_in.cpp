@@ -1,0 +1,108 @@
+// A ggml back end that says it is a card, and computes on the CPU. It exists so that faults can be planted in it.
+//
+//   STAND_IN_BAD_BATCHES=2,8   products with quantised weights are wrong in batches of 2 to 8 tokens
+//   STAND_IN_CRASH=17          the program ends in a batch of 17 tokens
+//   STAND_IN_BAD_SNAPSHOT=5    the recurrent state that a rollback of 5 tokens returns to is lost
+
+#include "ggml-backend-impl.h"
+#include "ggml-impl.h"
+
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+static ggml_backend_dev_t  cpu;
+static ggml_backend_device card;
+static ggml_backend_reg    registry;
+
+static ggml_status (*compute_on_cpu)(ggml_backend_t, ggml_cgraph *);
+
+static int setting(const char * name, int * second = nullptr) {
+    int first = 0, unused;
+    if (const char * value = getenv(name)) {
+        sscanf(value, "%d,%d", &first, second ? second : &unused);
+    }
+    return first;
+}
+
+static void spoil_product(ggml_tensor * product) {
+    int       last = 0, first = setting("STAND_IN_BAD_BATCHES", &last);
+    const int n_batch = product->ne[1];
+    if (n_batch == setting("STAND_IN_CRASH")) {
+        _Exit(7);
+    }
+    if (ggml_is_quantized(product->src[0]->type) && first <= n_batch && n_batch <= last) {
+        memset((char *) product->data + (n_batch - 1) * product->nb[1], 0, product->nb[1]);  // the last token is skipped
+    }
+}
+
+// As a card that computes in half precision would.
+static void round_to_half(ggml_tensor * product) {
+    float * values = (float *) product->data;
+    for (int64_t i = 0; i < ggml_nelements(product); ++i) {
+        uint32_t bits;
+        memcpy(&bits, values + i, 4);
+        bits = (bits + 0x1000) & ~0x1fffu;
+        memcpy(values + i, &bits, 4);
+    }
+}
+
+static ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
+    for (int first = 0, i = 0; i < graph->n_nodes; ++i) {
+        ggml_tensor * node = graph->nodes[i];
+        const bool is_product = node->op == GGML_OP_MUL_MAT && strstr(node->src[0]->name, ".weight");
+        if (is_product || i + 1 == graph->n_nodes) {
+            ggml_cgraph part = ggml_graph_view(graph, first, i + 1);
+            compute_on_cpu(backend, &part);
+            first = i + 1;
+        }
+        if (is_product) {
+            round_to_half(node);
+            spoil_product(node);
+        }
+    }
+    const int depth = setting("STAND_IN_BAD_SNAPSHOT");
+    for (int i = 0; depth > 0 && i < graph->n_nodes; ++i) {
+        ggml_tensor * states = graph->nodes[i]->view_src;
+        if (states && strncmp(states->name, "cache_s_l", 9) == 0 && depth < states->ne[1]) {
+            memset((char *) states->data + depth * states->nb[1], 0, states->nb[1]);
+        }
+    }
+    return GGML_STATUS_SUCCESS;
+}
+
+static ggml_backend_t start(ggml_backend_dev_t, const char * params) {
+    ggml_backend_t backend       = ggml_backend_dev_init(cpu, params);
+    compute_on_cpu               = backend->iface.graph_compute;
+    backend->iface.graph_compute = compute;
+    backend->device              = &card;
+    return backend;
+}
+
+// Back ends for cards are loaded before the CPU's, so this one loads it.
+static ggml_backend_reg_t cpu_registry() {
+    Dl_info own;
+    dladdr((void *) cpu_registry, &own);
+    const std::string path = own.dli_fname;
+    void * library = dlopen((path.substr(0, path.rfind('/')) + "/libggml-cpu.so").c_str(), RTLD_NOW);
+    return ((ggml_backend_init_t) dlsym(library, "ggml_backend_init"))();
+}
+
+extern "C" ggml_backend_reg_t ggml_backend_init() {
+    registry = *cpu_registry();
+    cpu      = ggml_backend_reg_dev_get(cpu_registry(), 0);
+
+    card                       = *cpu;
+    card.reg                   = &registry;
+    card.iface.get_name        = [](ggml_backend_dev_t) { return "SYCL0"; };
+    card.iface.get_description = [](ggml_backend_dev_t) { return "A stand-in card"; };
+    card.iface.get_type        = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
+    card.iface.init_backend    = start;
+
+    registry.iface.get_name   = [](ggml_backend_reg_t) { return "SYCL"; };
+    registry.iface.get_device = [](ggml_backend_reg_t, size_t) { return &card; };
+    return &registry;
+}

@@ -1,0 +1,64 @@
+"""Real CMake and Ninja, on faults that are the machine's and not the code's."""
+
+import re
+import sys
+
+import pytest
+
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Workspace
+from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure
+from llama_suffix.toolchain.profile import load_profile
+
+PROJECT = "cmake_minimum_required(VERSION 3.19)\nproject(toy CXX)\nadd_library(toy toy.cpp)\n"
+
+
+@pytest.fixture
+def compile_toy(checkout):
+    def run(root, source="", **options):
+        workspace = Workspace(root)
+        workspace.tree.mkdir(parents=True)
+        (workspace.tree / "CMakeLists.txt").write_text(PROJECT)
+        (workspace.tree / "toy.cpp").write_text(source)
+        build = CMakeBuild(workspace, "toy", build_tools.resolve(checkout, load_profile(checkout, "cpu")))
+        build.configure(workspace.tree, options)
+        build.compile(["toy"], None)
+        return build
+
+    return run
+
+
+@pytest.mark.parametrize("character", "$[';")
+def test_a_character_that_cmake_cannot_take_is_named_before_any_download(cli, tmp_path, character):
+    root = tmp_path / f"a{character}b"
+    root.mkdir()
+    (root / "fork.local.toml").write_text('[build]\nwork_dir = ".work"\n')
+    assert f"the character {character} in the path" in cli(root, "build", "--profile", "cpu", expect=1).stderr
+    assert not (root / ".work" / "tree").exists()
+
+
+def test_every_cmake_build_names_it(compile_toy, tmp_path):
+    with pytest.raises(Failure, match=re.escape("the character $")):
+        compile_toy(tmp_path / "a$b")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="signals and address-space limits")
+@pytest.mark.parametrize(
+    "launcher",
+    ["kill -9 $$", 'exec "$@" -wrapper sh,-c,kill\\ -9\\ \\$$', 'ulimit -v 60000; exec "$@"'],
+    ids=["the driver is killed", "the compiler proper is killed", "no more memory"],
+)
+def test_a_compiler_that_runs_out_of_memory_is_no_fault_of_the_code(compile_toy, tmp_path, launcher):
+    script = tmp_path / "launcher"
+    script.write_text(f"#!/bin/sh\n{launcher}\n")
+    script.chmod(0o755)
+    with pytest.raises(Failure, match="ran out of memory") as raised:
+        compile_toy(tmp_path, "#include <regex>\nstd::regex r;", CMAKE_CXX_COMPILER_LAUNCHER=str(script))
+    assert not isinstance(raised.value, CompileFailure)  # which is what a rebase blames on a tag
+    assert "--jobs" in raised.value.next_step
+
+
+def test_an_error_in_the_code_is_one_whatever_its_words(compile_toy, tmp_path):
+    with pytest.raises(CompileFailure, match="no_such_name"):
+        compile_toy(tmp_path, "int a = no_such_name; // memory exhausted, Killed\n")
