@@ -52,17 +52,23 @@ def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str
     with project.workspace.lock():
         found = stage.Stage.at(folder) if folder else stage.current(project.workspace)
         if found is None:
-            raise Failure("There is no stage yet.", f"Run `{PROGRAM} build`, or name one with --stage.")
+            raise Failure("Nothing has been built yet.", f"Run `{PROGRAM} build`, or name one with --stage.")
         if changed := stage.changed_files(found.path, found.manifest):
             raise Failure(
                 f"{found.path} differs from its manifest in: {', '.join(changed)}.", "Build or copy it again."
             )
         patched = bool(found.manifest.smoke["drafters"])
         result = accelerators.prove(
-            project, found.path, project.workspace.logs, patched=patched, use_cards=True, yes=yes
+            project,
+            found.path,
+            project.workspace.logs,
+            patched=patched,
+            use_cards=True,
+            yes=yes,
+            has_checker=not found.manifest.is_from_first_release,
         )
     if "unproven" in result:
-        raise Failure(result["unproven"], "Run this on a machine with the card.")
+        raise Failure(result["unproven"], "Run this on a machine with the card, with a complete stage.")
     return result
 
 

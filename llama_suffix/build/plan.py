@@ -1,4 +1,4 @@
-"""What a build is made from, gathered without starting a compiler: every build, and `status`, asks."""
+"""What a build is made from, gathered without starting a compiler, because `status` needs it quickly too."""
 
 from dataclasses import dataclass
 
@@ -46,7 +46,9 @@ class BuildPlan:
     @property
     def inputs(self) -> str:
         build = self.project.config.build
-        own_ui = fingerprints.stamp(self.project.path(build.web_ui)) if isinstance(build.web_ui, str) else build.web_ui
+        own_ui = (
+            fingerprints.of_stamps(self.project.path(build.web_ui)) if isinstance(build.web_ui, str) else build.web_ui
+        )
         settings = build.cmake, build.https, own_ui
         toolchain = build_tools.fingerprint(self.project, self.profile)
         stock = self._stock_files if self.profile.graft else None

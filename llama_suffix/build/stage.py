@@ -7,38 +7,32 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from llama_suffix.core import fingerprints
 from llama_suffix.core.files import rename, temporary, write_atomic
 from llama_suffix.core.project import Workspace
-from llama_suffix.core.reading import load_json
+from llama_suffix.core.reading import Stored, load_json
 from llama_suffix.core.settings import SourceKind
 from llama_suffix.llama.server_files import SERVER
 
 MANIFEST = "manifest.json"
 
 
-class Graft(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class Graft(Stored):
     stock: str
     files: list[str]  # those that are stock's
 
 
-class Extra(BaseModel):
+class Extra(Stored):
     """Something that the official build has, and that a stage has only if its sources could be had."""
-
-    model_config = ConfigDict(defer_build=True)
 
     present: bool
     detail: str  # where it came from, or why it is missing
     fix: str = ""  # how to get it; empty if it is there or was not wanted
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class Manifest(Stored):
     version: Literal[1] = 1
     tag: str
     commit: str | None
@@ -59,22 +53,22 @@ class Manifest(BaseModel):
     built: str
 
     @property
+    def is_from_first_release(self) -> bool:
+        return self.https is None
+
+    @property
     def unproven(self) -> str | None:
         """What the smoke test could not show."""
         return self.smoke.get("unproven")
 
 
-class _Choice(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class _Choice(Stored):
     stage: str
     inputs: str  # a fingerprint of all that went into it
     on_disk: str  # a fingerprint of its files' sizes and times
 
 
-class _Current(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class _Current(Stored):
     version: Literal[1] = 1
     latest: str | None = None
     profiles: dict[str, _Choice] = Field(default_factory=dict)
@@ -109,7 +103,7 @@ def current_paths(workspace: Workspace) -> set[Path]:
 def built_from(workspace: Workspace, profile: str, inputs: str) -> Stage | None:
     """The profile's stage, if these inputs made it and nobody has touched it since."""
     choice = _read_pointer(workspace).profiles.get(profile)
-    if choice and choice.inputs == inputs and choice.on_disk == _on_disk(workspace.stages / choice.stage):
+    if choice and choice.inputs == inputs and choice.on_disk == fingerprints.of_stamps(workspace.stages / choice.stage):
         return current(workspace, profile)
     return None
 
@@ -151,7 +145,7 @@ def changed_files(folder: Path, manifest: Manifest) -> list[str]:
 
 def select(workspace: Workspace, stage: Stage, inputs: str) -> None:
     pointer = _read_pointer(workspace)
-    choice = _Choice(stage=stage.path.name, inputs=inputs, on_disk=_on_disk(stage.path))
+    choice = _Choice(stage=stage.path.name, inputs=inputs, on_disk=fingerprints.of_stamps(stage.path))
     updated = _Current(latest=stage.manifest.profile, profiles=pointer.profiles | {stage.manifest.profile: choice})
     if updated != pointer:
         write_atomic(workspace.stages / "current.json", updated.model_dump_json(indent=2))
@@ -160,7 +154,3 @@ def select(workspace: Workspace, stage: Stage, inputs: str) -> None:
 def _read_pointer(workspace: Workspace) -> _Current:
     path = workspace.stages / "current.json"
     return load_json(_Current, path) if path.exists() else _Current()
-
-
-def _on_disk(folder: Path) -> str:
-    return fingerprints.of_values(*map(fingerprints.stamp, sorted(folder.glob("*"))))

@@ -29,7 +29,7 @@ def provide(plan: BuildPlan, build_folder: Path) -> Extra:
         remove(destination)
         return Extra(present=False, detail=failure.cause, fix=failure.next_step)
     stamp = destination.with_name("dist.source")
-    wanted = fingerprints.of_values(*map(fingerprints.stamp, sorted(files.rglob("*"))))
+    wanted = fingerprints.of_stamps(files)
     if not (destination.exists() and stamp.exists() and stamp.read_text() == wanted):
         remove(destination)
         with appearing(destination) as draft:

@@ -121,13 +121,22 @@ def _files_in(folder: Path) -> Iterator[Path]:
 def _listed_by_git(folder: Path) -> list[str]:
     repo = Repo(folder.resolve(), shielded=False, anywhere_inside=True)
     listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    try:
+    if _is_part_of_a_repository(repo):
         names = repo.run(*listing)
-    except GitFailure as failure:
-        if "not a git repository" not in failure.output:
-            raise
-        with scratch_folder() as scratch:  # an empty repository lets git read the folder's .gitignore files
+    else:
+        with scratch_folder() as scratch:  # an empty repository lets git read the folder's own .gitignore files
             Repo.create(scratch, bare=True)
             outside = repo.with_env(GIT_DIR=str(scratch), GIT_WORK_TREE=str(repo.path))
             names = outside.run(*listing, "--exclude=node_modules", "--exclude=.*")
     return [os.fsdecode(name) for name in names.split(b"\0") if name]
+
+
+def _is_part_of_a_repository(repo: Repo) -> bool:
+    """A folder that its repository ignores as a whole is not. Whoever names that folder wants its files."""
+    try:
+        is_top = not repo.text("rev-parse", "--show-prefix")
+    except GitFailure as failure:
+        if "not a git repository" in failure.output:
+            return False
+        raise
+    return is_top or repo.attempt("check-ignore", "--quiet", f"../{repo.path.name}") is None

@@ -24,3 +24,8 @@ def emit_json(value: object) -> None:
 
 def without_credentials(text: str) -> str:
     return re.sub(r"(?<=://)[^/@\s]+@", "", text)
+
+
+def result(text: str, data: object, *, as_json: bool) -> None:
+    """A command's result, for people or for programs."""
+    emit_json(data) if as_json else out.print(text)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -68,6 +69,8 @@ def remove(path: Path) -> None:
         aside = path.with_name(path.name + HALF_REMOVED)
         remove(aside)
         path = rename(path, aside)
+    if re.fullmatch("[A-Za-z]:", path.drive):  # this form is free of Windows' limit of 260 characters
+        path = Path(rf"\\?\{path.resolve()}")
     _patiently(lambda: _delete_folder(path))
 
 

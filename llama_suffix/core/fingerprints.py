@@ -24,3 +24,8 @@ def of_values(*values: object) -> str:
 def stamp(path: Path) -> tuple[str, int, int] | None:
     """A value that changes when the file does, for files that are too large to read at every command."""
     return (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+
+
+def of_stamps(path: Path) -> str:
+    """Changes when a file, or any file in a folder, does."""
+    return of_values(*map(stamp, sorted(path.rglob("*")) if path.is_dir() else [path]))

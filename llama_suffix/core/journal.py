@@ -48,7 +48,10 @@ def is_unfinished(root: Path) -> bool:
 
 
 def finish(root: Path, backups: Path) -> None:
-    """Finish an interrupted change, but leave alone any file that the user has edited since."""
+    """Finish an interrupted change. A patch that the user has edited since stays as it is.
+
+    Any other file, such as the pin, must agree with the rest, so it is replaced after a backup.
+    """
     if not is_unfinished(root):
         return
     console.note("Finishing the changes of a command that was interrupted ...")
@@ -56,7 +59,8 @@ def finish(root: Path, backups: Path) -> None:
     files: dict[Path, bytes | None] = {}
     for name, encoded in load_json(_Journal, root / _NAME).files.items():
         path, content = root / name, None if encoded is None else base64.b64decode(encoded)
-        if path.exists() and path.stat().st_mtime_ns > begun and path.read_bytes() != content:
+        is_edited = path.exists() and path.stat().st_mtime_ns > begun and path.read_bytes() != content
+        if is_edited and path.suffix == ".patch":
             console.warn(f"{path} was edited after the interruption, so it keeps your version.")
         else:
             files[path] = content

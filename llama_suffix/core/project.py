@@ -11,6 +11,7 @@ import platformdirs
 from llama_suffix.core import fingerprints, journal
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import locked
+from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.settings import Config, Pin, load_config
 
 CONFIG = "fork.toml"
@@ -67,6 +68,10 @@ class Workspace:
     def rebase_state(self) -> Path:
         """Exists while a rebase is in progress."""
         return self.root / "rebase" / "state.json"
+
+    def require_no_rebase(self) -> None:
+        if self.rebase_state.exists():
+            raise Failure("A rebase is in progress.", f"Run `{PROGRAM} rebase` with --continue or with --abort.")
 
     def build_dir(self, profile: str) -> Path:
         return self.root / "b" / profile

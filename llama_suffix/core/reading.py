@@ -26,6 +26,12 @@ _PASTED_WINDOWS_PATH = re.compile(
 _DEEP_DOTTED_KEY = re.compile(r"(?:^|[\[{,]) *+(?:[\w\"'-]++ *+\. *+){200}", re.MULTILINE)  # tomllib is quadratic there
 
 
+class Stored(BaseModel):
+    """Base of what the tool writes for itself: a key from a later release is ignored."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
 class Strict(BaseModel):
     """Base of everything that users type: a misspelt key is an error."""
 

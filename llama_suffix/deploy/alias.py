@@ -63,10 +63,12 @@ def alias(project: Project, request: AliasRequest, *, add: bool) -> AliasResult:
     result = AliasResult(id, "printed", group[-1] if group else None, shown)
     gates = finished_gates(project, binary.fingerprint)
     if not gates or state_of(gates[0]) != "pass":
-        console.warn(f"This binary has not passed the gate. Run `{PROGRAM} gate --from-swap {production.id}`.")
+        console.warn(f"This build has not passed the gate. Run `{PROGRAM} gate --from-swap {production.id}`.")
     if danger := _danger(config, group):
         if add:
-            raise Failure(danger, "Nothing was changed. Add the entry yourself, where it cannot run beside production.")
+            raise Failure(
+                danger, "Nothing was changed. Print the entry without --add, and place it so that it runs alone."
+            )
         console.warn(danger)
     if not add:
         if HIDDEN in shown:
@@ -98,7 +100,7 @@ def _production(project: Project, config: SwapConfig, request: AliasRequest) -> 
     if name := request.from_swap or project.config.measure.from_swap:
         return config.entry(name)
     known = ", ".join(config.merged("models")) or "none"
-    raise Failure("No llama-swap entry is named as the one in production.", f"Give --from-swap one of: {known}.")
+    raise Failure("You have not said which llama-swap entry to copy.", f"Give --from-swap one of: {known}.")
 
 
 def _group_of(config: SwapConfig, id: str) -> Group | None:
@@ -111,7 +113,7 @@ def _group_of(config: SwapConfig, id: str) -> Group | None:
 
 
 def _danger(config: SwapConfig, group: Group | None) -> str | None:
-    """Why the sibling might be loaded while production is. Under a matrix, a model in no set runs alone."""
+    """Why the new entry might be loaded beside production. Under a matrix, a model in no set runs alone."""
     router = config.merged("routing", "router").get("use") or "group"
     if router not in ("group", "matrix"):
         return f"With the router {router!r} both models might be loaded at once."

@@ -75,7 +75,7 @@ class OneApi:
         )
 
     def _component(self, name: str) -> Path | None:
-        """The compiler's own version if there is one, else its year's, else the newest: TBB and UMF count apart."""
+        """The compiler's own version if there is one, else its year's, else the newest, as for TBB and UMF."""
         ours = _numbers(self.version)
 
         def closeness(folder: Path) -> tuple[bool, bool, tuple[int, ...]]:

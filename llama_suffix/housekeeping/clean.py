@@ -7,10 +7,8 @@ import psutil
 
 from llama_suffix.build import stage
 from llama_suffix.core import console
-from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import HALF_REMOVED, remove
 from llama_suffix.core.git import Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project, cache_dir
 from llama_suffix.core.reading import read_text
 from llama_suffix.series.worktree import BRANCH, WorkTree
@@ -33,10 +31,7 @@ def clean(project: Project, *, everything: bool, cache: bool, dry: bool = False)
     """Returns what was removed, or with `dry` what would be."""
     main = project.workspace
     with nullcontext() if dry else main.lock():
-        if main.rebase_state.exists():
-            raise Failure(
-                "A rebase is in progress.", f"Run `{PROGRAM} rebase --continue` or `{PROGRAM} rebase --abort`."
-            )
+        main.require_no_rebase()
         stock, rebase = main.nested("stock"), main.nested("rebase")
         doomed = []
         for each in (main, stock, rebase):

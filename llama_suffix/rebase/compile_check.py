@@ -11,14 +11,13 @@ from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.settings import CMakeValue
 from llama_suffix.rebase.merge import SeriesDoesNotFit
 from llama_suffix.toolchain import build_tools
-from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure, require_buildable
+from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure
 from llama_suffix.toolchain.llama_options import llama_options
 from llama_suffix.toolchain.profile import load_profile
 
-_CHECK_SCRIPT = Path(__file__).with_name("check.cmake")
 _TEST_SECONDS = 600
 _OPTIONS: dict[str, CMakeValue] = {
-    "CMAKE_PROJECT_INCLUDE": _CHECK_SCRIPT.as_posix(),
+    "CMAKE_PROJECT_INCLUDE": Path(__file__).with_name("check.cmake").as_posix(),
     "LLAMA_BUILD_EXAMPLES": False,
     "CMAKE_EXPORT_COMPILE_COMMANDS": True,
     "CMAKE_DISABLE_PRECOMPILE_HEADERS": True,
@@ -37,7 +36,6 @@ def compile_check(project: Project, workspace: Workspace, base: str, tip: str) -
 
     tools = build_tools.resolve(project, load_profile(project, "cpu"))
     build = CMakeBuild(workspace, "check", tools)
-    require_buildable(_CHECK_SCRIPT)
     try:
         listed = {variable: ";".join(names) for variable, names in lists.items()}
         build.configure(workspace.tree, llama_options(project.pin) | _OPTIONS | listed)

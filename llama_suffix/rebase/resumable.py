@@ -29,20 +29,11 @@ _HOW_TO_RESOLVE = {
 BeforeMove = Callable[[Project, str], None]  # told why, just before the pin changes
 
 
-def _tell_nobody(project: Project, reason: str) -> None:
-    pass
-
-
-def start(
-    project: Project, onto: str, forced: SourceKind | None, before_move: BeforeMove = _tell_nobody
-) -> RebaseReport | None:
+def start(project: Project, onto: str, forced: SourceKind | None, before_move: BeforeMove) -> RebaseReport | None:
     """None when the pin is there already."""
     project.require_editable()
     with project.workspace.lock():
-        if project.workspace.rebase_state.exists():
-            raise Failure(
-                "A rebase is in progress.", f"Run `{PROGRAM} rebase --continue` or `{PROGRAM} rebase --abort`."
-            )
+        project.workspace.require_no_rebase()
         WorkTree(project.workspace.tree).require_no_own_work()
         target, kind = resolve_target(project, onto, forced)
         if target.tag == project.pin.tag or (onto == "latest" and target.number < project.pin.number):
@@ -54,7 +45,7 @@ def start(
         return _carry_out(attempt, before_move, resumed=False)
 
 
-def resume(project: Project, before_move: BeforeMove = _tell_nobody) -> RebaseReport:
+def resume(project: Project, before_move: BeforeMove) -> RebaseReport:
     with project.workspace.lock():
         attempt = _in_progress(project)
         if attempt.state.series_hash != series_hash(read_series(project.resource("patches"))):

@@ -49,7 +49,9 @@ def choose_profile(path: Path, name: str | None) -> tuple[str, CostProfile]:
         raise Failure(f"{path} holds no cost profile.", f"Measure one with `{PROGRAM} costs --url URL`.")
     name = next(iter(profiles)) if name is None else name
     if name not in profiles:
-        raise Failure(f"{path} has no profile {name!r}.", f"Use --cost-profile with one of: {', '.join(profiles)}.")
+        raise Failure(
+            f"{path} has no cost profile {name!r}.", f"Use --cost-profile with one of: {', '.join(profiles)}."
+        )
     return name, profiles[name]
 
 

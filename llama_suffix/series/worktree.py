@@ -157,7 +157,7 @@ def remove_stale_locks(tree: Path) -> None:
     locks = [*tree.glob(".git/*.lock"), *tree.glob(".git/refs/**/*.lock")]
     if locks and not _git_is_running_in(tree):
         for lock in locks:
-            lock.unlink(missing_ok=True)
+            remove(lock)
 
 
 def _git_is_running_in(tree: Path) -> bool:

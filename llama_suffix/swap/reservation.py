@@ -13,7 +13,7 @@ from rich.prompt import Confirm
 
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.files import locked, write_atomic
+from llama_suffix.core.files import locked, remove, write_atomic
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project, cache_dir
 from llama_suffix.core.reading import load_json
@@ -103,7 +103,7 @@ class Reservation:
                 f"llama-swap has not loaded {', '.join(wanted)} again. {failure.cause}",
                 f"Check llama-swap, then run `{PROGRAM} restore`. To give up on that, delete {self.restore_file}.",
             ) from None
-        self.restore_file.unlink()
+        remove(self.restore_file)
 
     def deadline(self) -> float:
         return time.monotonic() + self.settings.wait_seconds
@@ -215,7 +215,7 @@ def ask_before_sending_to(project: Project, url: str, *, yes: bool) -> None:
     """Any request to one of llama-swap's /upstream/ addresses loads that model."""
     if project.config.swap.configured and "/upstream/" in url:
         Reservation(project).ask(
-            "The requests will make it load the named model in place of any other, and leave it loaded.", yes=yes
+            "Measuring makes it load the model in --url in place of any other, and that one stays loaded.", yes=yes
         )
 
 

@@ -7,70 +7,59 @@ import inspect
 import io
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from inspect import Parameter
 from typing import Any
 
 from invoke.context import Context
 from invoke.exceptions import Exit
 from invoke.tasks import Task
 
+from llama_suffix.core import console
 from llama_suffix.core.errors import INTERRUPTED, Failure, disk_full
 
 Body = Callable[..., None]
 
 
-def command(
-    *, help: dict[str, str] | None = None, iterable: Sequence[str] = (), allows_dry: bool = False, dry_hint: str = ""
-) -> Callable[[Body], "Task[Body]"]:
-    """Like Invoke's `task`. A parameter whose type is a flag group stands for all the flags of that group.
+def command(*, allows_dry: bool = False, dry_hint: str = "Run it without --dry.") -> Callable[[Body], "Task[Body]"]:
+    """Like Invoke's `task`. Each parameter is a `flag`, or a dataclass of flags that several commands share.
 
     Invoke accepts --dry after any command. It is refused unless the command only reads, or asks `is_dry` itself.
     """
 
     def decorate(body: Body) -> "Task[Body]":
-        parameters = inspect.signature(body).parameters.values()
+        context_parameter, *parameters = inspect.signature(body).parameters.values()
         groups = {each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)}
-        shared = [field for group in groups.values() for field in dataclasses.fields(group)]
+        declared = {each.name: each.default for each in parameters if each.name not in groups}
+        declared |= {field.name: field for group in groups.values() for field in dataclasses.fields(group)}
 
         @functools.wraps(body)
-        def guarded(context: Context, /, *args: Any, **flags: Any) -> None:
+        def guarded(context: Context, /, **given: Any) -> None:
             _prepare_process()
+            flags = {name: each.default for name, each in declared.items()} | given
+            for name, group in groups.items():
+                flags[name] = group(**{field.name: flags.pop(field.name) for field in dataclasses.fields(group)})
             try:
                 if is_dry(context) and not allows_dry:
-                    cause = f"`{body.__name__}` cannot be run with --dry, so nothing was done."
-                    raise Failure(cause, dry_hint or "Run it without --dry.")
-                body(context, *args, **_gathered(flags, groups))
+                    raise Failure(f"`{body.__name__}` cannot be run with --dry, so nothing was done.", dry_hint)
+                body(context, **flags)
             except (Failure, OSError, KeyboardInterrupt) as error:
                 failure = _as_failure(error)
                 _report(failure, as_json=bool(flags.get("json")))
                 raise Exit(code=failure.exit_code) from None
 
         # Invoke reads a command's flags from its signature.
-        own = [each for each in parameters if each.name not in groups]
-        added = [inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default) for each in shared]
-        vars(guarded)["__signature__"] = inspect.Signature([*own, *added])
-        return Task(
-            guarded,
-            help={each.name: each.metadata["help"] for each in shared} | (help or {}),
-            iterable=[*iterable, *(each.name for each in shared if each.metadata["repeatable"])],
-            auto_shortflags=False,
-        )
+        named = [Parameter(name, Parameter.KEYWORD_ONLY, default=each.default) for name, each in declared.items()]
+        vars(guarded)["__signature__"] = inspect.Signature([context_parameter, *named])
+        helps = {name: each.metadata["help"] for name, each in declared.items()}
+        repeatable = [name for name, each in declared.items() if each.metadata["repeatable"]]
+        return Task(guarded, help=helps, iterable=repeatable, auto_shortflags=False)
 
     return decorate
 
 
 def is_dry(context: Context) -> bool:
     return bool(context.config.run.dry)
-
-
-def _gathered(flags: dict[str, Any], groups: dict[str, Any]) -> dict[str, Any]:
-    """The flags, with those of each group gathered into an instance of it."""
-    rest = dict(flags)
-    for name, group in groups.items():
-        rest[name] = group(
-            **{each.name: rest.pop(each.name) for each in dataclasses.fields(group) if each.name in rest}
-        )
-    return rest
 
 
 def _prepare_process() -> None:
@@ -94,8 +83,6 @@ def _as_failure(error: BaseException) -> Failure:
 
 
 def _report(failure: Failure, *, as_json: bool) -> None:
-    from llama_suffix.core import console
-
     console.err.print(f"error: {failure.cause}", style="red")
     if failure.next_step:
         console.note(f"next: {failure.next_step}")

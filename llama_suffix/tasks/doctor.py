@@ -1,23 +1,25 @@
 """The doctor command."""
 
+from dataclasses import asdict
+
 from invoke.context import Context
 from invoke.exceptions import Exit
 
+from llama_suffix.core import console
 from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.arguments import JSON, find_project, flag
 from llama_suffix.tasks.command import command
-from llama_suffix.tasks.options import JSON_HELP, find_project
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "dim"}
 
 
-@command(
-    help={"profile": "A profile in buildenv/; by default the one that `build` uses.", **JSON_HELP}, allows_dry=True
-)
-def doctor(_: Context, profile: str | None = None, json: bool = False) -> None:
+@command(allows_dry=True)
+def doctor(
+    _: Context,
+    profile: str | None = flag("A profile in buildenv/; by default the one that `build` uses."),
+    json: bool = JSON,
+) -> None:
     """Say what this machine lacks for a build, and how to get it. Installs nothing."""
-    from dataclasses import asdict
-
-    from llama_suffix.core import console
     from llama_suffix.toolchain.doctor.machine_checks import MachineChecks
     from llama_suffix.toolchain.profile import load_profile
 

@@ -6,29 +6,22 @@ from pathlib import Path
 
 from invoke.context import Context
 
+from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.arguments import JSON, SourceFlags, find_project, flag
 from llama_suffix.tasks.command import command, is_dry
-from llama_suffix.tasks.options import JSON_HELP, SourceFlags, find_project
 
 
-@command(
-    help={
-        "profile": "Report on this profile's stage; by default the one that was built last.",
-        "behind": "Also ask upstream how many tags are newer than the pin.",
-        **JSON_HELP,
-    },
-    allows_dry=True,
-)
+@command(allows_dry=True)
 def status(
     _: Context,
     upstream: SourceFlags,
-    profile: str | None = None,
-    behind: bool = False,
-    json: bool = False,
+    profile: str | None = flag("Report on this profile's stage; by default the one that was built last."),
+    behind: bool = flag("Also ask upstream how many tags are newer than the pin.", False),
+    json: bool = JSON,
 ) -> None:
     """Say where things stand, and what to run next."""
-    from llama_suffix.core import console
     from llama_suffix.housekeeping.status import read_status
 
     project = upstream.project(read_only=True)
@@ -46,23 +39,23 @@ def status(
         console.out.print(f"{key.replace('_', ' '):<20}{shown}")
 
 
-@command(help={"folder": "Where to write it; by default the current folder."})
-def init(_: Context, folder: str = ".") -> None:
+@command()
+def init(_: Context, folder: str = flag("Where to write it; by default the current folder.", ".")) -> None:
     """Write an editable copy of the pin, series, templates and profiles."""
-    from llama_suffix.core import console, project
+    from llama_suffix.core import project
     from llama_suffix.housekeeping.init import init
 
     init(Path(folder))
     console.out.print(f"Wrote {', '.join(project.RESOURCES)} in {Path(folder).resolve()}. Next: `llama-suffix build`.")
 
 
-@command(
-    help={"all": "Also the current stages and the work trees.", "cache": "Also the per-user download cache."},
-    allows_dry=True,
-)
-def clean(context: Context, all: bool = False, cache: bool = False) -> None:
+@command(allows_dry=True)
+def clean(
+    context: Context,
+    all: bool = flag("Also the current stages and the work trees.", False),
+    cache: bool = flag("Also the per-user download cache.", False),
+) -> None:
     """Remove build folders, logs and old stages, but nothing that is in use or is yours."""
-    from llama_suffix.core import console
     from llama_suffix.housekeeping.clean import clean
 
     dry = is_dry(context)
@@ -71,10 +64,10 @@ def clean(context: Context, all: bool = False, cache: bool = False) -> None:
     console.out.print("\n".join(lines) or "There is nothing to remove.")
 
 
-@command(help={"quick": "Leave out everything that needs a compiled llama.cpp."})
-def test(_: Context, quick: bool = False) -> None:
+@command()
+def test(_: Context, quick: bool = flag("Leave out everything that needs a compiled llama.cpp.", False)) -> None:
     """Run ruff, mypy, the check of layers, the drift check, the real build and the tests."""
-    from llama_suffix.core import console, process
+    from llama_suffix.core import process
 
     root = find_project(read_only=True).root
     if not (root / "tests").is_dir():

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from invoke.context import Context
 from invoke.exceptions import Exit
 
+from llama_suffix.core import console
+from llama_suffix.tasks.arguments import JSON, find_project, flag, number
 from llama_suffix.tasks.command import command
-from llama_suffix.tasks.options import JSON_HELP, find_project, flag, number
 
 if TYPE_CHECKING:
     from llama_suffix.measure.commands.definitions import MeasureRequest
@@ -19,15 +20,15 @@ GATE_EXIT_CODES = {"pass": 0, "inconclusive": 2, "fail": 3}
 
 @dataclass(frozen=True, kw_only=True)
 class MeasureFlags:
-    candidate: str | None = flag("The server under test, or its folder. By default the staged build.")
+    candidate: str | None = flag("The server under test, or its folder. By default the latest stage.")
     model: str | None = flag("A GGUF file. By default the set-up's model, or else the tiny test model.")
     flags: str | None = flag('Server flags to add to the set-up\'s, as in --flags="-c 8192 -t 4".')
     from_swap: str | None = flag("Take the model, flags and environment from this llama-swap entry.")
     setup: str | None = flag("Take the model, flags and environment from this file, or from ci/setups by name.")
-    definition: str | None = flag("A file to use in place of the command's own in ci/.")
+    definition: str | None = flag("A file to use in place of ci/gate.toml, bench.toml or tune.toml.")
     workloads: str | None = flag("Names from ci/workloads or .toml files, with commas between them.")
     max_tokens: str | None = flag("The longest reply, for every workload.")
-    launches: str | None = flag("How many times each arm's server is started.")
+    launches: str | None = flag("How often each server is started. Raise it to continue an inconclusive gate.")
     yes: bool = flag("Unload llama-swap's models for the run without asking.", False)
     fresh: bool = flag("Start a new run, even if an earlier one could be continued.", False)
 
@@ -62,19 +63,15 @@ class OwnTrafficFlags(MeasureFlags):
         return replace(super().request(), conversations=logs, turns=number("--turns", self.turns, Turns))
 
 
-@command(
-    help={
-        "baseline": "The stock llama-server, its folder or its archive. docs/gate.md says what the default is.",
-        "launches": "The most launches of each server. More than an inconclusive run had continues that run.",
-        "margin": "How much slower than stock the candidate may decode, such as 0.03.",
-        **JSON_HELP,
-    },
-)
+@command()
 def gate(
-    _: Context, shared: MeasureFlags, baseline: str | None = None, margin: str | None = None, json: bool = False
+    _: Context,
+    shared: MeasureFlags,
+    baseline: str | None = flag("The stock llama-server, its folder or its archive. See docs/gate.md."),
+    margin: str | None = flag("How much slower than stock the candidate may decode, such as 0.03."),
+    json: bool = JSON,
 ) -> None:
-    """Check that the staged build is as fast as stock. Exits 0 pass, 1 could not run, 2 inconclusive, 3 fail."""
-    from llama_suffix.core import console
+    """Check that your build is as fast as stock. Exits 0 pass, 1 could not run, 2 inconclusive, 3 fail."""
     from llama_suffix.core.settings import MAX_LAUNCHES, Margin
     from llama_suffix.measure.commands.gate import gate
     from llama_suffix.measure.reports.output import show
@@ -92,16 +89,15 @@ def gate(
         raise Exit(code=code)
 
 
-@command(
-    iterable=["arm"],
-    help={
-        "arm": 'An arm of ci/bench.toml by name, or a new one as "NAME=FLAGS". It can be repeated.',
-        "skip_gate": "Run without a passing gate. The report says so.",
-        **JSON_HELP,
-    },
-)
+@command()
 def bench(
-    _: Context, shared: OwnTrafficFlags, arm: list[str] | None = None, skip_gate: bool = False, json: bool = False
+    _: Context,
+    shared: OwnTrafficFlags,
+    arm: list[str] | None = flag(
+        'An arm of ci/bench.toml by name, or a new one as "NAME=FLAGS". It can be repeated.', repeatable=True
+    ),
+    skip_gate: bool = flag("Run without a passing gate. The report says so.", False),
+    json: bool = JSON,
 ) -> None:
     """Compare no drafter, MTP, ngram-mod and suffix, or any sets of flags, on one binary."""
     from llama_suffix.measure.commands.bench import bench
@@ -113,17 +109,16 @@ def bench(
     show(result, as_json=json)
 
 
-@command(
-    iterable=["sweep"],
-    help={
-        "sweep": 'mtp, suffix or kv from ci/tune.toml, or --sweep="--FLAG=A,B,C". Several sweeps make a grid.',
-        "launches": "How many fresh launches of the winner, and of the current flags, confirm the result.",
-        **JSON_HELP,
-    },
-)
-def tune(_: Context, shared: OwnTrafficFlags, sweep: list[str] | None = None, json: bool = False) -> None:
+@command()
+def tune(
+    _: Context,
+    shared: OwnTrafficFlags,
+    sweep: list[str] | None = flag(
+        'mtp, suffix or kv from ci/tune.toml, or --sweep="--FLAG=A,B,C". Several sweeps make a grid.', repeatable=True
+    ),
+    json: bool = JSON,
+) -> None:
     """Try values of server flags, and print the fastest if fresh launches confirm them."""
-    from llama_suffix.core import console
     from llama_suffix.measure.commands.tune import tune
     from llama_suffix.measure.reports.output import show
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from invoke.context import Context
 
+from llama_suffix.core import console
+from llama_suffix.tasks.arguments import JSON, find_project, flag
 from llama_suffix.tasks.command import command
-from llama_suffix.tasks.options import JSON_HELP, find_project
 
 _BEFORE_YOU_SUBMIT = """\
 Before you submit:
@@ -17,27 +18,17 @@ Before you submit:
 Nothing was pushed or opened."""
 
 
-@command(
-    help={
-        "clone": "Your clone of upstream; by default the work tree, if it came from git.",
-        "onto": "The commit, tag or branch of that clone to start from; by default the pin.",
-        "author": '"Name <address>"; by default git\'s user.name and user.email.',
-        "squash": "Make one branch with the whole series, in place of the stack.",
-        "folder": "Where your messages and the fact sheets are kept; by default .work/pull-requests.",
-        **JSON_HELP,
-    }
-)
+@command()
 def pr(
     _: Context,
-    clone: str | None = None,
-    onto: str | None = None,
-    author: str | None = None,
-    squash: bool = False,
-    folder: str | None = None,
-    json: bool = False,
+    clone: str | None = flag("Your clone of upstream; by default the work tree, if it came from git."),
+    onto: str | None = flag("The commit, tag or branch of that clone to start from; by default the pin."),
+    author: str | None = flag('"Name <address>"; by default git\'s user.name and user.email.'),
+    squash: bool = flag("Make one branch with the whole series, in place of the stack.", False),
+    folder: str | None = flag("Where your messages and fact sheets are kept; by default .work/pull-requests."),
+    json: bool = JSON,
 ) -> None:
-    """Make local branches and fact sheets for upstream. It never pushes or opens anything."""
-    from llama_suffix.core import console
+    """Prepare local branches for pull requests to llama.cpp. It never pushes or opens anything."""
     from llama_suffix.pr.branches import PrRequest, make_branches
 
     clone_path, folder_path = (Path(each).expanduser().resolve() if each else None for each in (clone, folder))

@@ -5,39 +5,29 @@ from typing import TYPE_CHECKING
 
 from invoke.context import Context
 
+from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.arguments import JSON, SourceFlags, flag
 from llama_suffix.tasks.command import command
-from llama_suffix.tasks.options import JSON_HELP, SourceFlags
 
 if TYPE_CHECKING:
     from llama_suffix.rebase.attempt import RebaseReport
     from llama_suffix.rebase.dry_runs import Bisection
 
 
-@command(
-    help={
-        "onto": "An upstream tag such as b10825, or latest.",
-        "continue_": "Continue after a conflict, a compile error or an interruption.",
-        "abort": "Abort the rebase in progress, and restore everything.",
-        "dry_run": "Merge, compile and test in a temporary folder, and change nothing.",
-        "bisect": "Find the first tag, up to --onto or the latest, that the series does not fit.",
-        **JSON_HELP,
-    },
-    dry_hint="Use `--onto TAG --dry-run`, which tries the rebase in a temporary folder.",
-)
+@command(dry_hint="Use `--onto TAG --dry-run`, which tries the rebase in a temporary folder.")
 def rebase(
     _: Context,
     upstream: SourceFlags,
-    onto: str | None = None,
-    continue_: bool = False,
-    abort: bool = False,
-    dry_run: bool = False,
-    bisect: bool = False,
-    json: bool = False,
+    onto: str | None = flag("An upstream tag such as b10825, or latest."),
+    continue_: bool = flag("Continue after a conflict, a compile error or an interruption.", False),
+    abort: bool = flag("Abort the rebase in progress, and restore everything.", False),
+    dry_run: bool = flag("Merge, compile and test in a temporary folder, and change nothing.", False),
+    bisect: bool = flag("Find the first tag, up to --onto or the latest, that the series does not fit.", False),
+    json: bool = JSON,
 ) -> None:
-    """Move the series and the pin to another upstream tag."""
-    from llama_suffix.core import console
+    """Move the patches to another llama.cpp release."""
     from llama_suffix.measure.records.gates import mark_gate_stale
     from llama_suffix.rebase import dry_runs, resumable
 
@@ -46,8 +36,13 @@ def rebase(
             "`rebase` needs exactly one action.",
             "Give one of --onto TAG [--dry-run], --bisect, --continue and --abort.",
         )
+    was_in_progress = upstream.project(read_only=True).workspace.rebase_state.exists()
     project, kind = upstream.project(read_only=dry_run or bisect), upstream.kind
-    if abort:
+    if (abort or continue_) and was_in_progress and not project.workspace.rebase_state.exists():
+        tag = project.pin.tag
+        text = f"The interrupted command was already writing its result, which is now complete. The pin is {tag}."
+        data: object = {"tag": tag, "old_tag": tag, "new_tag": tag}
+    elif abort:
         resumable.abort(project)
         text, data = f"The rebase is aborted, and the pin is still {project.pin.tag}.", {"tag": project.pin.tag}
     elif bisect:
@@ -63,10 +58,7 @@ def rebase(
             report = resumable.start(project, onto, kind, mark_gate_stale)
         text = _describe(report, dry_run) if report else f"The pin is {project.pin.tag} already."
         data = asdict(report) if report else {"old_tag": project.pin.tag, "new_tag": project.pin.tag}
-    if json:
-        console.emit_json(data)
-    else:
-        console.out.print(text)
+    console.result(text, data, as_json=json)
 
 
 def _describe(report: "RebaseReport", dry_run: bool) -> str:

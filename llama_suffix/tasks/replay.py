@@ -5,36 +5,27 @@ from pathlib import Path
 
 from invoke.context import Context
 
+from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.arguments import JSON, SourceFlags, between, find_project, flag, number, one_of
 from llama_suffix.tasks.command import command
-from llama_suffix.tasks.options import JSON_HELP, SourceFlags, between, find_project, number, one_of
 
 
-@command(
-    help={
-        "trace": "A chat log: JSONL with one conversation a line. By default a small sample.",
-        "costs": "A file of cost profiles; by default the shipped ones.",
-        "cost_profile": "The profile to use; by default the file's first.",
-        "policy": "cost, which is the server's default, or fixed for the rule of the SuffixDecoding paper.",
-        "seed": "The seed of the simulated timing noise and of the simulated MTP.",
-        **JSON_HELP,
-    }
-)
+@command()
 def replay(
     _: Context,
     upstream: SourceFlags,
-    trace: str | None = None,
-    costs: str | None = None,
-    cost_profile: str | None = None,
-    policy: str = "cost",
-    seed: str = "1",
-    json: bool = False,
+    trace: str | None = flag("A chat log: JSONL with one conversation a line. By default a small sample."),
+    costs: str | None = flag("A file of cost profiles; by default the shipped ones."),
+    cost_profile: str | None = flag("The cost profile to use; by default the file's first."),
+    policy: str = flag("cost, which is the server's default, or fixed for the SuffixDecoding paper's rule.", "cost"),
+    seed: str = flag("The seed of the simulated timing noise and of the simulated MTP.", "1"),
+    json: bool = JSON,
 ) -> None:
     """Predict the gain of suffix and of ngram-mod on recorded conversations, with no model."""
     from llama_suffix.chats.conversations import read_conversations
-    from llama_suffix.core import console
     from llama_suffix.replay.cost_profiles import choose_profile, shipped_costs
     from llama_suffix.replay.prediction import predict
     from llama_suffix.replay.simulator import Conditions, Policy, Simulator
@@ -63,29 +54,18 @@ def replay(
     )
 
 
-@command(
-    help={
-        "url": "A running llama-server, stock or patched. Its API key is read from LLAMA_API_KEY.",
-        "name": "The name of the profile.",
-        "out": "The file to add the profile to.",
-        "context": "How many tokens of context come before the timed batches. Choose what your requests usually have.",
-        "rollback_window": "How many drafted tokens the model can take back; 0 for a recurrent one with no MTP.",
-        "yes": "Load the model without asking, if --url leads through the configured llama-swap.",
-        **JSON_HELP,
-    }
-)
+@command()
 def costs(
     _: Context,
-    url: str | None = None,
-    name: str = "measured",
-    out: str = "costs.json",
-    context: str = "1024",
-    rollback_window: str | None = None,
-    yes: bool = False,
-    json: bool = False,
+    url: str | None = flag("A running llama-server, stock or patched. Its API key is read from LLAMA_API_KEY."),
+    name: str = flag("The name of the new cost profile.", "measured"),
+    out: str = flag("The file to add the cost profile to.", "costs.json"),
+    context: str = flag("The tokens of context before the timed batches, as in your usual requests.", "1024"),
+    rollback_window: str | None = flag("Drafted tokens that can be taken back; 0 for a hybrid with no MTP."),
+    yes: bool = flag("Load the model without asking, if --url leads through the configured llama-swap.", False),
+    json: bool = JSON,
 ) -> None:
     """Measure a cost profile for replay on a running server, with about 150 short requests."""
-    from llama_suffix.core import console
     from llama_suffix.replay.cost_probe import measure_profile
     from llama_suffix.replay.cost_profiles import load_profiles, store_profile
     from llama_suffix.swap.reservation import ask_before_sending_to
@@ -102,35 +82,25 @@ def costs(
     ask_before_sending_to(find_project(read_only=True), url, yes=yes)
     profile = measure_profile(url, context_tokens, window)
     store_profile(path, name, profile)
-    if json:
-        console.emit_json({"path": path, "name": name, "profile": profile.model_dump()})
-        return
-    console.out.print("batch      ms\n" + "\n".join(f"{size:5}{ms:8.1f}" for size, ms in profile.verify_ms.items()))
+    rows = "".join(f"{size:5}{ms:8.1f}\n" for size, ms in profile.verify_ms.items())
     next_step = [*PROGRAM.split(), "replay", "--trace", "LOG.jsonl", "--costs", str(path), "--cost-profile", name]
-    console.out.print(f"Replay a log with it:\n  {for_shell(next_step)}")
+    text = f"batch      ms\n{rows}Replay a log with it:\n  {for_shell(next_step)}"
+    console.result(text, {"path": path, "name": name, "profile": profile.model_dump()}, as_json=json)
 
 
-@command(
-    iterable=["from_"],
-    help={
-        "from_": "A chat log (*.jsonl), a text file or a source folder; may be repeated.",
-        "out": "The corpus to write.",
-        "prompts": "Take all messages of a log, not only the assistant's.",
-        "max_mib": "The most text to take, in MiB. The default is about what the server's default limit holds.",
-        **JSON_HELP,
-    },
-)
+@command()
 def corpus(
     _: Context,
-    from_: list[str] | None = None,
-    out: str = "corpus.jsonl",
-    prompts: bool = False,
-    max_mib: str = "16",
-    json: bool = False,
+    from_: list[str] | None = flag(
+        "A chat log (*.jsonl), a text file or a source folder; may be repeated.", repeatable=True
+    ),
+    out: str = flag("The corpus to write.", "corpus.jsonl"),
+    prompts: bool = flag("Take all messages of a log, not only the assistant's.", False),
+    max_mib: str = flag("The most text to take, in MiB. The server's default limit holds about 16.", "16"),
+    json: bool = JSON,
 ) -> None:
     """Make a corpus for --spec-suffix-corpus from logs or source folders."""
     from llama_suffix.chats.corpus import make_corpus
-    from llama_suffix.core import console
 
     inputs = [Path(each).expanduser() for each in from_ or []]
     limit = number("--max-mib", max_mib, between(0, 1024)) << 20
@@ -139,8 +109,6 @@ def corpus(
         console.warn(f"Left out {len(made.skipped)} files that are not text or over 1 MiB, such as {made.skipped[0]}.")
     if made.over_limit:
         console.warn(f"Left out {made.over_limit} texts that did not fit into --max-mib {max_mib}.")
-    if json:
-        console.emit_json(asdict(made))
-        return
-    console.out.print(f"Wrote {made.documents} texts ({made.text_bytes:,} bytes). Start the server with:")
-    console.out.print("  " + for_shell(["--spec-type", "suffix", "--spec-suffix-corpus", made.path]))
+    flags = for_shell(["--spec-type", "suffix", "--spec-suffix-corpus", made.path])
+    text = f"Wrote {made.documents} texts ({made.text_bytes:,} bytes). Start the server with:\n  {flags}"
+    console.result(text, asdict(made), as_json=json)

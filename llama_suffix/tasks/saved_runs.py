@@ -2,15 +2,15 @@
 
 from invoke.context import Context
 
+from llama_suffix.core import console
 from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.arguments import JSON, REQUIRED, find_project, flag
 from llama_suffix.tasks.command import command
-from llama_suffix.tasks.options import JSON_HELP, find_project
 
 
-@command(help=JSON_HELP, allows_dry=True)
-def runs(_: Context, json: bool = False) -> None:
+@command(allows_dry=True)
+def runs(_: Context, json: bool = JSON) -> None:
     """List the saved runs of gate, bench and tune."""
-    from llama_suffix.core import console
     from llama_suffix.measure.records.runs import all_runs, state_of
     from llama_suffix.measure.reports.output import print_table
 
@@ -32,10 +32,12 @@ def runs(_: Context, json: bool = False) -> None:
         console.out.print(f"There are no runs yet. Start with `{PROGRAM} gate`.")
 
 
-@command(
-    help=JSON_HELP | {"run": "A run's number, name or folder, or gate, bench or tune for the newest."}, allows_dry=True
-)
-def report(_: Context, run: str, json: bool = False) -> None:
+@command(allows_dry=True)
+def report(
+    _: Context,
+    run: str = flag("A run's number, name or folder, or gate, bench or tune for the newest.", REQUIRED),
+    json: bool = JSON,
+) -> None:
     """Show a saved run again."""
     from llama_suffix.measure.records.runs import find_run
     from llama_suffix.measure.reports.output import saved_result, show
@@ -43,8 +45,13 @@ def report(_: Context, run: str, json: bool = False) -> None:
     show(saved_result(find_run(find_project(read_only=True), run)), as_json=json)
 
 
-@command(help=JSON_HELP | {"before": "A run's number, name or folder.", "after": "The run to compare with it."})
-def compare(_: Context, before: str, after: str, json: bool = False) -> None:
+@command()
+def compare(
+    _: Context,
+    before: str = flag("A run's number, name or folder.", REQUIRED),
+    after: str = flag("The run to compare with it.", REQUIRED),
+    json: bool = JSON,
+) -> None:
     """Compare two saved runs."""
     from llama_suffix.measure.commands import compare as step
     from llama_suffix.measure.records.runs import find_run, runs_folder

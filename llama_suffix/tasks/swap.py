@@ -4,38 +4,25 @@ from dataclasses import asdict
 
 from invoke.context import Context
 
+from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.arguments import JSON, find_project, flag
 from llama_suffix.tasks.command import command
-from llama_suffix.tasks.options import JSON_HELP, find_project
 
 
-@command(
-    help={
-        "from-swap": "The entry that is in production. By default measure.from_swap.",
-        "id": "The new entry's name. By default the production entry's, followed by -suffix.",
-        "candidate": "The server to run, or its folder. By default the staged build.",
-        "flags": f"Server flags on top of production's, such as those that `{PROGRAM} tune` printed.",
-        "add": "Write it into the config, after a backup.",
-        "remove": "Take it out of the config again.",
-        "yes": "Let llama-swap reload, which stops every model, without asking.",
-        **JSON_HELP,
-    },
-    dry_hint="Without --dry, --add and --remove, it only prints the entry.",
-)
+@command(dry_hint="Without --dry, --add and --remove, it only prints the entry.")
 def alias(
     _: Context,
-    from_swap: str | None = None,
-    id: str | None = None,
-    candidate: str | None = None,
-    flags: str | None = None,
-    add: bool = False,
-    remove: bool = False,
-    yes: bool = False,
-    json: bool = False,
+    from_swap: str | None = flag("The entry that is in production. By default measure.from_swap."),
+    id: str | None = flag("The new entry's name. By default the production entry's, followed by -suffix."),
+    candidate: str | None = flag("The server to run, or its folder. By default the latest stage."),
+    flags: str | None = flag("Server flags to add to production's, such as those that `tune` printed."),
+    add: bool = flag("Write it into the config, after a backup.", False),
+    remove: bool = flag("Take it out of the config again.", False),
+    yes: bool = flag("Let llama-swap reload, which stops every model, without asking.", False),
+    json: bool = JSON,
 ) -> None:
-    """Print a llama-swap entry for the staged build beside production's, or add it."""
-    from llama_suffix.core import console
+    """Copy your llama-swap entry so that the copy runs the new build. It is printed, or written with --add."""
     from llama_suffix.deploy import alias as step
 
     if add and remove:
@@ -58,9 +45,7 @@ def alias(
 @command()
 def restore(_: Context) -> None:
     """Have llama-swap load again what a killed command left unloaded."""
-    from llama_suffix.core import console
     from llama_suffix.swap.reservation import restore_after_kill
 
-    console.out.print(
-        "Restored." if restore_after_kill(find_project(read_only=True)) else "There is nothing to restore."
-    )
+    restored = restore_after_kill(find_project(read_only=True))
+    console.out.print("The models are loaded again." if restored else "There is nothing to restore.")

@@ -25,20 +25,24 @@ _OUT_OF_MEMORY = re.compile(
     r"|fatal error (C1002|C1060|C1076|LNK1102)|paging file is too small",
     re.MULTILINE,
 )
-# CMake, its generated scripts or the shell take these for syntax, wherever they stand in a path.
-_NOT_IN_PATHS = "$[]';"
+# CMake, its generated scripts or the shell may take these for syntax. Whether they do depends on the system.
+_SYNTAX_CHARACTERS = "$[]';"
+_ERROR_IN_A_SOURCE = re.compile(r"[:(]\d+(:\d+|(,\d+)?\)) ?: (fatal )?error")
 
 
 class CompileFailure(Failure):
     """The code is at fault, as opposed to the machine."""
 
 
-def require_buildable(path: Path) -> None:
-    if found := [character for character in _NOT_IN_PATHS if character in str(path)]:
-        raise Failure(
-            f"CMake cannot build with the character {found[0]} in the path {path}.",
-            "Move the project to a folder whose path has none of these characters: " + " ".join(_NOT_IN_PATHS),
-        )
+def unsafe_path(*paths: Path) -> Failure | None:
+    for path in paths:
+        if found := [character for character in _SYNTAX_CHARACTERS if character in str(path)]:
+            return Failure(
+                f"The character {found[0]} in the path {path} can break CMake.",
+                f"Use a folder whose path has none of {' '.join(_SYNTAX_CHARACTERS)} in it. build.work_dir moves the "
+                "work folder, and TEMP or TMPDIR moves the temporary one.",
+            )
+    return None
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,6 @@ class CMakeBuild:
         is_current = stamp.exists() and stamp.read_text() == wanted
         if is_current and not again:
             return
-        for path in (sources, self.folder):
-            require_buildable(path)
         console.note(f"Configuring {self.name} ...")
         remove(stamp if is_current else self.folder)
         self._run([self.tools.cmake, "-S", sources, "-B", self.folder, "-G", "Ninja", *definitions], "Configuring")
@@ -100,6 +102,9 @@ class CMakeBuild:
                 "Run fewer compilers at once, with --jobs 2 for a build or with build.jobs in fork.local.toml. "
                 f"The full log is {self.log}.",
             )
+        unsafe = unsafe_path(self.folder, *(word for word in argv if isinstance(word, Path)))
+        if unsafe and not _ERROR_IN_A_SOURCE.search(output):
+            raise Failure(f"{activity} failed. {unsafe.cause}", f"{unsafe.next_step} The full log is {self.log}.")
         raise CompileFailure(
             f"{activity} failed:\n{_first_error(output)}",
             f"Correct that and run the command again. The full log is {self.log}.",

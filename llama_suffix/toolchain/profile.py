@@ -60,7 +60,7 @@ def load_profile(project: Project, name: str | None) -> Profile:
     name = name or default_profile(project)
     known = {path.stem: path for path in project.resource("buildenv").glob("*.toml")}
     if name not in known:
-        raise Failure(f"There is no profile {name!r}.", f"Use --profile with one of: {', '.join(sorted(known))}.")
+        raise Failure(f"There is no build profile {name!r}.", f"Use --profile with one of: {', '.join(sorted(known))}.")
     profile = validate(Profile, read_toml(known[name], holds_paths=True) | {"name": name}, known[name])
     options = profile.cmake | profile.here.cmake
     if profile.toolchain == "oneapi":

@@ -12,6 +12,7 @@ from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage, NoSuchProject
 from llama_suffix.core import fingerprints, process
 from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import remove
 from llama_suffix.core.git import AUTHOR, AUTHOR_EMAIL, GitFailure, Repo
 from llama_suffix.core.settings import Pin
 from llama_suffix.upstream.source import ARCHIVE_MARK, Unreachable
@@ -36,7 +37,7 @@ def fetch_pin(pin: Pin, expected: str, into: Repo) -> str:
         index.download_package(package, download, verify=False, timeout=_TIMEOUT)
     _require_hash(pin, fingerprints.of_file(download), expected)
     commit = import_archive(download, pin.tag, into)
-    download.unlink()
+    remove(download)
     return commit
 
 

@@ -22,7 +22,7 @@ API_VARIABLE = "LLAMA_SUFFIX_RELEASES_API"
 DEFAULT_API = "https://api.github.com/repos/ggml-org/llama.cpp"
 
 _TIMEOUT = (5, 30)
-_BY_HAND = "Or download the release yourself, and name its folder or archive as the stock."
+_BY_HAND = "Or download the release yourself, and give it to `build --stock` or `gate --baseline`."
 _ASSETS = {
     ("win32", "cpu"): "win-cpu-x64.zip",
     ("win32", "sycl"): "win-sycl-x64.zip",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.files import scratch_folder
+from llama_suffix.core.files import remove, scratch_folder
 from llama_suffix.core.git import GitFailure, Repo
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.process import TimedOut
@@ -41,7 +41,7 @@ def fetch_pin(pin: Pin, commit: str, into: Repo) -> str:
     fetch(pin, into, f"refs/tags/{pin.tag}" if tagged else commit, "--depth=1")
     if into.resolve("FETCH_HEAD") != commit:
         raise Failure(f"{where} did not send the pinned commit {commit}.", "Check upstream.mirror.")
-    (into.path / "FETCH_HEAD").unlink()  # it names the mirror
+    remove(into.path / "FETCH_HEAD")  # it names the mirror
     return commit
 
 

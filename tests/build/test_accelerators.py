@@ -36,12 +36,14 @@ def prove(staged_server, tmp_path, monkeypatch):
     folder = shutil.copytree(staged_server.parent, tmp_path / "stage")
     (folder / batches.CHECKER).unlink()  # this stand-in only talks; test_batches.py has one that computes
 
-    def run(behaviour, vendors, *, root=tmp_path, use_cards=True, patched=False, yes=False):
+    def run(behaviour, vendors, *, root=tmp_path, use_cards=True, patched=False, yes=False, has_checker=False):
         source = BACK_END.replace("BEHAVIOUR", behaviour)
         compile_source("c++", folder / "libggml-sycl.so", source, "-shared", "-fPIC")
         monkeypatch.setattr(cards, "vendors", lambda: vendors)
         project = Project.at(root)
-        return accelerators.prove(project, folder, tmp_path / "logs", patched=patched, use_cards=use_cards, yes=yes)
+        return accelerators.prove(
+            project, folder, tmp_path / "logs", patched=patched, use_cards=use_cards, yes=yes, has_checker=has_checker
+        )
 
     return run
 
@@ -51,6 +53,10 @@ def test_level_zero_cards_are_reported(prove):
     assert result["backend"] == "level_zero"
     assert [device["description"] for device in result["devices"]] == [B70, B70]
     assert "unproven" not in result
+
+
+def test_a_card_that_was_not_compared_with_the_cpu_is_unproven(prove):
+    assert "not compared" in prove(says("level_zero:gpu"), {cards.INTEL}, has_checker=True)["unproven"]
 
 
 @pytest.mark.parametrize(

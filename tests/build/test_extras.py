@@ -7,6 +7,7 @@ import subprocess
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import requests
@@ -22,8 +23,10 @@ pytestmark = pytest.mark.real
 
 def require(staged_server, name):
     extra = getattr(Stage.at(staged_server.parent).manifest, name)
-    if not extra.present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(extra.detail)
+    can_be_had = {"web_ui": shutil.which("npm"), "https": Path("/usr/include/openssl/ssl.h").exists()}[name]
+    if not (extra.present or can_be_had or os.environ.get("CI")):
+        pytest.skip(extra.detail)
+    assert extra.present, extra.detail
 
 
 @pytest.fixture

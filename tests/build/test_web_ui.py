@@ -27,6 +27,10 @@ if sys.argv[1:] == ["run", "build"]:
 """
 
 
+def plan_of(project):
+    return BuildPlan(project, project.workspace, project.pin, load_profile(project, "cpu"), *sync(project, None))
+
+
 @pytest.fixture
 def github(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -41,9 +45,7 @@ def provide(mini, github, tmp_path, monkeypatch):
 
     def run(setting="true"):
         write(mini.root, {"fork.local.toml": f"[build]\nweb_ui = {setting}\n"})
-        project = mini.project
-        plan = BuildPlan(project, project.workspace, project.pin, load_profile(project, "cpu"), *sync(project, None))
-        extra, page = web_ui.provide(plan, tmp_path / "b"), tmp_path / "b/tools/ui/dist/index.html"
+        extra, page = web_ui.provide(plan_of(mini.project), tmp_path / "b"), tmp_path / "b/tools/ui/dist/index.html"
         assert extra.present == page.exists()
         return extra, page.read_text() if extra.present else None
 
@@ -89,3 +91,10 @@ def test_a_series_that_changes_the_ui_gets_its_own_build(provide, github, archiv
     assert provide()[1] == "committed"
     write(mini.tree, {"tools/ui/page.txt": "edited"})
     assert provide()[1] == "edited"
+
+
+def test_an_edit_of_the_users_own_ui_makes_the_stage_out_of_date(mini):
+    write(mini.root, {"mine/index.html": "one", "fork.local.toml": "[build]\nweb_ui = 'mine'\n"})
+    before = plan_of(mini.project).inputs
+    write(mini.root, {"mine/index.html": "another"})
+    assert plan_of(mini.project).inputs != before

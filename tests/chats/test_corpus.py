@@ -101,3 +101,10 @@ def test_a_folder_of_only_ignored_files_gives_nothing(tmp_path, is_repository):
     write(tmp_path / "src" / "secrets.yaml", "secret")
     with pytest.raises(Failure, match="no text"):
         corpus_of(tmp_path, tmp_path / "src")
+
+
+def test_a_folder_that_is_ignored_as_a_whole_can_be_named(tmp_path):
+    Repo.create(tmp_path / "repository")
+    write(tmp_path / "repository" / ".gitignore", "notes/\n")
+    write(tmp_path / "repository" / "notes" / "a.txt", "kept")
+    assert corpus_of(tmp_path, tmp_path / "repository" / "notes") == ["kept"]

@@ -64,6 +64,7 @@ static ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
             spoil_product(node);
         }
     }
+    fputs("as a library in verbose mode prints", stdout);
     const int depth = setting("STAND_IN_BAD_SNAPSHOT");
     for (int i = 0; depth > 0 && i < graph->n_nodes; ++i) {
         ggml_tensor * states = graph->nodes[i]->view_src;

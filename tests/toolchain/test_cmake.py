@@ -1,6 +1,5 @@
 """Real CMake and Ninja, on faults that are the machine's and not the code's."""
 
-import re
 import sys
 
 import pytest
@@ -30,17 +29,15 @@ def compile_toy(checkout):
 
 
 @pytest.mark.parametrize("character", "$[';")
-def test_a_character_that_cmake_cannot_take_is_named_before_any_download(cli, tmp_path, character):
+def test_a_character_that_is_syntax_to_cmake_works_or_is_named(compile_toy, cli, tmp_path, character):
     root = tmp_path / f"a{character}b"
-    root.mkdir()
+    try:
+        assert list(compile_toy(root / ".work", "int a;").folder.glob("*toy.*"))
+    except Failure as failure:
+        assert f"The character {character} in the path" in failure.cause
+        assert not isinstance(failure, CompileFailure)
     (root / "fork.local.toml").write_text('[build]\nwork_dir = ".work"\n')
-    assert f"the character {character} in the path" in cli(root, "build", "--profile", "cpu", expect=1).stderr
-    assert not (root / ".work" / "tree").exists()
-
-
-def test_every_cmake_build_names_it(compile_toy, tmp_path):
-    with pytest.raises(Failure, match=re.escape("the character $")):
-        compile_toy(tmp_path / "a$b")
+    assert f"The character {character} in the path" in cli(root, "doctor", "--profile", "cpu", expect=None).stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="signals and address-space limits")

@@ -67,15 +67,21 @@ def accelerator_in(folder: Path) -> Accelerator | None:
     return Accelerator("sycl" if "sycl" in names else names[0]) if names else None
 
 
-def prove(project: Project, folder: Path, logs: Path, *, patched: bool, use_cards: bool, yes: bool) -> dict[str, Any]:
-    """Smoke-test a stage. In the result, `unproven` says what could not be shown, and why."""
+def prove(
+    project: Project, folder: Path, logs: Path, *, patched: bool, use_cards: bool, yes: bool, has_checker: bool = True
+) -> dict[str, Any]:
+    """Smoke-test a stage. In the result, `unproven` says what could not be shown, and why.
+
+    `has_checker` is false for a stage of the first release, which had no program to compare a card with the CPU.
+    """
     accelerator = accelerator_in(folder)
     if accelerator is None:
         return smoke_test(folder / SERVER, logs, patched=patched, exact=True)
     cause = "The build was told not to use the cards (--no-cards)."
     if use_cards:
         try:
-            return _on_cards(project, accelerator, folder, logs, patched=patched, yes=yes)
+            result = _on_cards(project, accelerator, folder, logs, patched=patched, yes=yes)
+            return result if result["batches"] or not has_checker else result | {"unproven": batches.NOT_COMPARED}
         except NoCard as outcome:
             cause = f"This machine has no {accelerator.card}. {outcome}"
     with _without_accelerators(folder, logs) as copy:

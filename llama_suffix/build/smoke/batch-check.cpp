@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <random>
+#include <string>
 #include <vector>
 
 namespace {
@@ -97,6 +98,7 @@ struct comparison {
     decoder &                       cards;
     token_list                      text;
     std::vector<std::vector<float>> expected;
+    std::string                     name  = "";
     double                          worst = 0;
 
     void decode_and_compare(int first, int count) {
@@ -116,7 +118,8 @@ struct comparison {
 
     // The name is written first, so that a crash shows which case it was.
     void begin(const char * kind, int n_tokens) {
-        std::printf("\ncase %s %d", kind, n_tokens);
+        name = std::string(kind) + " " + std::to_string(n_tokens);
+        std::printf("\nbegin %s\n", name.c_str());
         std::fflush(stdout);
         worst = 0;
     }
@@ -133,7 +136,7 @@ struct comparison {
     }
 
     void end() {
-        std::printf(" %g\n", worst);
+        std::printf("\nresult %s %g\n", name.c_str(), worst);
         std::fflush(stdout);
     }
 
@@ -203,6 +206,8 @@ int main(int argc, char ** argv) {
         check.text.push_back(random() % cpu.n_vocab);
         cpu.decode(check.text, position, 1);
         const float * logits = llama_get_logits_ith(cpu.ctx, 0);
+        require(std::all_of(logits, logits + cpu.n_vocab, is_finite) && *std::max_element(logits, logits + cpu.n_vocab) > 0,
+                "get usable logits from the CPU");
         check.expected.emplace_back(logits, logits + cpu.n_vocab);
     }
 

@@ -5,6 +5,7 @@ API shows the logits of no drafted token, so a small program of ours, which ever
 """
 
 import itertools
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from llama_suffix.llama.tiny_model import tiny_model
 from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure
 
 CHECKER = "batch-check"
+NOT_COMPARED = f"This stage has no {CHECKER}, so the card's results were not compared with the CPU's."
 LARGEST_BATCH, WINDOW = 256, 7  # with the drafter's default options
 
 # How far a token's logits may lie from the CPU's, as a share of their length. Logits that are simply wrong lie at
@@ -50,7 +52,7 @@ def compile_checker(build: CMakeBuild) -> list[str]:
     try:
         build.compile([CHECKER], None)
     except CompileFailure:
-        console.warn(f"{CHECKER} does not compile with this llama.cpp; update llama-suffix. See {build.log}.")
+        console.warn(f"{CHECKER} does not compile; see {build.log}. Update llama-suffix, and build with --recheck.")
         return []
     return [CHECKER]
 
@@ -59,7 +61,7 @@ def compare_with_cpu(stage: Path, logs: Path, env: process.Env) -> dict[str, Any
     """What the manifest records. Raises a failure that names each size and depth at which the card is wrong."""
     checker = stage / executable_name(CHECKER)
     if not checker.exists():
-        console.warn(f"This stage has no {CHECKER}, so the card's results were not compared with the CPU's.")
+        console.warn(NOT_COMPARED)
         return None
     console.note("Comparing the card's results with the CPU's ...")
     errors = {weights: _errors(checker, weights, logs / f"smoke-batches-{weights}.log", env) for weights in TOLERANCES}
@@ -84,10 +86,10 @@ def _errors(checker: Path, weights: str, log: Path, env: process.Env) -> dict[tu
     ):
         output = process.output_of(child, CHECKER, _TIMEOUT)[0].decode(errors="replace")
     interlock.check()
-    # Each case is a line "case KIND TOKENS ERROR", whose error is written once the case has run.
-    cases = [line.split()[1:] for line in output.splitlines() if line.startswith("case ")]
+    # A back end may print to the same stream, between these lines.
+    begun, cases = re.findall(r"(?m)^begin (\w+) (\d+)", output), re.findall(r"(?m)^result (\w+) (\d+) (\S+)", output)
     if child.returncode or not cases:
-        during = _CASES[cases[-1][0]].format(cases[-1][1]) if cases and len(cases[-1]) == 2 else "its start or end"
+        during = _CASES[begun[-1][0]].format(begun[-1][1]) if len(begun) > len(cases) else "its start or end"
         end = process.tail(log.read_text(encoding="utf-8", errors="replace"))
         raise Failure(
             f"{CHECKER} exited with {child.returncode} during {during}, on {weights} weights:\n{end}", f"Read {log}."

@@ -36,7 +36,7 @@ def bench(
     setup = resolve_setup(project, request.choice)
     flag_sets = arm_flags(definition, arms, setup)
     if definition.reference not in (None, *definition.arms, *flag_sets):
-        raise Failure(f"The reference {definition.reference!r} is not an arm.", "Correct it in the definition.")
+        raise Failure(f"The reference {definition.reference!r} is not an arm.", "Correct `reference` in ci/bench.toml.")
     binary = tested_servers.candidate(project, request.candidate)
     facts = {"Binary": binary.description, "Flags": setup.flags.without(is_speculative).public()}
     chosen = [Arm(name, binary, flags) for name, flags in flag_sets.items()]

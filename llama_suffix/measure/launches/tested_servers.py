@@ -53,7 +53,7 @@ def candidate(project: Project, named: str | None) -> TestedServer:
         return _staged(stages.Stage.at(given.path.parent))
     if stage := stages.current(project.workspace):
         return _staged(stage)
-    raise Failure("There is no staged build yet.", f"Run `{PROGRAM} build`, or name a server with --candidate.")
+    raise Failure("Nothing has been built yet.", f"Run `{PROGRAM} build`, or name a server with --candidate.")
 
 
 def _staged(stage: stages.Stage) -> TestedServer:

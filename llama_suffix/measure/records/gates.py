@@ -29,7 +29,7 @@ def mark_gate_stale(project: Project, reason: str) -> None:
 
 
 def gate_standing(project: Project, subject: Subject, facts: Mapping[str, str]) -> tuple[bool, str]:
-    """Whether the latest gate of exactly this binary, model and flags passed, and the same as a clause."""
+    """Whether the latest gate of exactly this binary, model and flags passed, and a phrase that says so."""
     of_binary = finished_gates(project, subject.binary)
     of_model = [run for run in of_binary if run.header.subject.model == subject.model]
     if run := next((run for run in of_model if run.header.subject == subject), None):

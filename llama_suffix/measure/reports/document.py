@@ -79,7 +79,10 @@ def _gate(result: GateResult) -> Report:
     ]
     points = [_point(name, "decode", each.decode) for name, each in ratios.items()]
     points += [_point(name, "prompt", each.prompt) for name, each in ratios.items()]
-    plots = [Plot("speed, candidate over baseline", points, floor=1 - result.margin), _speeds(result.cells)]
+    plots = [
+        Plot("the candidate's speed divided by the baseline's", points, floor=1 - result.margin),
+        _speeds(result.cells),
+    ]
     columns = ["Workload", "Baseline t/s", "Candidate t/s", "Decode ratio", "Prompt ratio", "Accepted"]
     differences = [
         [f"{each.workload}, turn {each.turn}", str(each.token), repr(each.baseline), repr(each.candidate)]
@@ -114,7 +117,9 @@ def _bench(result: BenchResult) -> Report:
         cells.sort(key=lambda cell: [OVERALL, *order].index(cell.workload))
         tables.append(_cell_table(title, cells, result.reference))
         overall = [f"{cell.arm} {_ratio(cell.speedup)}" for cell in cells if cell.workload == OVERALL and cell.speedup]
-        lines += [f"{phase.capitalize()}, decode speed over {result.reference}: {', '.join(overall)}."] * bool(overall)
+        lines += [f"{phase.capitalize()}, decode speed relative to {result.reference}: {', '.join(overall)}."] * bool(
+            overall
+        )
     rows = [
         [
             name,
@@ -175,7 +180,7 @@ def _tune(result: TuneResult) -> Report:
         lines,
         [table for table in tables if table.rows],
         result.facts,
-        [*result.notes, f"{_INTERVALS} The fastest of many sets is partly lucky, so trust the confirmation."],
+        [*result.notes, f"{_INTERVALS} The fastest set may have been lucky, so judge it by the fresh launches."],
     )
 
 
@@ -187,7 +192,10 @@ def _comparison(result: Comparison) -> Report:
             [each.workload, each.arm, _mean(each.before), _mean(each.after), _ratio(each.decode), _ratio(each.prompt)]
             for each in changes
         ]
-        plot = Plot("decode speed, after over before", [_point(c.workload, c.arm, c.decode) for c in changes])
+        plot = Plot(
+            "the second run's decode speed divided by the first's",
+            [_point(c.workload, c.arm, c.decode) for c in changes],
+        )
         columns = ["Workload", "Arm", "Before t/s", "After t/s", "Decode ratio", "Prompt ratio"]
         tables += [Table(title, columns, rows, [plot])] * bool(rows)
     lines = [

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from statistics import fmean, stdev
 
 from pydantic import BaseModel
 from scipy.special import stdtrit
@@ -33,7 +34,7 @@ def critical(tail: float, freedom: int) -> float:
 
 
 def log_mean(values: Values) -> float:
-    return math.fsum(map(math.log, values)) / len(values)
+    return fmean(map(math.log, values))
 
 
 def pooled_spread(groups: Iterable[Values]) -> tuple[float, int]:
@@ -87,9 +88,8 @@ def geometric_mean(values: Values) -> Mean:
 
 
 def mean_share(shares: Values) -> Mean:
-    centre = math.fsum(shares) / len(shares)
+    centre = fmean(shares)
     if len(shares) < 2:
         return Mean(mean=centre)
-    variance = math.fsum((share - centre) ** 2 for share in shares) / (len(shares) - 1)
-    reach = critical(TAIL_95, len(shares) - 1) * math.sqrt(variance / len(shares))
+    reach = critical(TAIL_95, len(shares) - 1) * stdev(shares) / math.sqrt(len(shares))
     return Mean(mean=centre, low=max(centre - reach, 0), high=min(centre + reach, 1))

@@ -1,12 +1,13 @@
 """Reduces each launch's requests to one value of a metric, and those values to means and ratios."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel
 
 from llama_suffix.measure.records.runs import OVERALL, Launch, Phase, Sample
-from llama_suffix.measure.statistics.intervals import Contrast, Mean, Ratio, geometric_mean, log_mean, mean_share
+from llama_suffix.measure.statistics.intervals import Contrast, Mean, Ratio, geometric_mean, mean_share
 
 Samples = Sequence[Sample]
 Metric = Callable[[Sequence[Samples]], float]  # of one launch's samples, grouped by workload
@@ -29,11 +30,11 @@ class Cell(BaseModel):
 
 def decode_speed(groups: Sequence[Samples]) -> float:
     """A geometric mean, so that each workload counts the same however long it is."""
-    return math.exp(log_mean([1000 * sum(s.decode_n for s in g) / sum(s.decode_ms for s in g) for g in groups]))
+    return statistics.geometric_mean(1000 * sum(s.decode_n for s in g) / sum(s.decode_ms for s in g) for g in groups)
 
 
 def prompt_speed(groups: Sequence[Samples]) -> float:
-    return math.exp(log_mean([1000 * sum(s.prompt_n for s in g) / sum(s.prompt_ms for s in g) for g in groups]))
+    return statistics.geometric_mean(1000 * sum(s.prompt_n for s in g) / sum(s.prompt_ms for s in g) for g in groups)
 
 
 def prompt_time(groups: Sequence[Samples]) -> float:

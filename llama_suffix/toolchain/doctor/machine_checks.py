@@ -12,7 +12,7 @@ from llama_suffix.core.git import OLDEST_GIT
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin
 from llama_suffix.toolchain import build_tools, compilers, graft_stock
-from llama_suffix.toolchain.cmake import require_buildable
+from llama_suffix.toolchain.cmake import unsafe_path
 from llama_suffix.toolchain.doctor import sycl_checks
 from llama_suffix.toolchain.doctor.findings import CheckWarning, Findings
 from llama_suffix.toolchain.profile import Profile
@@ -67,7 +67,8 @@ class MachineChecks:
         return version
 
     def _work_folder(self) -> str:
-        require_buildable(self._project.workspace.root)
+        if unsafe := unsafe_path(self._project.workspace.root):
+            raise CheckWarning(unsafe.cause, unsafe.next_step)
         return str(self._project.workspace.root)
 
     def _disk(self) -> str:

@@ -1,5 +1,6 @@
-"""Flags that several commands share, and the checks of their values."""
+"""Declaring the flags of commands, and checking their values."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,15 +13,18 @@ if TYPE_CHECKING:
 
 Choice = TypeVar("Choice", bound=str)
 
-JSON_HELP = {"json": "Print the result as JSON."}
+REQUIRED = inspect.Parameter.empty  # as a default, it makes the flag a positional argument
 
 _SHOWN_LENGTH = 40
 _BOUNDS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "to", "exclusiveMaximum": "and below"}
 
 
 def flag(help: str, default: object = None, *, repeatable: bool = False) -> Any:
-    """A field of a flag group, which is a dataclass that a command takes in place of its flags."""
+    """Declares a flag, as the default of a command's parameter or of a field in a dataclass of shared flags."""
     return field(default=default, metadata={"help": help, "repeatable": repeatable})
+
+
+JSON = flag("Print the result as JSON.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
