@@ -40,8 +40,19 @@ class TimedOut(Failure):
 
 def find_program(name: str, env: Env = os.environ) -> Path | None:
     """Look beside this Python first, where the cmake and ninja wheels put their programs."""
-    found = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")]))
+    path = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")])
+    if sys.platform == "win32" and Path(name).name == name:
+        return _find_on_windows(name, path)
+    found = shutil.which(name, path=path)
     return Path(found) if found else None
+
+
+def _find_on_windows(name: str, path: str) -> Path | None:
+    """There shutil.which would look in the current folder first, and miss a folder that PATH has in quotes."""
+    extensions = tuple(filter(None, os.environ.get("PATHEXT", ".EXE;.BAT;.CMD").lower().split(";")))
+    names = [name] if name.lower().endswith(extensions) else [name + extension for extension in extensions]
+    folders = filter(None, path.replace('"', "").split(os.pathsep))
+    return next(filter(os.path.isfile, (Path(folder, each) for folder in folders for each in names)), None)
 
 
 def tail(text: str, lines: int = 20) -> str:

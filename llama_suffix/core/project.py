@@ -34,7 +34,8 @@ def cache_dir() -> Path:
 
 def default_work_dir(root: Path, platform: str = sys.platform) -> Path:
     if platform == "win32" and len(str(root)) > _LONGEST_WINDOWS_ROOT:
-        return cache_dir() / fingerprints.of_values(str(root))[:8]
+        # Resolved, since shells and editors spell one folder in different cases.
+        return cache_dir() / fingerprints.of_values(str(root.resolve()))[:8]
     return root / ".work"
 
 

@@ -15,11 +15,12 @@ from llama_suffix.toolchain import libraries
 pytestmark = [pytest.mark.windows, pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")]
 
 
-def test_a_deep_project_works_in_a_short_folder(tmp_path):
+def test_a_deep_project_works_in_one_short_folder_however_it_is_spelt(tmp_path):
     deep = tmp_path / ("A Folder With A Long Name " * 3).strip()
     deep.mkdir()
     work = Project.at(deep).workspace.root
     assert work.parent == cache_dir()
+    assert Project.at(Path(str(deep).lower())).workspace.root == work
 
 
 @pytest.mark.parametrize("name", ["cmake", "git", "ninja"])
@@ -27,6 +28,12 @@ def test_a_tool_is_found_without_its_extension_and_runs(name):
     program = process.find_program(name)
     assert program.name.lower() == f"{name}.exe"
     assert "." in process.run([program, "--version"]).stdout
+
+
+def test_a_program_in_the_current_folder_is_not_taken_for_a_tool(tmp_path, monkeypatch):
+    (tmp_path / "ninja.bat").write_text("@echo 0.0\n")
+    monkeypatch.chdir(tmp_path)
+    assert process.find_program("ninja").name.lower() == "ninja.exe"
 
 
 def test_a_staged_program_runs_on_the_libraries_that_its_imports_name(tmp_path):
@@ -40,3 +47,8 @@ def test_a_staged_program_runs_on_the_libraries_that_its_imports_name(tmp_path):
     with stage.assembling(Workspace(tmp_path), closure.files) as (draft, _):
         argv = [draft / "python.exe", "--version"]
         assert subprocess.check_output(argv, env=bare_environment()).startswith(b"Python 3")
+
+
+def test_a_folder_that_path_has_in_quotes_is_searched(tmp_path):
+    (tmp_path / "a tool.cmd").touch()
+    assert process.find_program("a tool", {"PATH": f'"{tmp_path}"'}) == tmp_path / "a tool.cmd"
