@@ -57,10 +57,16 @@ def _split_windows(text: str) -> list[str]:
     return words if word is None else [*words, word]
 
 
-def for_shell(argv: Iterable[str | Path]) -> str:
+def for_shell(argv: Iterable[str | Path], *, windows: bool = WINDOWS) -> str:
     """A command as the user would type it: for PowerShell on Windows, else for a POSIX shell."""
     words = [str(word) for word in argv]
-    if not WINDOWS:
+    if not windows:
         return shlex.join(words)
-    line = subprocess.list2cmdline(words)
+    line = " ".join(map(_for_powershell, words))
     return f"& {line}" if line.startswith('"') else line
+
+
+def _for_powershell(word: str) -> str:
+    if re.fullmatch(r"[\w%+=:,./\\~-]+", word):
+        return word
+    return '"' + re.sub(r'([$`"])', r"`\1", word) + '"'

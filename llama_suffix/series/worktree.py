@@ -128,7 +128,7 @@ class WorkTree:
         kept = repo.text(*(("rev-parse", "HEAD") if unchanged else ("commit-tree", tree, *parents, "-m", "Edits")))
         ref = f"{KEPT_REFS}/{time.strftime('%Y%m%d-%H%M%S')}-{kept[:7]}"
         repo.run("update-ref", ref, kept)
-        console.warn(f"What was in the work tree is kept: git -C {for_shell([self.path])} log {ref}")
+        console.warn(f"What was in the work tree is kept: {for_shell(['git', '-C', self.path, 'log', ref])}")
         return ref
 
     def switch(self, applied: Applied) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
 from llama_suffix.core.git import Repo
@@ -79,6 +80,7 @@ def test_the_users_git_settings_and_hooks_change_nothing(mini, monkeypatch):
     assert git(mini.tree, "config", "core.longpaths") == "true"
 
 
+@pytest.mark.windows
 def test_files_saved_with_crlf_and_a_bom_give_the_same_tree_and_export(mini):
     commit(mini.tree, "scripts : extend\n\nIt has CRLF.", {"windows.bat": "one\r\nmore\r\ntwo\r\nthree\r\n"})
     export(mini.project)
@@ -104,7 +106,8 @@ def test_applying_again_touches_only_the_file_that_changed(mini):
     assert [name for name, time in times().items() if time != before[name]] == ["common/suffix-tree.cpp"]
 
 
-def test_own_work_stops_apply_is_built_and_is_kept_under_a_ref(mini):
+@pytest.mark.windows
+def test_own_work_stops_apply_is_built_and_is_kept_under_a_ref(mini, capsys):
     commit(mini.tree, "mine", {"committed.txt": "a"})
     write(mini.tree, {"notes.txt": "edited", "new file.txt": "b"})
     replace_in(mini.patches[0], "NONE + 3", "NONE + 4")
@@ -115,6 +118,7 @@ def test_own_work_stops_apply_is_built_and_is_kept_under_a_ref(mini):
     kept = git(mini.tree, "for-each-ref", "--format=%(refname)", "refs/kept")
     shown = [git(mini.tree, "show", f"{kept}:{name}") for name in ("committed.txt", "notes.txt", "new file.txt")]
     assert shown == ["a", "edited", "b"]
+    assert for_shell(["git", "-C", mini.tree, "log", kept]) in capsys.readouterr().err
     assert git(mini.tree, "status", "--porcelain") == ""
 
 
@@ -233,6 +237,7 @@ def test_an_unfinished_git_am_is_mended_by_the_next_run(mini):
     assert not (mini.tree / ".git/rebase-apply").exists()
 
 
+@pytest.mark.windows
 def test_nothing_holds_the_work_tree_afterwards(mini):
     apply(mini.project)
     export(mini.project)
