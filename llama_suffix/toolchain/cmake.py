@@ -117,7 +117,8 @@ def _as_text(value: CMakeValue) -> str:
 
 def _first_error(output: str) -> str:
     lines = output.splitlines()
-    failed = next((n for n, line in enumerate(lines) if line.startswith("FAILED: ")), None)
+    # Indented, it is a trial build that CMake quotes, and says why the compiler does not work.
+    failed = next((n for n, line in enumerate(lines) if line.lstrip().startswith("FAILED: ")), None)
     # After FAILED comes the command, whose flags may themselves say "error".
     start = next((n for n in range(0 if failed is None else failed + 2, len(lines)) if _ERROR.search(lines[n])), None)
     if start is None:

@@ -59,3 +59,9 @@ def test_a_compiler_that_runs_out_of_memory_is_no_fault_of_the_code(compile_toy,
 def test_an_error_in_the_code_is_one_whatever_its_words(compile_toy, tmp_path):
     with pytest.raises(CompileFailure, match="no_such_name"):
         compile_toy(tmp_path, "int a = no_such_name; // memory exhausted, Killed\n")
+
+
+def test_a_compiler_that_fails_cmakes_trial_build_is_quoted(compile_toy, tmp_path):
+    include = "/FIno_such_header.h" if sys.platform == "win32" else "-include no_such_header.h"
+    with pytest.raises(Failure, match=r"fatal error.*no_such_header\.h"):
+        compile_toy(tmp_path, CMAKE_CXX_FLAGS=include)
