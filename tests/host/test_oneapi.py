@@ -43,6 +43,7 @@ def test_components_follow_the_chosen_compiler(root):
     assert versions == {"compiler": "2025.3", "mkl": "2025.3", "dnnl": "2025.2", "umf": "1.1"}
 
 
+@pytest.mark.windows
 class TestThroughCmd:
     """A real cmd.exe, in a shell that has every fault that is known to break Intel's scripts."""
 

@@ -98,7 +98,7 @@ def test_a_conflict_stops_aborts_continues_and_is_remembered(mini):
 
 def test_history_is_fetched_from_a_remote(mini):
     git(mini.upstream, "config", "uploadpack.allowFilter", "true")
-    replace_in(mini.root / "fork.toml", "../upstream", mini.upstream.as_uri())
+    replace_in(mini.root / "fork.toml", "../upstream", mini.url)
     commit(mini.upstream, "spell out thirty", CONFLICTING)
     mini.release("b101", "unrelated work", {"other.txt": ""})
     *_, heading, only_commit = stopped_at(mini, "b101").split("\n")

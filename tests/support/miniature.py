@@ -142,6 +142,10 @@ class Miniature:
         return Miniature(folder / self.upstream.name, folder / self.root.name)
 
     @property
+    def url(self):
+        return f"file://{self.upstream.as_posix()}"  # not every git on Windows takes the third slash of as_uri()
+
+    @property
     def project(self):
         return Project.at(self.root)
 
@@ -159,7 +163,7 @@ class Miniature:
         return made
 
     def clone(self, name, *options):
-        git(self.upstream.parent, "clone", "--quiet", *options, self.upstream.as_uri(), name)
+        git(self.upstream.parent, "clone", "--quiet", *options, self.url, name)
         return self.upstream.parent / name
 
 

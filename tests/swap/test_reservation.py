@@ -1,6 +1,4 @@
 import errno
-import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -13,6 +11,7 @@ from llama_suffix.measure.commands.gate import gate
 from llama_suffix.measure.records import runs
 from llama_suffix.swap.reservation import cards_reserved, restore_after_kill
 
+from support import ctrl_c
 from support.lab import is_alive, lab_fixture, wait_for  # noqa: F401
 
 
@@ -186,20 +185,14 @@ def test_a_launch_that_production_interrupts_is_void(lab, patience):
         assert swap.history == ["unload prod", "load prod"]
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("stop", ["Ctrl-C", "kill"])
 def test_production_comes_back_after_ctrl_c_and_on_the_run_after_a_kill(lab, cli, cli_argv, stop):
     swap = lab.swap()
     sides = ["--baseline", lab.server("stock"), "--candidate", lab.server("ours", fault="hang")]
-    windows = sys.platform == "win32"
-    group = subprocess.CREATE_NEW_PROCESS_GROUP if windows else 0
-    with subprocess.Popen([*cli_argv, "gate", *sides, "--workloads", "json", "--yes"], creationflags=group) as command:
+    with ctrl_c.start([*cli_argv, "gate", *sides, "--workloads", "json", "--yes"]) as command:
         server = lab.hanging_server()
-        if stop == "kill":
-            command.kill()
-        else:
-            # A shell starts background jobs with SIGINT ignored, and SIGTERM takes the same path.
-            ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
-            command.send_signal(signal.CTRL_BREAK_EVENT if windows else signal.SIGTERM if ignored else signal.SIGINT)
+        command.kill() if stop == "kill" else ctrl_c.press(command)
     wait_for(lambda: not is_alive(server))
     if stop == "kill":
         assert swap.states == {}

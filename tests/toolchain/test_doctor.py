@@ -93,6 +93,7 @@ def machine(tmp_path, monkeypatch):
     return Machine(tmp_path)
 
 
+@pytest.mark.windows
 def test_a_complete_machine_gets_the_compilers_of_upstreams_release(machine):
     checks = machine.check()
     assert {each.name for each in checks.findings.checks if each.status != "ok"} <= {"compiler cache"}
@@ -143,6 +144,7 @@ def test_onemkl_of_another_version(machine, tmp_path):
     assert "another version than icx: libsycl.so.8 is missing" in machine.finding("oneMKL", "failed")
 
 
+@pytest.mark.windows
 def test_an_empty_library_is_caught_before_the_compile(machine):
     machine.loader.write_bytes(b"")
     machine.lists(CPU, OPENCL)
@@ -224,6 +226,7 @@ def test_each_form_of_sycl_ls(selected):
     ]
 
 
+@pytest.mark.windows
 @pytest.mark.skipif(not ON_WINDOWS, reason="the flag that ccache misses is icx's on Windows")
 def test_no_ccache_is_used_with_icx_on_windows(machine):
     stand_in.write(machine.folder / "path" / "ccache.bat", "@echo ccache version 4.14\n")

@@ -41,6 +41,7 @@ def test_asset_names_follow_upstream():
     assert releases.asset_name(TAG, "cpu", "linux", "aarch64") is None
 
 
+@pytest.mark.windows
 def test_a_release_is_downloaded_once(github):
     github.publish(TAG, ZIP, zipped("llama-server.exe", "ggml-sycl.dll"))
     folder = releases.downloaded(TAG, ZIP)

@@ -89,6 +89,7 @@ def test_a_wrong_hash_is_refused_and_nothing_is_cached(pin):
     assert cached() == []
 
 
+@pytest.mark.windows
 def test_a_broken_or_killed_download_is_made_again(pin, index):
     index.served = ARCHIVE[:100]
     with pytest.raises(Failure, match="connection to the package index failed"):

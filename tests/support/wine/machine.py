@@ -42,7 +42,7 @@ class Machine:
         # Python does not start under Wine if its output is a file of this side, so a pipe comes between.
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=2) as relay:
             return subprocess.run(
-                [tool("wine"), program, *words],
+                [*_wine(), program, *words],
                 cwd=self.root,
                 env=self.env | (env or {}),
                 stdin=subprocess.DEVNULL,
@@ -79,12 +79,17 @@ def started(checkout, name):
             subprocess.run([tool("wineserver"), "--kill"], env=env, check=False)
 
 
+def _wine():
+    """Without -R, Linux now and then puts the heap on an address that Wine needs, and a program fails to start."""
+    return [tool("setarch"), "-R", tool("wine")]
+
+
 def _boot(machine):
     machine.prefix.mkdir(parents=True, exist_ok=True)
     # Wine's services linger, and would keep a later command's pipes open if that one started them.
     silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     subprocess.run([tool("wineserver"), "--persistent"], env=machine.env, check=False, **silent)
-    subprocess.run([tool("wine"), "winecfg", "-v", "win10"], env=machine.env, check=True, **silent)
+    subprocess.run([*_wine(), "winecfg", "-v", "win10"], env=machine.env, check=True, **silent)
     shutil.copy(stand_in("bcryptprimitives.dll", "-shared"), machine.path(r"C:\windows\system32"))
 
 
