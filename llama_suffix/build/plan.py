@@ -1,6 +1,7 @@
 """What a build is made from, gathered without starting a compiler, because `status` needs it quickly too."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from llama_suffix.core import fingerprints
 from llama_suffix.core.project import Project, Workspace
@@ -8,6 +9,8 @@ from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.worktree import Applied, Contents
 from llama_suffix.toolchain import build_tools
 from llama_suffix.toolchain.profile import Profile
+
+CHECKER_SOURCES = [Path(__file__).parent / "smoke" / name for name in ("batch-check.cmake", "batch-check.cpp")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +52,8 @@ class BuildPlan:
         own_ui = (
             fingerprints.of_stamps(self.project.path(build.web_ui)) if isinstance(build.web_ui, str) else build.web_ui
         )
-        settings = build.cmake, build.https, own_ui
+        checker = [fingerprints.of_file(path) for path in CHECKER_SOURCES]
+        settings = build.cmake, build.https, own_ui, checker
         toolchain = build_tools.fingerprint(self.project, self.profile)
         stock = self._stock_files if self.profile.graft else None
         return fingerprints.of_values(

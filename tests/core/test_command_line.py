@@ -1,5 +1,8 @@
+import random
+
 import pytest
 
+from llama_suffix.core import command_line
 from llama_suffix.core.command_line import for_shell
 
 
@@ -14,3 +17,11 @@ from llama_suffix.core.command_line import for_shell
 )
 def test_a_hint_can_be_pasted_into_powershell(argv, typed):
     assert for_shell(argv, windows=True) == typed
+
+
+@pytest.mark.parametrize("windows", [True, False])
+def test_any_words_survive_joining_and_splitting(windows):
+    chance = random.Random(0)
+    for _ in range(2000):
+        words = ["-x", *("".join(chance.choices("a \\\"'#$é{", k=chance.randrange(6))) for _ in range(3))]
+        assert command_line.split(command_line.join(words, windows=windows), windows=windows) == words

@@ -31,10 +31,10 @@ static int setting(const char * name, int * second = nullptr) {
 static void spoil_product(ggml_tensor * product) {
     int       last = 0, first = setting("STAND_IN_BAD_BATCHES", &last);
     const int n_batch = product->ne[1];
-    if (n_batch == setting("STAND_IN_CRASH")) {
+    if (n_batch > 0 && n_batch == setting("STAND_IN_CRASH")) {
         _Exit(7);
     }
-    if (ggml_is_quantized(product->src[0]->type) && first <= n_batch && n_batch <= last) {
+    if (ggml_is_quantized(product->src[0]->type) && first > 0 && first <= n_batch && n_batch <= last) {
         memset((char *) product->data + (n_batch - 1) * product->nb[1], 0, product->nb[1]);  // the last token is skipped
     }
 }

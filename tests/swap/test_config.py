@@ -1,69 +1,10 @@
-import json
-import random
-import sys
-from pathlib import Path
-
 import pytest
-from ruamel.yaml import YAML
 
-from llama_suffix.core import command_line
 from llama_suffix.core.errors import Failure
-from llama_suffix.deploy.alias import AliasRequest, alias, remove_alias
-from llama_suffix.deploy.sibling import sibling_of
-from llama_suffix.llama.flags import Flags
-from llama_suffix.measure.commands.gate import gate
 from llama_suffix.setups.resolution import SetupChoice, resolve_setup
-from llama_suffix.swap.config import SwapConfig
 
 from support.lab import lab_fixture  # noqa: F401
-
-WINDOWS_CONFIG = r"""
-apiKeys: [${env.SWAP_KEY}]
-macros:
-  root: C:\Program Files (x86)\llama
-  server: '"${root}\b10488\llama-server.exe" --port ${PORT}'
-  ctx: 4096
-models:
-  qwen:
-    macros: {ctx: 131072}
-    aliases: [default]
-    env: ["ONEAPI_DEVICE_SELECTOR=level_zero:*", "HF_TOKEN=hush"]
-    filters:
-      setParamsByID: {"${MODEL_ID}:low": {top_k: "${ctx}"}, fast: {top_k: 1}}
-    cmd: |
-      # ${retired} --split-mode row
-      ${server} \
-      -m "${env.MODELS}\Bob's\new #1.gguf" --alias ${MODEL_ID}
-      -c ${ctx} --chat-template-kwargs "{\"effort\": \"low\"}"
-      --api-key hush --log-file D:\logs\prod.log --spec-type ngram-mod,draft-mtp
-"""
-
-LAYOUTS = {
-    "block group": "# mine\nmodels:  # all\n  # the big one\n  prod:\n    cmd: |+\n      {cmd}\n\n"
-    "groups:\n  gpu:\n    members:\n    - other\n    - prod  # keep\n",
-    "flow group, four spaces": "groups: {{gpu: {{members: [ 'prod',other ]}}}}\n"
-    "models:\n    prod:\n        cmd: >\n            {cmd}\n",
-    "routing, no last newline": "models:\n  prod:\n    cmd: |\n      {cmd}\n"
-    "routing:\n  router:\n    settings:\n      groups:\n        gpu:\n          members:\n            - prod",
-    "anchors, no group": "x: &x\n  ttl: 60\nmodels:\n  prod:\n    <<: *x\n    cmd: |\n      {cmd}\n",
-}
-
-
-def config_of(lab, text):
-    path = lab.root / "config.yaml"
-    path.write_bytes(text.encode())
-    return SwapConfig.read([path])
-
-
-def with_config(lab, text):
-    """A llama-swap that does not watch its config."""
-    swap = lab.swap(reload_seconds=0.01)
-    swap.config.write_bytes(text.format(cmd="stock/llama-server -m m.gguf --port ${PORT}").encode())
-    return swap
-
-
-def request(lab, **options):
-    return AliasRequest(**{"from_swap": "prod", "candidate": lab.server("ours"), "yes": True} | options)
+from support.swap_configs import WINDOWS_CONFIG, config_of
 
 
 def test_an_entry_is_read_with_macros_comments_and_windows_quoting(lab, monkeypatch):
@@ -74,35 +15,6 @@ def test_an_entry_is_read_with_macros_comments_and_windows_quoting(lab, monkeypa
         *("--port", "${PORT}", "-m", r"D:\my models\Bob's\new #1.gguf", "--alias", "qwen", "-c", "131072"),
         *("--chat-template-kwargs", '{"effort": "low"}'),
     ]
-
-
-def test_a_sibling_keeps_quoting_and_leaves_out_what_is_productions_alone(lab):
-    entry = config_of(lab, WINDOWS_CONFIG).entry("qwen")
-    sibling = sibling_of(entry, "qwen-suffix", Path("my stage"), Flags.parse("--ctx-size 8192"), windows=True)
-    assert sibling.fields["cmd"].splitlines() == [
-        '"my stage"',
-        "--host 127.0.0.1",
-        "--port ${PORT}",
-        r'''-m "${env.MODELS}\Bob's\new #1.gguf"''',
-        "--alias ${MODEL_ID}",
-        r'--chat-template-kwargs "{\"effort\": \"low\"}"',
-        "--api-key hush",
-        "--spec-type suffix,draft-mtp",
-        "--ctx-size 8192",
-    ]
-    assert "aliases" not in sibling.fields
-    assert list(sibling.fields["filters"]["setParamsByID"]) == ["${MODEL_ID}:low"]
-    assert sibling.fields["macros"] == {"ctx": 131072}
-    assert YAML(typ="safe").load(sibling.text(lab.project)) == {"qwen-suffix": sibling.fields}
-    assert "hush" not in sibling.text(lab.project, shown=True)
-
-
-@pytest.mark.parametrize("windows", [True, False])
-def test_any_words_survive_joining_and_splitting(windows):
-    chance = random.Random(0)
-    for _ in range(2000):
-        words = ["-x", *("".join(chance.choices("a \\\"'#$é{", k=chance.randrange(6))) for _ in range(3))]
-        assert command_line.split(command_line.join(words, windows=windows), windows=windows) == words
 
 
 @pytest.mark.parametrize(
@@ -127,102 +39,3 @@ def test_a_bad_config_is_named_without_quoting_it(lab, text, message):
     with pytest.raises(Failure, match=message) as raised:
         resolve_setup(lab.project, SetupChoice(from_swap="prod"))
     assert "hush" not in raised.value.cause
-
-
-def test_a_gate_takes_stock_model_flags_and_environment_from_the_entry(lab):
-    swap = lab.swap(server=lab.server("stock"), flags="-c 2048 --log-file prod.log --api-key hush", key="hush")
-    env = "    env: [LAB_CARD=0, LD_LIBRARY_PATH=/stock]\n    cmd:"
-    swap.config.write_text(swap.config.read_text().replace("    cmd:", env, 1))
-    result = gate(lab.project, lab.request(lab.server("ours"), from_swap="prod", yes=True))
-
-    assert (result.verdict, result.baseline.source) == ("pass", "llama-swap")
-    ours = next(call for call in lab.calls() if call["name"] == "ours")
-    assert ours["argv"][:6] == ["-m", str(lab.root / "mtp.gguf"), "-c", "2048", "--spec-type", "draft-mtp"]
-    assert ours["env"]["LAB_CARD"] == "0"
-    assert sys.platform == "win32" or ours["env"]["LD_LIBRARY_PATH"] == f"{lab.root / 'ours'}:/stock"
-    assert swap.history == ["unload prod", "load prod"]
-
-
-def test_the_lab_set_ups_are_ready_to_use(lab):
-    production = resolve_setup(lab.project, SetupChoice(setup="lab-production", flags="-ub\xa0256"))
-    assert (production.flags.values("--ctx-size"), production.flags.values("--ubatch-size")) == (["131072"], ["256"])
-    lab.configure(measure={"setup": "lab-sandbox", "env": {"ZES_ENABLE_SYSMAN": 0}})
-    env = resolve_setup(lab.project, SetupChoice()).env
-    assert (env["ONEAPI_DEVICE_SELECTOR"], env["ZES_ENABLE_SYSMAN"]) == ("level_zero:0", "0")
-
-
-@pytest.mark.parametrize("saved_on_windows", [False, True])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_add_update_and_remove_leave_every_other_byte(lab, layout, saved_on_windows):
-    swap = with_config(lab, "\ufeff" + LAYOUTS[layout].replace("\n", "\r\n") if saved_on_windows else LAYOUTS[layout])
-    swap.config.chmod(0o600)
-    original, mode = swap.config.read_bytes(), swap.config.stat().st_mode
-
-    added = alias(lab.project, request(lab), add=True)
-    text = swap.config.read_bytes()
-    assert (added.action, added.group) == ("added", None if "no group" in layout else "gpu")
-    assert text.count(b"prod-suffix") == 1 + bool(added.group)
-    remaining = iter(text)
-    assert all(byte in remaining for byte in original)
-    assert text.count(b"\r\n") == (text.count(b"\n") if saved_on_windows else 0)
-    (backup,) = map(Path, added.backups)
-    assert (backup.read_bytes(), backup.stat().st_mode, swap.config.stat().st_mode) == (original, mode, mode)
-
-    assert alias(lab.project, request(lab, yes=False), add=True).action == "unchanged"
-    assert alias(lab.project, request(lab, flags="-t 3"), add=True).action == "updated"
-    assert "-t 3" in SwapConfig.of(lab.project).entry("prod-suffix").cmd
-    remove_alias(lab.project, request(lab))
-    assert swap.config.read_bytes() == original
-    assert swap.history == []
-
-
-@pytest.mark.parametrize(
-    ("text", "id", "message"),
-    [
-        (LAYOUTS["block group"], "prod", "already a name"),
-        ("models:\n  prod:\n    aliases: [fast]\n    cmd: {cmd}\n", "fast", "already a name of 'prod'"),
-        ("models:\n  prod:\n    cmd: {cmd}\n  prod-suffix:\n    cmd: mine\n", None, "did not write"),
-        (LAYOUTS["block group"] + "    swap: false\n", None, "both models would be loaded"),
-        (LAYOUTS["block group"] + "    swap: off\n", None, "both models would be loaded"),
-        ("models: {{prod: {{cmd: '{cmd}'}}}}", None, "cannot be edited safely"),
-        (LAYOUTS["block group"], "x\nhooks: y", "cannot be an id"),
-    ],
-)
-def test_what_alias_refuses_to_write(lab, text, id, message):
-    swap = with_config(lab, text)
-    before = swap.config.read_bytes()
-    with pytest.raises(Failure, match=message):
-        alias(lab.project, request(lab, id=id), add=True)
-    assert swap.config.read_bytes() == before
-
-
-def test_an_entry_that_the_user_edited_is_theirs(lab):
-    swap = with_config(lab, LAYOUTS["block group"])
-    alias(lab.project, request(lab), add=True)
-    swap.config.write_text(swap.config.read_text().replace("ttl: 600", "ttl: 5"))
-    with pytest.raises(Failure, match="edited since"):
-        alias(lab.project, request(lab), add=True)
-    with pytest.raises(Failure, match="edited since"):
-        remove_alias(lab.project, request(lab))
-
-
-def test_the_group_may_be_in_another_file_of_a_config_folder(lab):
-    with_config(lab, LAYOUTS["anchors, no group"])
-    (lab.root / "more").mkdir()
-    (lab.root / "more" / "groups.yml").write_text("groups:\n  gpu:\n    members: [prod]\n")
-    lab.configure(swap={"config_dir": "more"})
-    assert len(alias(lab.project, request(lab), add=True).backups) == 2
-    assert SwapConfig.of(lab.project).merged("groups", "gpu") == {"members": ["prod", "prod-suffix"]}
-
-
-def test_printing_changes_nothing_and_a_reload_is_followed_by_the_restore(lab, cli):
-    swap = lab.swap(flags="--api-key hush")
-    swap.watches_config = True
-    options = ["alias", "--from-swap", "prod", "--candidate", lab.server("ours")]
-    printed = cli(lab.root, *options)
-    assert list(YAML(typ="safe").load(printed.stdout)["models"]) == ["prod-suffix"]
-    assert "hush" not in printed.stdout + printed.stderr
-    assert swap.history == []
-
-    assert json.loads(cli(lab.root, *options, "--add", "--yes", "--json").stdout)["reloaded"]
-    assert swap.history == ["reload", "unload prod", "load prod"]

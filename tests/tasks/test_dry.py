@@ -1,9 +1,12 @@
 """Invoke accepts --dry after every command, so every command must change nothing or refuse it."""
 
+import shutil
+
 import pytest
 
 from llama_suffix.tasks import collection
 
+from support.first_release import first_release
 from support.miniature import everything_under, write
 
 RUNS_AS_USUAL = {"status", "doctor", "runs", "report", "clean"}
@@ -12,18 +15,20 @@ ARGUMENTS = {
     "clean": ["--all", "--cache"],
     "compare": ["1", "2"],
     "corpus": ["--from", "fork.toml"],
-    "doctor": ["--profile", "graft"],
+    "doctor": ["--profile", "cpu"],
     "init": ["--folder", "new"],
     "rebase": ["--onto", "b100"],
     "report": ["1"],
+    "status": ["--behind", "--source", "git"],
 }
 
 
 @pytest.mark.parametrize("name", sorted(collection().task_names))
 def test_dry_changes_nothing(mini, cli, tmp_path, name):
     write(mini.root, {".work/logs/build-cpu.log": ""})
+    shutil.copytree(first_release(tmp_path) / ".work" / "runs", mini.project.workspace.root / "runs")
     before = everything_under(tmp_path)
-    done = cli(mini.root, name, *ARGUMENTS.get(name, []), "--dry", expect=None)
+    done = cli(mini.root, name, *ARGUMENTS.get(name, []), "--dry", expect=0 if name in RUNS_AS_USUAL else 1)
     assert everything_under(tmp_path) == before
     assert ("cannot be run with --dry" in done.stderr) == (name not in RUNS_AS_USUAL)
 

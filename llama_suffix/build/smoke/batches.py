@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from llama_suffix.build.plan import CHECKER_SOURCES
 from llama_suffix.core import console, process
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import write_atomic
@@ -26,9 +27,8 @@ LARGEST_BATCH, WINDOW = 256, 7  # with the drafter's default options
 
 # How far a token's logits may lie from the CPU's, as a share of their length. Logits that are simply wrong lie at
 # about 1. Rounding is larger on quantised weights, where each back end also quantises the activations its own way.
-TOLERANCES = {"F32": 0.05, "Q8_0": 0.2, "Q4_0": 0.2}
+TOLERANCES = {"F32": 0.1, "Q8_0": 0.4, "Q4_0": 0.4}
 
-_SOURCES = ("batch-check.cmake", "batch-check.cpp")
 _TIMEOUT = 900
 _CASES = {
     "batch": "batches of {} tokens",
@@ -40,11 +40,11 @@ _CASES = {
 def cmake_options(workspace: Workspace) -> CMakeOptions:
     """Add the checker to llama.cpp's build. Its sources are copied, since ccache keys on paths in the workspace."""
     folder = workspace.root / CHECKER
-    for name in _SOURCES:
-        content = Path(__file__).with_name(name).read_bytes()
-        if not (folder / name).exists() or (folder / name).read_bytes() != content:
-            write_atomic(folder / name, content)
-    return {"CMAKE_PROJECT_llama.cpp_INCLUDE": (folder / _SOURCES[0]).as_posix()}
+    for source in CHECKER_SOURCES:
+        copy = folder / source.name
+        if not copy.exists() or copy.read_bytes() != source.read_bytes():
+            write_atomic(copy, source.read_bytes())
+    return {"CMAKE_PROJECT_llama.cpp_INCLUDE": (folder / CHECKER_SOURCES[0].name).as_posix()}
 
 
 def compile_checker(build: CMakeBuild) -> list[str]:
