@@ -7,7 +7,7 @@ import pytest
 
 from llama_suffix.build import https
 
-from support.miniature import commit, git, write
+from support.miniature import commit, file_url, git, write
 
 
 @pytest.fixture
@@ -18,12 +18,13 @@ def tree(tmp_path, monkeypatch):
     commit(tmp_path / "boringssl", "named", {"LICENSE": "the named version"})
     git(tmp_path / "boringssl", "tag", "0.1")
     commit(tmp_path / "boringssl", "later", {"LICENSE": "a later one"})
-    url = (tmp_path / "boringssl").as_uri()
+    url = file_url(tmp_path / "boringssl")
     script = f'set(BORINGSSL_GIT "{url}" CACHE STRING "")\nset(BORINGSSL_VERSION "0.1" CACHE STRING "")\n'
     write(tmp_path, {"tree/vendor/cpp-httplib/CMakeLists.txt": script})
     return tmp_path / "tree"
 
 
+@pytest.mark.windows
 def test_windows_fetches_the_named_boringssl_once(tree, tmp_path):
     options = https.choose(tree, {}, wanted=True, windows=True).options
     assert options["LLAMA_BUILD_BORINGSSL"] is True

@@ -12,7 +12,7 @@ from llama_suffix.rebase.merge import Merger, SeriesDoesNotFit
 from llama_suffix.series.drift import find_drift
 from llama_suffix.series.export import export
 
-from support.miniature import CACHE_NOTES, FILES, INDEX, NUMBERED, commit, git, replace_in, snapshot, write
+from support.miniature import CACHE_NOTES, FILES, INDEX, NUMBERED, commit, file_url, git, replace_in, snapshot, write
 
 NEW_API = {
     "common/common.h": FILES["common/common.h"].replace("int n_past", "int n_past, int n_max"),
@@ -98,7 +98,7 @@ def test_a_conflict_stops_aborts_continues_and_is_remembered(mini):
 
 def test_history_is_fetched_from_a_remote(mini):
     git(mini.upstream, "config", "uploadpack.allowFilter", "true")
-    replace_in(mini.root / "fork.toml", "../upstream", mini.url)
+    replace_in(mini.root / "fork.toml", "../upstream", file_url(mini.upstream))
     commit(mini.upstream, "spell out thirty", CONFLICTING)
     mini.release("b101", "unrelated work", {"other.txt": ""})
     *_, heading, only_commit = stopped_at(mini, "b101").split("\n")

@@ -80,6 +80,10 @@ def git(folder, *args):
     return done.stdout.strip()
 
 
+def file_url(folder):
+    return f"file://{folder.as_posix()}"  # not every git on Windows takes the third slash of as_uri()
+
+
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -142,10 +146,6 @@ class Miniature:
         return Miniature(folder / self.upstream.name, folder / self.root.name)
 
     @property
-    def url(self):
-        return f"file://{self.upstream.as_posix()}"  # not every git on Windows takes the third slash of as_uri()
-
-    @property
     def project(self):
         return Project.at(self.root)
 
@@ -163,7 +163,7 @@ class Miniature:
         return made
 
     def clone(self, name, *options):
-        git(self.upstream.parent, "clone", "--quiet", *options, self.url, name)
+        git(self.upstream.parent, "clone", "--quiet", *options, file_url(self.upstream), name)
         return self.upstream.parent / name
 
 
