@@ -13,8 +13,10 @@ from support.tools import tool
 from support.wine import git, python
 from support.wine.parts import HOME, ROOT, run, stand_in, windows_path
 
-# Microsoft's C run-time comes before Wine's, which lacks functions that NumPy calls. A crash must not open a debugger.
-_LIBRARIES = "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe=d"
+# Microsoft's run-times come before Wine's: its C one lacks functions that NumPy calls, and with its C++ one a program
+# built by a recent MSVC hangs on exit. A crash must not open a debugger.
+_RUN_TIMES = "ucrtbase,msvcp140,vcruntime140,vcruntime140_1,vcomp140"
+_LIBRARIES = f"{_RUN_TIMES}=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe=d"
 
 
 @dataclass(frozen=True)
