@@ -19,7 +19,8 @@ def install(extras: str) -> None:
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing into {VENV} ...", file=sys.stderr)
-    venv.create(VENV, with_pip=True, symlinks=sys.platform != "win32")
+    if Path(sys.prefix).resolve() != VENV:  # Windows does not let a running python.exe be replaced
+        venv.create(VENV, with_pip=True, symlinks=sys.platform != "win32")
     pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--editable", f".{extras}"]
     if subprocess.call(pip, cwd=ROOT, stdout=sys.stderr):
         sys.exit("error: pip could not install the dependencies.\nnext: Correct what it reports, and run this again.")

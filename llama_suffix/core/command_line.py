@@ -67,6 +67,7 @@ def for_shell(argv: Iterable[str | Path], *, windows: bool = WINDOWS) -> str:
 
 
 def _for_powershell(word: str) -> str:
-    if re.fullmatch(r"[\w%+=:,./\\~-]+", word):
+    is_split = re.match(r"-[^-].*[.:]", word)  # PowerShell takes it for a parameter and a value
+    if re.fullmatch(r"[\w%+=:,./\\~-]+", word) and not is_split:
         return word
     return '"' + re.sub(r'([$`"])', r"`\1", word) + '"'

@@ -1,7 +1,6 @@
 """Runs git without the user's settings, so that results are the same on every machine."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -71,10 +70,11 @@ class Repo:
         return replace(self, env={**self.env, **variables})
 
     def _argv(self, *args: str | Path) -> list[str]:
-        if not shutil.which("git"):
+        if not (program := process.find_program("git")):
             raise Failure("git is not on PATH.", "Install it: `winget install Git.Git`, or `apt install git`.")
         settings = _QUIET_SETTINGS | (_SHIELD_SETTINGS if self.shielded else {})
-        return ["git", *(word for pair in settings.items() for word in ("-c", "=".join(pair))), *map(str, args)]
+        options = [word for pair in settings.items() for word in ("-c", "=".join(pair))]
+        return [str(program), *options, *map(str, args)]
 
     def _environment(self) -> dict[str, str]:
         env = os.environ | {"LC_ALL": "C", "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", "GIT_EDITOR": "true"}
@@ -90,7 +90,8 @@ class Repo:
     ) -> bytes:
         """Every git command goes through here. A `slow` one is ended even if this process is killed."""
         argv = self._argv(*args)
-        import git  # it looks for git on import, so only after our own check
+        os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # on import it looks for git, less well than we did
+        import git
 
         if not self.path.is_dir():
             raise Failure(f"{self.path} is not a folder.", "Check the path.")

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from llama_suffix.core import reaper
+from llama_suffix.core import reaper, windows_job
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import Failure, disk_full
 
@@ -88,7 +88,7 @@ def spawn(
 def supervised(child: "subprocess.Popen[bytes]", *, guarded: bool) -> Iterator[None]:
     """End the child's whole process tree on leaving the block; if `guarded`, even when we are killed."""
     guard = None
-    with child:
+    with child, windows_job.ended_on_error(child.pid):
         try:
             if guarded:
                 guard = subprocess.Popen(

@@ -34,8 +34,9 @@ def cache_dir() -> Path:
 
 def default_work_dir(root: Path, platform: str = sys.platform) -> Path:
     if platform == "win32" and len(str(root)) > _LONGEST_WINDOWS_ROOT:
-        # Resolved, since shells and editors spell one folder in different cases.
-        return cache_dir() / fingerprints.of_values(str(root.resolve()))[:8]
+        # Shells and editors spell one folder in different cases. The first release named its folder by the spelling.
+        as_spelt, resolved = (cache_dir() / fingerprints.of_values(str(each))[:8] for each in (root, root.resolve()))
+        return as_spelt if as_spelt.exists() else resolved
     return root / ".work"
 
 

@@ -65,7 +65,9 @@ def clean(
 
 
 @command()
-def test(_: Context, quick: bool = flag("Leave out everything that needs a compiled llama.cpp.", False)) -> None:
+def test(
+    _: Context, quick: bool = flag("Leave out what needs a compiled llama.cpp or a Windows Python.", False)
+) -> None:
     """Run ruff, mypy, the check of layers, the drift check, the real build and the tests."""
     from llama_suffix.core import process
 
@@ -74,7 +76,7 @@ def test(_: Context, quick: bool = flag("Leave out everything that needs a compi
         raise Failure(f"{root} has no tests.", f"Run `{PROGRAM} test` in a checkout of llama-suffix.")
     checks = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports", "--no-cache"]]
     real = [["invoke", "check"], ["invoke", "build", "--profile", "cpu"]]
-    pytest = ["pytest", "-n", "auto", "--dist", "loadfile", *(["-m", "not real and not slow"] if quick else [])]
+    pytest = ["pytest", "-n", "auto", "--dist", "loadfile", *(["-m", "not (real or slow or wine)"] if quick else [])]
     for name, *arguments in (*checks, *([] if quick else real), pytest):
         console.note(f"$ {' '.join([name, *arguments])}")
         program = process.find_program(name) or name

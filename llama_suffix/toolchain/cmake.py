@@ -25,6 +25,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|fatal error (C1002|C1060|C1076|LNK1102)|paging file is too small",
     re.MULTILINE,
 )
+_BROKEN_COMPILER = "is not able to compile a simple test program"
 # CMake, its generated scripts or the shell may take these for syntax. Whether they do depends on the system.
 _SYNTAX_CHARACTERS = "$[]';"
 _ERROR_IN_A_SOURCE = re.compile(r"[:(]\d+(:\d+|(,\d+)?\)) ?: (fatal )?error")
@@ -105,7 +106,7 @@ class CMakeBuild:
         unsafe = unsafe_path(self.folder, *(word for word in argv if isinstance(word, Path)))
         if unsafe and not _ERROR_IN_A_SOURCE.search(output):
             raise Failure(f"{activity} failed. {unsafe.cause}", f"{unsafe.next_step} The full log is {self.log}.")
-        raise CompileFailure(
+        raise (Failure if _BROKEN_COMPILER in output else CompileFailure)(
             f"{activity} failed:\n{_first_error(output)}",
             f"Correct that and run the command again. The full log is {self.log}.",
         )

@@ -71,7 +71,9 @@ def on_the_cpu_device(tmp_path_factory):
     shim = tmp_path_factory.mktemp("shim") / "cpu-as-card.so"
     compile_source("c++", shim, (SUPPORT / "cpu_as_card.cpp").read_text(), "-shared", "-fPIC")
     selection = {"OCL_ICD_FILENAMES": run_time, "ONEAPI_DEVICE_SELECTOR": "opencl:cpu"}
-    return bare_environment() | selection | {"LD_PRELOAD": str(shim)}
+    # The build asks the kernel compiler for buffers over 4 GB, an option that only a card's compiler knows.
+    no_options = dict.fromkeys(("SYCL_PROGRAM_COMPILE_OPTIONS", "SYCL_PROGRAM_LINK_OPTIONS"), " ")
+    return bare_environment() | selection | no_options | {"LD_PRELOAD": str(shim)}
 
 
 @pytest.fixture

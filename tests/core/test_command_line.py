@@ -12,6 +12,7 @@ from llama_suffix.core.command_line import for_shell
         ([r"C:\é\server.exe", "--spec-type", "suffix,draft-mtp"], r"C:\é\server.exe --spec-type suffix,draft-mtp"),
         ([r"C:\my fork\server.exe", ""], r'& "C:\my fork\server.exe" ""'),
         ([r"C:\fork(2)\server.exe", "R&D"], r'& "C:\fork(2)\server.exe" "R&D"'),
+        (["cmake", "-DCC=C:/cl.exe", "--log=a.txt"], 'cmake "-DCC=C:/cl.exe" --log=a.txt'),
         (["git", "-C", r"\\host\c$\a`b"], r'git -C "\\host\c`$\a``b"'),
     ],
 )

@@ -2,21 +2,24 @@
 
 import subprocess
 import sys
-import time
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
 
 from support import ctrl_c
+from support.lab import is_alive, wait_for
 
 pytestmark = pytest.mark.windows
 
 CHILD = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]])"
-GRANDCHILD = "import os, time; print(os.getpid(), flush=True); time.sleep(120)"
+GRANDCHILD = """
+import os, signal, time
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Windows it hears Ctrl-C itself, and its parent dies of it
+print(os.getpid(), flush=True)
+time.sleep(120)
+"""
 COMMAND = f"""
 import sys
 from llama_suffix.core import process
@@ -26,21 +29,12 @@ with process.spawn([sys.executable, "-c", {CHILD!r}, {GRANDCHILD!r}]) as child:
 """
 
 
-def is_alive(each):
-    with suppress(psutil.NoSuchProcess):
-        return each.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 @pytest.mark.parametrize("ending", ["kill", "ctrl-c"])
 def test_grandchildren_end_with_the_command(ending):
     with ctrl_c.start([sys.executable, "-c", COMMAND], stdout=subprocess.PIPE) as command:
-        grandchild = psutil.Process(int(command.stdout.readline()))
+        grandchild = int(command.stdout.readline())
         command.kill() if ending == "kill" else ctrl_c.press(command)
-    deadline = time.monotonic() + 60
-    while is_alive(grandchild) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not is_alive(grandchild)
+    wait_for(lambda: not is_alive(grandchild))
 
 
 def test_arguments_reach_the_program_as_text():

@@ -50,3 +50,11 @@ def test_a_deep_folder_on_windows_gets_a_short_work_folder(monkeypatch, tmp_path
     deep = Path("d" * 200)
     assert default_work_dir(deep, "win32").parent == tmp_path.resolve()
     assert default_work_dir(deep, "linux") == deep / ".work"
+
+
+def test_a_deep_project_keeps_the_work_folder_that_the_first_release_gave_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("LLAMA_SUFFIX_CACHE", str(tmp_path))
+    spelt = Path("d" * 200)
+    assert default_work_dir(spelt, "win32") == default_work_dir(spelt.resolve(), "win32")
+    (tmp_path / "4e912370").mkdir()
+    assert default_work_dir(spelt, "win32").name == "4e912370"

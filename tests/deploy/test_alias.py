@@ -35,6 +35,7 @@ def request(lab, **options):
     return AliasRequest(**{"from_swap": "prod", "candidate": lab.server("ours"), "yes": True} | options)
 
 
+@pytest.mark.windows
 def test_a_sibling_keeps_quoting_and_leaves_out_what_is_productions_alone(lab):
     entry = config_of(lab, WINDOWS_CONFIG).entry("qwen")
     sibling = sibling_of(entry, "qwen-suffix", Path("my stage"), Flags.parse("--ctx-size 8192"), windows=True)
@@ -101,6 +102,7 @@ def test_what_alias_refuses_to_write(lab, text, id, message):
     assert swap.config.read_bytes() == before
 
 
+@pytest.mark.windows
 def test_an_entry_that_the_user_edited_is_theirs(lab):
     swap = with_config(lab, LAYOUTS["block group"])
     alias(lab.project, request(lab), add=True)

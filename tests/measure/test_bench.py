@@ -102,7 +102,9 @@ def test_reports_carry_the_override_and_keep_text_as_text_and_secrets_out(lab, c
         plot = ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")))
         assert hostile in "".join(plot.itertext())
     assert lab.calls()[0]["env"]["LAB_PASSWORD"] == "hush"
-    assert not any(b"hush" in path.read_bytes() for path in (lab.root / ".work").rglob("*") if path.is_file())
+    written = [path for path in lab.project.workspace.root.rglob("*") if path.is_file()]
+    assert written
+    assert not any(b"hush" in path.read_bytes() for path in written)
 
     run = runs.find_run(lab.project, "1")
     assert runs.latest_markdown(lab.project, "bench", "abc") is None

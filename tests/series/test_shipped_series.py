@@ -50,7 +50,7 @@ def test_a_wheel_carries_the_series(checkout, tmp_path):
     env = os.environ | {"PYTHONPATH": str(site)}
     run = {"cwd": empty, "env": env, "text": True}
     assert subprocess.check_output([sys.executable, "-c", script, "apply"], **run).startswith(str(site))
-    assert (empty / ".work/tree/common/suffix-tree.cpp").exists()
+    assert (Project.at(empty).workspace.tree / "common/suffix-tree.cpp").exists()
     subprocess.check_output([sys.executable, "-c", script, "init"], **run)
     for name in ("patches", "templates", "buildenv"):
         assert snapshot(empty / name) == snapshot(checkout.root / name)

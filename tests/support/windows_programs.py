@@ -9,6 +9,8 @@ from llama_suffix.core.files import locked
 from llama_suffix.core.project import cache_dir
 
 from support.tools import tool
+from support.wine import launcher
+from support.wine.parts import windows_path
 
 ON_WINDOWS = sys.platform == "win32"
 _PREFIX = cache_dir() / "tests" / "wine"
@@ -16,20 +18,17 @@ _PREFIX = cache_dir() / "tests" / "wine"
 
 class Windows:
     def __init__(self):
-        self.launcher = [] if ON_WINDOWS else [tool("wine")]
+        self.launcher = [] if ON_WINDOWS else launcher.argv()
         self.env = dict(os.environ)
         self.system32 = Path(os.environ.get("SYSTEMROOT", ""), "System32")
         if not ON_WINDOWS:
-            quiet = {"WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe=d"}
-            self.env |= quiet | {"WINEPREFIX": str(_PREFIX), "LC_ALL": "C.UTF-8"}
+            self.env |= launcher.environment(_PREFIX)
             self.system32 = _PREFIX / "drive_c" / "windows" / "system32"
             with locked(_PREFIX.with_suffix(".lock"), "Wine"):
-                # Wine's services linger, and would keep a later command's pipes open if that one started them.
-                silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-                subprocess.run([*self.launcher, "cmd", "/c", "ver"], env=self.env, check=True, **silent)
+                launcher.run_detached([*self.launcher, "cmd", "/c", "ver"], self.env)
 
     def path(self, path):
-        return str(path) if ON_WINDOWS else "Z:" + str(path).replace("/", "\\")
+        return str(path) if ON_WINDOWS else windows_path(path)
 
     def run(self, *argv, cwd=None):
         argv = [*self.launcher, *argv]

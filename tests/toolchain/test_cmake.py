@@ -63,5 +63,6 @@ def test_an_error_in_the_code_is_one_whatever_its_words(compile_toy, tmp_path):
 
 def test_a_compiler_that_fails_cmakes_trial_build_is_quoted(compile_toy, tmp_path):
     include = "/FIno_such_header.h" if sys.platform == "win32" else "-include no_such_header.h"
-    with pytest.raises(Failure, match=r"fatal error.*no_such_header\.h"):
+    with pytest.raises(Failure, match=r"fatal error.*no_such_header\.h") as raised:
         compile_toy(tmp_path, CMAKE_CXX_FLAGS=include)
+    assert not isinstance(raised.value, CompileFailure)

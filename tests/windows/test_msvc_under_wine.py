@@ -19,7 +19,7 @@ from llama_suffix.upstream.source_cache import obtain
 
 from support.wine import python, visual_studio
 from support.wine.machine import started
-from support.wine.parts import ROOT, windows_path
+from support.wine.parts import CHECKOUT, windows_path
 
 MSVC, CCACHE = (os.environ.get(f"LLAMA_SUFFIX_TEST_{name}") for name in ("MSVC", "CCACHE"))
 
@@ -31,8 +31,8 @@ pytestmark = [
 SETTINGS = """
 [build]
 jobs = {jobs}
-https = false  # these two are downloads
-web_ui = false
+https = false  # BoringSSL is a download
+web_ui = "web-ui"
 
 [build.cmake]
 # CMake's trial builds are Debug ones, for which cl needs mspdbsrv.exe; under Wine that fails with C1902.
@@ -56,21 +56,25 @@ class Developer:
         if CCACHE:
             self.env["WINEPATH"] = f"{machine.env['WINEPATH']};{windows_path(Path(CCACHE).resolve().parent)}"
         (machine.root / "fork.local.toml").write_text(SETTINGS.format(jobs=os.cpu_count()))
+        shutil.copytree(checkout.workspace.build_dir("cpu") / "tools/ui/dist", machine.root / "web-ui")
+        for stages in machine.cache.glob("*/**/stages"):  # only compiled objects are kept from an earlier run
+            shutil.rmtree(stages)
         source = obtain(checkout.pin).repository
         if not (copy := machine.cache / source.relative_to(cache_dir())).exists():
             shutil.copytree(source, copy)
 
-    def python(self, program, *words, codes=(0,)):
-        done = self.machine.run(program, *words, env=self.env, capture=True)
+    def output(self, program, *words, codes=(0,)):
+        done = self.machine.run(program, *words, env=self.env, capture=True, timeout=4 * 3600)
         assert done.returncode in codes, done.stdout
         return done.stdout.strip()
 
     def bootstrap(self, *words, **options):
-        return json.loads(self.python(self.machine.bare_python, "bootstrap.py", *words, "--json", **options))
+        return json.loads(self.output(self.machine.bare_python, "bootstrap.py", *words, "--json", **options))
 
 
 @pytest.fixture(scope="module")
-def developer(checkout):
+def developer(checkout, staged_server):
+    """The build on this side has made the web UI, which the Windows one then embeds."""
     with started(checkout.root, "msvc") as machine:
         yield Developer(machine, checkout)
 
@@ -82,7 +86,7 @@ def built(developer):
 
 @pytest.fixture(scope="module")
 def stock(developer, built):
-    return developer.python(rf"{ROOT}\.venv\Scripts\python.exe", "-c", BUILD_STOCK)
+    return developer.output(rf"{CHECKOUT}\.venv\Scripts\python.exe", "-c", BUILD_STOCK)
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +105,7 @@ def test_the_build_ends_with_a_windows_server_that_accepts_suffix_drafts(develop
     assert "Microsoft (R) C/C++" in manifest["toolchain"]["cxx"]
     assert executables.read(developer.machine.path(built["server"])).machine == "PE AMD64"
     assert {"llama-server.exe", "ggml-base.dll", "msvcp140.dll", "vcomp140.dll"} <= manifest["files"].keys()
+    assert manifest["web_ui"]["present"]
     assert_accepts_suffix_drafts(manifest["smoke"])
     assert_accepts_suffix_drafts(developer.bootstrap("smoke", "--stage", built["stage"]))
 
@@ -110,7 +115,11 @@ def test_the_graft_drafts_on_stocks_ggml(developer, stock, grafted):
     ggml = {path.name: of_file(path) for path in folder.glob("ggml*.dll")}
     assert any(name.startswith("ggml-cpu") for name in ggml)
     assert {name: hashed for name, hashed in files.items() if name.startswith("ggml")} == ggml
-    assert b"--spec-suffix-n-max" not in (folder / "llama-common.dll").read_bytes()
+    ours = developer.machine.path(grafted["stage"])
+    assert [b"--spec-suffix-n-max" in (each / "llama-common.dll").read_bytes() for each in (folder, ours)] == [
+        False,
+        True,
+    ]
     assert_accepts_suffix_drafts(grafted["manifest"]["smoke"])
 
 

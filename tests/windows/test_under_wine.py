@@ -7,7 +7,7 @@ import pytest
 
 from support.wine.machine import started
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Wine")
+pytestmark = [pytest.mark.wine, pytest.mark.skipif(sys.platform != "linux", reason="needs Wine")]
 
 
 def test_the_windows_branches_run_and_pass(checkout):

@@ -3,20 +3,15 @@
 import os
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from llama_suffix.core.files import locked
 
 from support.tools import tool
-from support.wine import git, python
-from support.wine.parts import HOME, ROOT, run, stand_in, windows_path
-
-# Microsoft's run-times come before Wine's: its C one lacks functions that NumPy calls, and with its C++ one a program
-# built by a recent MSVC hangs on exit. A crash must not open a debugger.
-_RUN_TIMES = "ucrtbase,msvcp140,vcruntime140,vcruntime140_1,vcomp140"
-_LIBRARIES = f"{_RUN_TIMES}=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe=d"
+from support.wine import git, launcher, python
+from support.wine.parts import CACHE, CHECKOUT, run, stand_in, windows_path
 
 
 @dataclass(frozen=True)
@@ -32,26 +27,32 @@ class Machine:
 
     @property
     def root(self):
-        return self.path(ROOT)
+        return self.path(CHECKOUT)
 
     @property
     def cache(self):
         """The tool's per-user cache over there, which is kept from run to run."""
         return self.path(self.env["LLAMA_SUFFIX_CACHE"])
 
-    def run(self, program, *words, env=None, capture=False):
+    def run(self, program, *words, env=None, capture=False, timeout=1800):
         """Run a program in the checkout. What it prints goes to our stderr, unless `capture` takes its stdout."""
         # Python does not start under Wine if its output is a file of this side, so a pipe comes between.
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=2) as relay:
-            return subprocess.run(
-                [*_wine(), program, *words],
-                cwd=self.root,
-                env=self.env | (env or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE if capture else relay.stdin,
-                stderr=relay.stdin,
-                encoding="cp1252",
-            )
+            try:
+                return subprocess.run(
+                    [*launcher.argv(), program, *words],
+                    cwd=self.root,
+                    env=self.env | (env or {}),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE if capture else relay.stdin,
+                    stderr=relay.stdin,
+                    encoding="cp1252",
+                    timeout=timeout,
+                )
+            finally:
+                with suppress(subprocess.TimeoutExpired):  # a program that lingers may still hold the pipe
+                    relay.communicate(timeout=5)
+                relay.kill()
 
 
 @contextmanager
@@ -60,14 +61,11 @@ def started(checkout, name):
     tool("wine")
     base, venv = python.interpreter(), python.environment(checkout)
     path = [*git.folders(), venv / "Lib/site-packages/cmake/data/bin", base, base / "Library" / "bin"]
-    prefix = HOME / "machines" / name
+    prefix = CACHE / "machines" / name
     env = {
         "HOME": str(prefix),
         "PATH": os.environ["PATH"],
-        "LC_ALL": "C.UTF-8",
-        "WINEPREFIX": str(prefix),
-        "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": _LIBRARIES,
+        **launcher.environment(prefix),
         "WINEPATH": ";".join(map(windows_path, path)),
         "LLAMA_SUFFIX_CACHE": r"C:\users\A Long Name\AppData\Local\llama-suffix",
     }
@@ -81,17 +79,10 @@ def started(checkout, name):
             subprocess.run([tool("wineserver"), "--kill"], env=env, check=False)
 
 
-def _wine():
-    """Without -R, Linux now and then puts the heap on an address that Wine needs, and a program fails to start."""
-    return [tool("setarch"), "-R", tool("wine")]
-
-
 def _boot(machine):
     machine.prefix.mkdir(parents=True, exist_ok=True)
-    # Wine's services linger, and would keep a later command's pipes open if that one started them.
-    silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    subprocess.run([tool("wineserver"), "--persistent"], env=machine.env, check=False, **silent)
-    subprocess.run([*_wine(), "winecfg", "-v", "win10"], env=machine.env, check=True, **silent)
+    launcher.run_detached([tool("wineserver"), "--persistent"], machine.env, check=False)
+    launcher.run_detached([*launcher.argv(), "winecfg", "-v", "win10"], machine.env)
     shutil.copy(stand_in("bcryptprimitives.dll", "-shared"), machine.path(r"C:\windows\system32"))
 
 

@@ -10,11 +10,11 @@ from llama_suffix.core.project import cache_dir
 
 from support.tools import tool
 
-HOME = cache_dir() / "tests" / "windows"
+CACHE = cache_dir() / "tests" / "windows"
 STAND_INS = Path(__file__).with_name("stand_ins")
 
 # Spaces test the quoting, and over 70 characters the work folder moves to the per-user cache.
-ROOT = r"C:\users\A Long Name\Documents\Projects (local)\speculative decoding\llama suffix"
+CHECKOUT = r"C:\users\A Long Name\Documents\Projects (local)\speculative decoding\llama suffix"
 
 
 def windows_path(path):
@@ -33,9 +33,9 @@ def run(*argv, **options):
 
 def part(name, recipe, make):
     """The folder that `make` fills. It is made again when `recipe` changes, or if making it was interrupted."""
-    folder = HOME / f"{name}-{of_values(recipe)[:8]}"
+    folder = CACHE / f"{name}-{of_values(recipe)[:8]}"
     finished = folder / ".finished"
-    with locked(HOME / f"{name}.lock", f"the Windows machine's {name}"):
+    with locked(CACHE / f"{name}.lock", f"the Windows machine's {name}"):
         if not finished.exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)

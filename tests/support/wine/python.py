@@ -6,7 +6,7 @@ import sys
 import tomllib
 
 from support.tools import tool
-from support.wine.parts import ROOT, STAND_INS, part, run, windows_path
+from support.wine.parts import CHECKOUT, STAND_INS, part, run, windows_path
 
 VERSION = "3.11"
 _CONDA_PACKAGES = (f"python={VERSION}", "ucrt", "vc14_runtime", "vcomp14")
@@ -55,10 +55,10 @@ def environment(checkout):
         with (packages / "psutil" / "_pswindows.py").open("a") as module:
             module.write(mend)
         # What an editable install leaves.
-        (packages / "checkout.pth").write_text(ROOT)
+        (packages / "checkout.pth").write_text(CHECKOUT)
         (packages / "llama_suffix.egg-info").write_text("Name: llama-suffix\nVersion: 0\n")
 
-    return part("venv", (str(base), str(source), ROOT, mend), install)
+    return part("venv", (str(base), str(source), CHECKOUT, mend), install)
 
 
 def _pip(*words):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -95,7 +96,15 @@ def test_clean_keeps_a_folder_that_a_program_runs_from(tmp_path):
     busy, idle = (project.workspace.build_dir(name) for name in ("busy", "idle"))
     for each in (busy, idle):
         files.write_atomic(each / "configured", "")
-    program = shutil.copy(process.find_program("git"), busy / "Program.EXE")
-    with subprocess.Popen([program, "stripspace"], stdin=subprocess.PIPE):
+    program = shutil.copy(process.find_program("cmd"), busy / "Program.EXE")
+    with subprocess.Popen([program, "/d", "/c", "set /p line="], stdin=subprocess.PIPE):
         assert clean(project, everything=False, cache=False) == [idle]
     assert busy.exists()
+
+
+def test_a_folder_with_a_path_over_260_characters_is_removed(tmp_path):
+    deep = Path(rf"\\?\{tmp_path}", "tree", *["a folder with a long name"] * 12)
+    deep.mkdir(parents=True)
+    (deep / "file").touch()
+    files.remove(tmp_path / "tree")
+    assert list(tmp_path.iterdir()) == []
