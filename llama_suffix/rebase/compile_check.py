@@ -30,7 +30,7 @@ def compile_check(project: Project, workspace: Workspace, base: str, tip: str) -
     repo = Repo(workspace.tree)
     sources = _sources(workspace.tree, repo.changed_files(base, tip, "--diff-filter=d"))
     added = [name for name in repo.changed_files(base, tip, "--diff-filter=A") if name in sources]
-    tests = [name for name in added if name.startswith("tests/test-")]
+    tests = [name for name in added if name.startswith("tests/test-") and not _needs_libllama(workspace.tree / name)]
     new = [name for name in added if name.startswith("common/")]
     lists = {"SUFFIX_TOUCHED": sources, "SUFFIX_NEW": new, "SUFFIX_TESTS": tests}
 
@@ -58,6 +58,11 @@ def compile_check(project: Project, workspace: Workspace, base: str, tip: str) -
         except Failure as error:
             raise _blame(repo, base, tip, "failing test", test, f"  {test}: {error.cause}") from None
     return [PurePosixPath(test).stem for test in tests]
+
+
+def _needs_libllama(test: Path) -> bool:
+    """Such a test is only parsed, like upstream's own files: building the library would take minutes."""
+    return b'#include "llama.h"' in test.read_bytes()
 
 
 def _sources(tree: Path, changed: list[str]) -> list[str]:

@@ -30,6 +30,7 @@ class Edit(Strict):
     before: str | None = None
     replace: str | None = None
     create: bool = False
+    within: str | None = None
     template: str | None = None
     text: str | None = None
     when: str = "true"
@@ -47,6 +48,7 @@ class GeneratedPatch(Strict):
     version: Literal[1] = 1
     subject: str
     reason: str
+    group: str | None = None
     facts: dict[str, Fact] = Field(default_factory=dict)
     edit: list[Edit]
 
@@ -76,17 +78,18 @@ class Templates:
 
     def options(self) -> list[Option]:
         path = self.folder / "options.toml"
-        declared = load_toml(Options, path).option
-        for each in declared:
-            if each.group not in self.known_groups:
-                raise Failure(
-                    f"{path}: {each.name} is in the unknown group {each.group!r}.", "Add it to patches/groups.toml."
-                )
-        return [each for each in declared if self.groups is None or each.group in self.groups]
+        return [each for each in load_toml(Options, path).option if self._includes(each.group, f"{path}: {each.name}")]
+
+    def _includes(self, group: str, member: str) -> bool:
+        if group not in self.known_groups:
+            raise Failure(f"{member} is in the unknown group {group!r}.", "Add it to patches/groups.toml.")
+        return self.groups is None or group in self.groups
 
     def render(self, name: str, upstream: ReadFile, current: ReadFile) -> dict[str, bytes]:
         """The new content of each file that the patch touches."""
         spec, path = self.spec(name), self.spec_path(name)
+        if spec.group and not self._includes(spec.group, f"{path}: the patch"):
+            return {}
         jinja = self._environment(path, spec, upstream)
         files: dict[str, bytes] = {}
         for edit in spec.edit:
@@ -130,14 +133,26 @@ def _place(spec: Path, edit: Edit, old: bytes | None, anchor_text: str, new_text
         raise AnchorFailure(spec, edit.file, f"the anchor's file {edit.file} does not exist.")
     newline = b"\r\n" if old.partition(b"\n")[0].endswith(b"\r") else b"\n"
     anchor, new = (text.encode().replace(b"\n", newline) for text in (anchor_text, new_text))
-    if (count := old.count(anchor)) != 1:
-        found = f"matches {count} times in" if count else "is missing from"
-        raise AnchorFailure(spec, edit.file, f"the anchor {anchor_text!r} {found} {edit.file}.")
+    begin, end = _definition(spec, edit, old) if edit.within else (0, len(old))
+    start = _only_place(spec, edit.file, old[begin:end], anchor, anchor_text) + begin
     if edit.replace:
-        return old.replace(anchor, new)
-    start = old.index(anchor)
+        return old[:start] + new + old[start + len(anchor) :]
     at = old.rfind(b"\n", 0, start) + 1 if edit.before else old.find(b"\n", start + len(anchor) - 1) + 1 or len(old)
     return old[:at] + new + (newline if new and not new.endswith(b"\n") else b"") + old[at:]
+
+
+def _definition(spec: Path, edit: Edit, content: bytes) -> tuple[int, int]:
+    """From the text of `within` to the next closing brace at the start of a line."""
+    assert edit.within
+    begin = _only_place(spec, edit.file, content, edit.within.encode(), edit.within)
+    return begin, content.find(b"\n}", begin) + 1 or len(content)
+
+
+def _only_place(spec: Path, file: str, content: bytes, anchor: bytes, anchor_text: str) -> int:
+    if (count := content.count(anchor)) != 1:
+        found = f"matches {count} times in" if count else "is missing from"
+        raise AnchorFailure(spec, file, f"the anchor {anchor_text!r} {found} {file}.")
+    return content.index(anchor)
 
 
 def cpp_literal(value: bool | int | float | str | list[str]) -> str:

@@ -68,3 +68,23 @@ def test_any_text_stays_text_in_cpp(tmp_path):
     assert subprocess.check_output([tmp_path / "a.exe"], text=True).split("\n")[:-1] == [
         t.encode().hex() for t in texts
     ]
+
+
+def rendered(folder, header, groups, content):
+    edit = '[[edit]]\nfile = "f"\nwithin = "struct b"\nreplace = "old"\ntext = "new"\n'
+    write(folder, {"options.toml": "option = []", "p/patch.toml": f'subject = "s"\nreason = "r"\n{header}\n{edit}'})
+    return Templates(folder, ["core", "later"], groups).render("p", lambda _: None, lambda _: content)
+
+
+def test_an_anchor_is_looked_for_within_one_definition(tmp_path):
+    content = b"struct a {\n old\n};\nstruct b {\n %s\n};\nstruct c {\n old\n};\n"
+    assert rendered(tmp_path, "", None, content % b"old") == {"f": content % b"new"}
+    with pytest.raises(Failure, match="'old' is missing"):
+        rendered(tmp_path, "", None, content % b"gone")
+
+
+def test_a_patch_is_left_out_of_the_branches_before_its_group(tmp_path):
+    assert rendered(tmp_path, 'group = "later"', ["core"], b"struct b old") == {}
+    assert rendered(tmp_path, 'group = "later"', ["core", "later"], b"struct b old") == {"f": b"struct b new"}
+    with pytest.raises(Failure, match="unknown group 'latter'"):
+        rendered(tmp_path, 'group = "latter"', None, b"struct b old")
