@@ -10,7 +10,7 @@ from llama_suffix.replay.native_programs import compile_against_tree
 
 pytestmark = pytest.mark.real
 
-PARTS = ["tree", "cache", "corpus", "predictor", "policy", "drafter"]
+PARTS = ["tree", "cache", "corpus", "predictor", "policy", "arbiter", "drafter"]
 
 
 @pytest.fixture(scope="module")

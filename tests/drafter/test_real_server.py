@@ -1,87 +1,35 @@
 """The drafter in the real server. Where a test counts drafts it uses the fixed rule, which no timing can sway."""
 
 import base64
-import itertools
+import gzip
 import json
 import re
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 
 from llama_suffix.chats.corpus import make_corpus
-from llama_suffix.llama.server import ServerFailure, serve
+from llama_suffix.core.files import remove
+from llama_suffix.llama.server import ServerFailure
 from llama_suffix.replay.cost_probe import BATCH_SIZES, measure_profile
 
+from support.drafting import (
+    EAGER,
+    PROMPTS,
+    SUFFIX,
+    WITH_MTP,
+    complete,
+    complete_all,
+    slots,
+    statistics,
+    token_file,
+    with_errors,
+)
+from support.lab import wait_for
 from support.tiny_variants import CYCLE, END, FIRST_WORD, LAST_WORD, ring, write_counter, write_projector
 
 pytestmark = pytest.mark.real
-
-SUFFIX = ("--spec-type", "suffix")
-WITH_MTP = ("--spec-type", "suffix,draft-mtp")
-EAGER = ("--spec-suffix-policy", "fixed", "--spec-suffix-max-factor", "64")
-PROMPTS = [[1, 300 + n, 400, 500 + n] for n in range(3)]
-
-
-@pytest.fixture(scope="module")
-def counter(tmp_path_factory):
-    return write_counter(tmp_path_factory.mktemp("models") / "counter.gguf")
-
-
-@pytest.fixture(scope="module")
-def start(staged_server, tiny_model, tmp_path_factory):
-    logs, numbers = tmp_path_factory.mktemp("logs"), itertools.count()
-
-    def started(*flags, model=tiny_model):
-        common = ["-c", "2048", "-np", "1", "-t", "1", "-lv", "4", "--cache-ram", "0"]
-        return serve(staged_server, model, [*common, *map(str, flags)], logs / f"{next(numbers)}.log")
-
-    return started
-
-
-@pytest.fixture(scope="module")
-def plain(start):
-    with start() as server:
-        return [complete(server, prompt, 150)["tokens"] for prompt in PROMPTS]
-
-
-def complete(server, prompt, count, **options):
-    request = {"prompt": prompt, "n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
-    reply = server.post("/completion", request | options, timeout=120)
-    timings = reply["timings"]
-    return reply | {"drafted": timings.get("draft_n", 0), "accepted": timings.get("draft_n_accepted", 0)}
-
-
-def complete_all(server, prompts, count):
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        return list(pool.map(lambda prompt: complete(server, prompt, count), prompts))
-
-
-def slots(server):
-    return server.session.get(f"{server.url}/slots").json()
-
-
-def statistics(server):
-    return slots(server)[0]["speculative_suffix"]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
-
-
-def token_file(path, tokens):
-    np.asarray(tokens, dtype=np.int32).tofile(path)
-    return path
-
-
-def with_errors(tokens, every):
-    return [FIRST_WORD if n % every == every - 1 else token for n, token in enumerate(tokens)]
 
 
 @pytest.mark.parametrize("n_slots", [1, 3])
@@ -110,7 +58,7 @@ def test_statistics_tell_the_drafters_apart(start):
     with start(*WITH_MTP) as server:
         replies = [complete(server, PROMPTS[0], 150) for _ in range(3)]
         seen = statistics(server)
-        eventually(lambda: server.log_text().count("suffix state: ") == 3)
+        wait_for(lambda: server.log_text().count("suffix state: ") == 3)
         log = server.log_text()
 
     def logged(name, what):
@@ -125,11 +73,36 @@ def test_statistics_tell_the_drafters_apart(start):
     assert seen["other_draft_ms"] > 0 and seen["curves"][0]["verify_ms"]["4"] > 0
 
 
+def test_mtp_is_steered_within_the_limits_that_the_user_gives(start, plain):
+    def mtp_statistics(*flags):
+        with start(*WITH_MTP, "--no-spec-suffix-cache", *flags) as server:
+            assert [complete(server, prompt, 150)["tokens"] for prompt in PROMPTS] == plain
+            return statistics(server)
+
+    free = mtp_statistics()
+    assert free["other_call_ms"] > 0
+    assert free["rollback_window"] == 7
+    short = mtp_statistics("--spec-draft-n-max", 1)["other"]
+    assert short["drafted"] == short["drafts"] > 0
+    assert mtp_statistics("--spec-draft-p-min", 1.1)["other"]["drafted"] == 0
+    fixed = mtp_statistics("--spec-suffix-policy", "fixed")
+    assert "other_call_ms" not in fixed
+    assert fixed["other"]["drafted"] / fixed["other"]["drafts"] == pytest.approx(3, abs=0.1)
+
+
+def test_a_draft_model_is_steered_too(start, counter):
+    with start("--spec-type", "suffix,draft-simple", "-md", counter, model=counter) as server:
+        assert complete(server, ring(0, 1), 150)["tokens"] == ring(1, 150)
+        seen = statistics(server)
+    assert seen["other_call_ms"] > 0
+    assert seen["other"]["accepted"] == seen["other"]["drafted"] > 0
+
+
 def test_with_suffix_off_nothing_changes(start):
     with start("--spec-type", "draft-mtp", "--spec-suffix-corpus", "no-such-file") as server:
         complete(server, PROMPTS[0], 20)
         assert "speculative_suffix" not in slots(server)[0]
-        assert eventually(lambda: re.search(r"n_rs_seq += (\d+)", server.log_text()))[1] == "3"
+        assert wait_for(lambda: re.search(r"n_rs_seq += (\d+)", server.log_text()))[1] == "3"
 
 
 @pytest.mark.parametrize(("flags", "window"), [(("--spec-suffix-window", 12), 12), (("-ub", 6), 4)])
@@ -276,7 +249,7 @@ def test_the_cache_file_survives_a_kill_and_is_refused_when_unfit(start, counter
         empty = path.stat().st_size
         complete(server, ring(0, 1), 50)
         learned = statistics(server)["curves"]
-        eventually(lambda: path.stat().st_size > empty)
+        wait_for(lambda: path.stat().st_size > empty)
         server.child.kill()
     saved = path.read_bytes()
 
@@ -290,8 +263,43 @@ def test_the_cache_file_survives_a_kill_and_is_refused_when_unfit(start, counter
         path.write_bytes(content)
         with start(*flags, model=model) as server:
             assert complete(server, ring(0, 1), 50)["drafted"] == 0
-            eventually(lambda cause=cause: re.search(f"{path.name}' is refused: .*{cause}", server.log_text()))
+            wait_for(lambda cause=cause: re.search(f"{path.name}' is refused: .*{cause}", server.log_text()))
         assert path.read_bytes() == content
+
+
+def test_a_cache_file_of_the_first_release_opens_with_its_replies(start, counter, checkout, tmp_path):
+    path = tmp_path / "cache.bin"
+    path.write_bytes(gzip.decompress((checkout.root / "tests/support/first_release_cache.gz").read_bytes()))
+    with start(*SUFFIX, *EAGER, "--spec-suffix-cache-file", path, model=counter) as server:
+        assert complete(server, ring(0, 1), 50)["accepted"] == 48
+
+
+@pytest.mark.parametrize("other", [("-ctk", "f32"), ("-fa", "off"), ("-sm", "none"), ()], ids=str)
+def test_costs_are_learned_again_under_other_settings(start, counter, tmp_path, other):
+    path = tmp_path / "cache.bin"
+    flags = (*SUFFIX, *EAGER, "--spec-suffix-cache-file", path)
+    with start(*flags, model=counter) as server:
+        empty = path.stat().st_size
+        complete(server, ring(0, 1), 50)
+        wait_for(lambda: path.stat().st_size > empty)
+    with start(*flags, *other, model=counter) as server:
+        assert bool(statistics(server)["curves"]) == (not other)
+        assert complete(server, ring(0, 1), 50)["accepted"] == 48
+
+
+def test_a_server_wakes_although_its_files_are_gone(start, counter, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    files = (
+        "--spec-suffix-corpus",
+        token_file(folder / "c.bin", ring(0, 50)),
+        "--spec-suffix-cache-file",
+        folder / "s",
+    )
+    with start(*SUFFIX, *files, "--sleep-idle-seconds", 1, model=counter) as server:
+        wait_for(lambda: server.get("/props")["is_sleeping"])
+        remove(folder)
+        assert complete(server, ring(0, 1), 20)["tokens"] == ring(1, 20)
+        wait_for(lambda: "c.bin': it cannot be read" in server.log_text())
 
 
 @pytest.mark.parametrize("is_hybrid", [False, True])

@@ -6,12 +6,16 @@ import sys
 
 import pytest
 
+from llama_suffix.core.git import Repo
 from llama_suffix.core.project import Project
 from llama_suffix.housekeeping.init import init
 from llama_suffix.measure.records.gates import mark_gate_stale
+from llama_suffix.pr.stack import stacked_branches
 from llama_suffix.rebase import resumable
 from llama_suffix.series.apply import apply
+from llama_suffix.series.compose import load_series
 from llama_suffix.series.export import export
+from llama_suffix.series.patch_folder import read_groups
 
 from support.miniature import git, snapshot
 
@@ -54,3 +58,13 @@ def test_a_wheel_carries_the_series(checkout, tmp_path):
     subprocess.check_output([sys.executable, "-c", script, "init"], **run)
     for name in ("patches", "templates", "buildenv"):
         assert snapshot(empty / name) == snapshot(checkout.root / name)
+
+
+def test_the_first_pull_request_is_the_rollback_fix_alone(copy):
+    apply(copy)
+    repo, groups = Repo(copy.workspace.tree), read_groups(copy.root / "patches")
+    base = repo.resolve("base")
+    first, *others = stacked_branches(repo, base, load_series(copy, repo), groups, squash=False)
+    assert {name.split("/")[0] for name in repo.changed_files(base, first.tip)} == {"src", "tests"}
+    assert "suffix" not in repo.text("diff", base, first.tip)
+    assert [each.name for each in others] == [group.name for group in groups[1:]]

@@ -15,8 +15,8 @@ def ring(start, count):
     return [FIRST_WORD + (start + n) % CYCLE for n in range(count)]
 
 
-def write_counter(path):
-    """A plain attention model, so that its context can shift, whose next token follows from the last alone."""
+def write_counter(path, distraction=0.0):
+    """A plain attention model, so that its context can shift. Only `distraction` makes it heed earlier tokens."""
     out = gguf.GGUFWriter(path, "llama")
     out.add_context_length(8192)
     out.add_embedding_length(EMBD)
@@ -30,13 +30,15 @@ def write_counter(path):
     kind = gguf.TokenType
     out.add_token_types([kind.UNKNOWN, kind.CONTROL, kind.CONTROL] + [kind.BYTE] * 256 + [kind.NORMAL] * WORDS)
 
-    embeddings = np.random.default_rng(0).standard_normal((len(TOKENS), EMBD))
+    rng = np.random.default_rng(0)
+    embeddings = rng.standard_normal((len(TOKENS), EMBD))
     head = np.zeros_like(embeddings)
     for word in range(FIRST_WORD, len(TOKENS)):
         head[{FIRST_WORD + CYCLE - 1: FIRST_WORD, LAST_WORD: END}.get(word, word + 1)] = embeddings[word]
     tensors = {"token_embd": embeddings, "output": head}
     tensors |= {name: np.ones(EMBD) for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")}
-    tensors |= {f"blk.0.attn_{name}": np.zeros((EMBD, EMBD)) for name in ("q", "k", "v", "output")}
+    scale = distraction / np.sqrt(EMBD)
+    tensors |= {f"blk.0.attn_{name}": scale * rng.standard_normal((EMBD, EMBD)) for name in ("q", "k", "v", "output")}
     tensors |= {f"blk.0.ffn_{name}": np.zeros((32, EMBD)) for name in ("gate", "up")}
     tensors |= {"blk.0.ffn_down": np.zeros((EMBD, 32))}
     return _finish(out, {f"{name}.weight": values for name, values in tensors.items()}, path)

@@ -1,0 +1,41 @@
+"""Requests to a real server that drafts."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from support.tiny_variants import FIRST_WORD
+
+SUFFIX = ("--spec-type", "suffix")
+WITH_MTP = ("--spec-type", "suffix,draft-mtp")
+EAGER = ("--spec-suffix-policy", "fixed", "--spec-suffix-max-factor", "64")
+PROMPTS = [[1, 300 + n, 400, 500 + n] for n in range(3)]
+
+
+def complete(server, prompt, count, **options):
+    request = {"prompt": prompt, "n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
+    reply = server.post("/completion", request | options, timeout=120)
+    timings = reply["timings"]
+    return reply | {"drafted": timings.get("draft_n", 0), "accepted": timings.get("draft_n_accepted", 0)}
+
+
+def complete_all(server, prompts, count):
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(pool.map(lambda prompt: complete(server, prompt, count), prompts))
+
+
+def slots(server):
+    return server.session.get(f"{server.url}/slots").json()
+
+
+def statistics(server):
+    return slots(server)[0]["speculative_suffix"]
+
+
+def token_file(path, tokens):
+    np.asarray(tokens, dtype=np.int32).tofile(path)
+    return path
+
+
+def with_errors(tokens, every):
+    return [FIRST_WORD if n % every == every - 1 else token for n, token in enumerate(tokens)]
