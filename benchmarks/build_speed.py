@@ -63,7 +63,7 @@ def main() -> None:
         idle, listing = (statistics.median(times) for times in zip(*pairs, strict=True))
         rows = [
             (f"second checkout: {warm:.1f} s, {warm / cold:.3f} of a cold build of {cold:.0f} s", warm < cold / 10),
-            (f"nothing to do: {idle:.2f} s, {idle / listing:.1f} times `invoke --list`", idle < min(2, 5 * listing)),
+            (f"nothing to do: {idle:.2f} s, {idle / listing:.1f} times `invoke --list`", idle < min(1, 5 * listing)),
         ]
         for commit in (False, True):
             elapsed, compiled = after_an_edit(root, commit=commit)

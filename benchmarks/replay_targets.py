@@ -60,6 +60,7 @@ def main() -> int:
 
     project = Project.find()
     profiles = HARD_PROFILES if options.hard else load_profiles(options.costs or shipped_costs(project))
+    profiles = {name: each for name, each in profiles.items() if not each.has_confidence}  # replay_tuned.py has those
     conditions = Conditions(seed=options.seed, noise=options.noise, stall_ms=options.stall_ms, misled=options.misled)
     simulator = Simulator(project)
     traces = {log.stem: simulator.read(log) for log in logs}

@@ -1,7 +1,6 @@
 """What the first release stored still opens, whole, and still builds."""
 
 import json
-import shutil
 import subprocess
 import sys
 
@@ -56,10 +55,13 @@ def test_its_manifest_profiles_and_tasks_py_open(root):
 
 
 @pytest.mark.real
-@pytest.mark.usefixtures("staged_server")  # which has filled the compiler cache
-@pytest.mark.skipif(not shutil.which("ccache"), reason="without ccache this would be another cold build")
+def test_its_series_renders_as_it_did_and_its_drafter_replays(root, cli):
+    cli(root, "check")
+    assert json.loads(cli(root, "replay", "--json").stdout)["speedup"]["suffix"] > 1.2
+
+
+@pytest.mark.slow
 def test_it_builds_with_its_own_profile(root, cli):
     manifest = json.loads(cli(root, "build", "--json").stdout)["manifest"]
     assert (manifest["profile"], SERVER in manifest["files"]) == ("mine", True)
     assert manifest["smoke"]["drafters"]["suffix,draft-mtp"]["same_tokens"]
-    cli(root, "check")

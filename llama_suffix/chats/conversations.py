@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ _FORM = 'Each line must be {"messages": [{"role": "user", "content": "..."}, ...
 class Message:
     role: str
     content: str
+    temperature: float = 0  # of its conversation
 
 
 Conversation = list[Message]
@@ -31,13 +33,21 @@ def read_conversations(path: Path) -> Iterator[Conversation]:
 
 def _conversation(line: str, where: str) -> Conversation:
     record = parse_json(line, f"{where},", _FORM)
+    temperature = _temperature(record)
     try:
         messages = record["messages"] if isinstance(record, dict) else record
-        return [Message(_string(each["role"]).strip().lower(), _text_of(each)) for each in messages]
+        return [Message(_string(each["role"]).strip().lower(), _text_of(each), temperature) for each in messages]
     except KeyError as error:
         raise Failure(f"{where}: the key {error} is missing.", _FORM) from None
     except (TypeError, AttributeError, RecursionError):
         raise Failure(f"{where}: this is not a list of chat messages.", _FORM) from None
+
+
+def _temperature(record: Any) -> float:
+    """Loggers write many things here, and whatever is no number counts as greedy."""
+    with suppress(LookupError, TypeError, ValueError, OverflowError):
+        return float(record["temperature"])
+    return 0
 
 
 def _string(value: object) -> str:

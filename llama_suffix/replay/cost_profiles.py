@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import write_atomic
@@ -13,6 +13,7 @@ from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Strict, parse_json, read_text, validate
 
 _VERSION = 1
+_CONFIDENCE_KEYS = ("mtp_right_new", "mtp_decay", "mtp_head_share")
 
 _Duration = Annotated[float, Field(ge=0, le=1e6)]
 
@@ -25,6 +26,24 @@ class CostProfile(Strict):
     rollback_window: Annotated[int, Field(ge=0, le=1024)] | None = None  # None: any rollback is free
     checkpoint_ms: _Duration = 0
     restore_ms: _Duration = 0
+    # These three give MTP a confidence. The last has no effect, since the drafter does not shorten the head.
+    mtp_right_new: Annotated[float, Field(gt=0, le=1)] | None = None
+    mtp_decay: Annotated[float, Field(ge=0, le=100)] | None = None
+    mtp_head_share: Annotated[float, Field(ge=0, le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _check_confidence(self) -> Self:
+        given = [getattr(self, key) is not None for key in _CONFIDENCE_KEYS]
+        if any(given) and not (all(given) and self.mtp_tokens):
+            raise ValueError(f"{', '.join(_CONFIDENCE_KEYS)} go together, and need mtp_tokens")
+        return self
+
+    @property
+    def has_confidence(self) -> bool:
+        return self.mtp_right_new is not None
+
+    def as_stored(self) -> dict[str, Any]:
+        return self.model_dump(exclude=None if self.has_confidence else set(_CONFIDENCE_KEYS))
 
     @field_validator("verify_ms")
     @classmethod
@@ -58,7 +77,7 @@ def choose_profile(path: Path, name: str | None) -> tuple[str, CostProfile]:
 def store_profile(path: Path, name: str, profile: CostProfile) -> None:
     """Add or replace one profile, and keep the others in the file."""
     profiles = _read(path) if path.exists() else {}
-    write_atomic(path, json.dumps({"version": _VERSION, **profiles, name: profile.model_dump()}, indent=2) + "\n")
+    write_atomic(path, json.dumps({"version": _VERSION, **profiles, name: profile.as_stored()}, indent=2) + "\n")
 
 
 def _read(path: Path) -> dict[str, Any]:

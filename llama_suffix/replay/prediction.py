@@ -28,12 +28,17 @@ class Prediction:
     tokens: int
     speedup: dict[str, float]
     tokens_per_second: dict[str, float]
+    tuned_stock_flags: str
     learning: Learning
     statistics: dict[str, Any] | None
 
+    @property
+    def over_tuned_stock(self) -> float:
+        return self.speedup["suffix"] / self.speedup["tuned-stock"]
+
 
 def predict(simulator: Simulator, trace: Trace, profile: CostProfile, conditions: Conditions) -> Prediction:
-    drafters: tuple[Drafter, ...] = ("baseline", "ngram-mod", "suffix")
+    drafters: tuple[Drafter, ...] = ("baseline", "ngram-mod", "tuned-stock", "suffix")
     with simulator.loaded(trace) as loaded, ThreadPoolExecutor() as pool:
         rehearsed = pool.submit(loaded.run, "suffix", profile, replace(conditions, rehearsed=True))
         runs = dict(zip(drafters, pool.map(lambda name: loaded.run(name, profile, conditions), drafters), strict=True))
@@ -44,8 +49,11 @@ def predict(simulator: Simulator, trace: Trace, profile: CostProfile, conditions
         baseline="MTP alone" if profile.mtp_tokens else "no drafter",
         requests=len(trace.generated),
         tokens=tokens,
-        speedup={name: round(baseline.total_ms / runs[name].total_ms, 4) for name in ("suffix", "ngram-mod")},
+        speedup={
+            name: round(baseline.total_ms / runs[name].total_ms, 4) for name in ("suffix", "ngram-mod", "tuned-stock")
+        },
         tokens_per_second={name: round(1000 * tokens / run.total_ms, 2) for name, run in runs.items()},
+        tuned_stock_flags=runs["tuned-stock"].flags,
         learning=_learning(baseline, runs["suffix"], experienced),
         statistics=runs["suffix"].statistics,
     )

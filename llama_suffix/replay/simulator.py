@@ -21,15 +21,16 @@ from llama_suffix.replay.tokenizer import load_tokenizer
 from llama_suffix.replay.trace import Trace
 
 Policy = Literal["cost", "fixed"]
-Drafter = Literal["baseline", "ngram-mod", "suffix"]
+Drafter = Literal["baseline", "ngram-mod", "tuned-stock", "suffix"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
     seed: int = 1
     policy: Policy = "cost"
+    suffix_window: int | None = None  # None: the server's default
     noise: float = 0.08  # the spread of the step times that the drafter sees, as between runs of a real server
-    stall_ms: float = 0  # added to what it sees of the first batch of each size
+    stall_ms: float = 0  # added to the first batch of each size
     misled: bool = False  # MTP's wrong guesses are the ones that copying would make too
     rehearsed: bool = False  # the server has already done the same work in other words
 
@@ -39,6 +40,7 @@ class Simulation:
     request_ms: list[float]
     steps: int
     own_ms: float  # real time spent simulating and drafting
+    flags: str  # of tuned stock
     statistics: dict[str, Any] | None
 
     @property
@@ -58,6 +60,9 @@ class LoadedTrace:
             **profile.model_dump(include={"mtp_tokens", "mtp_draft_ms", "checkpoint_ms", "restore_ms"}),
             **asdict(conditions),
             "drafter": drafter,
+            "mtp_right_new": profile.mtp_right_new or 0,
+            "mtp_decay": profile.mtp_decay or 0,
+            "suffix_window": -1 if conditions.suffix_window is None else conditions.suffix_window,
             "verify_ms": ",".join(f"{size}:{ms}" for size, ms in profile.verify_ms.items()),
             "window": -1 if profile.rollback_window is None else profile.rollback_window,
         }

@@ -10,7 +10,7 @@ from llama_suffix.chats.conversations import Conversation
 from llama_suffix.core.errors import Failure
 
 MAX_TOKENS = 20_000_000
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _END = "<|im_end|>"
 
 
@@ -18,6 +18,7 @@ _END = "<|im_end|>"
 class TokenizedConversation:
     tokens: list[int]
     replies: list[range]  # the positions of each assistant message's content and end token
+    is_sampled: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,14 @@ class Trace:
         return [len(reply) - 1 for conversation in self.conversations for reply in conversation.replies]
 
     def serialized(self) -> str:
-        """As native/replay.cpp reads it."""
+        """As native/inputs.h reads it."""
         return "\n".join(" ".join(map(str, numbers)) for numbers in self._rows())
 
     def _rows(self) -> Iterator[list[int]]:
         yield [_FORMAT_VERSION, self.vocabulary_size, self.end_token, len(self.conversations)]
         for conversation in self.conversations:
             bounds = [bound for reply in conversation.replies for bound in (reply.start, reply.stop)]
-            yield [len(conversation.tokens), *conversation.tokens, len(bounds), *bounds]
+            yield [int(conversation.is_sampled), len(conversation.tokens), *conversation.tokens, len(bounds), *bounds]
 
 
 def _render(conversation: Conversation, tokenizer: tiktoken.Encoding) -> TokenizedConversation:
@@ -67,4 +68,4 @@ def _render(conversation: Conversation, tokenizer: tiktoken.Encoding) -> Tokeniz
         if message.role == "assistant":
             replies.append(range(start, len(tokens)))
         tokens += tokenizer.encode("\n")
-    return TokenizedConversation(tokens, replies)
+    return TokenizedConversation(tokens, replies, any(message.temperature > 0 for message in conversation))

@@ -22,9 +22,10 @@ def replay(
     cost_profile: str | None = flag("The cost profile to use; by default the file's first."),
     policy: str = flag("cost, which is the server's default, or fixed for the SuffixDecoding paper's rule.", "cost"),
     seed: str = flag("The seed of the simulated timing noise and of the simulated MTP.", "1"),
+    window: str | None = flag("The rollback window of suffix, as --spec-suffix-window sets it. By default 7."),
     json: bool = JSON,
 ) -> None:
-    """Predict the gain of suffix and of ngram-mod on recorded conversations, with no model."""
+    """Predict the gain of suffix over the best stock flags on recorded conversations, with no model."""
     from llama_suffix.chats.conversations import read_conversations
     from llama_suffix.replay.cost_profiles import choose_profile, shipped_costs
     from llama_suffix.replay.prediction import predict
@@ -32,7 +33,11 @@ def replay(
 
     project = upstream.project()
     policies: tuple[Policy, ...] = ("cost", "fixed")
-    conditions = Conditions(seed=number("--seed", seed, between(0, 2**31)), policy=one_of("--policy", policy, policies))
+    conditions = Conditions(
+        seed=number("--seed", seed, between(0, 2**31)),
+        policy=one_of("--policy", policy, policies),
+        suffix_window=number("--window", window, between(0, 64)),
+    )
     name, profile = choose_profile(Path(costs).expanduser() if costs else shipped_costs(project), cost_profile)
     log = Path(trace).expanduser() if trace else shipped_costs(project).with_name("sample.jsonl")
     next(read_conversations(log), None)  # a wrong file should not wait for a compile
@@ -44,9 +49,18 @@ def replay(
         console.emit_json({"trace": log, "cost_profile": name, "simulated": True, **asdict(result)})
         return
     console.out.print(f"{log.name} under {name}, simulated: {result.requests} requests, {result.tokens} tokens")
+    is_tunable = profile.has_confidence or not profile.mtp_tokens
+    rival = "the best-tuned stock server" if is_tunable else f"stock with MTP at {profile.mtp_tokens} tokens"
+    console.out.print(f"Suffix runs at {result.over_tuned_stock:.2f} times the speed of {rival}.")
     for drafter, speed in result.tokens_per_second.items():
         label, ratio = (drafter, result.speedup[drafter]) if drafter in result.speedup else (result.baseline, 1)
-        console.out.print(f"  {label:<11}{speed:9.1f} t/s {ratio:6.2f}x")
+        console.out.print(f"  {label:<12}{speed:9.1f} t/s {ratio:6.2f}x")
+    console.out.print(f"The best stock flags were: {result.tuned_stock_flags}")
+    if not is_tunable:
+        console.out.print(
+            "MTP's flags cannot be tuned under this cost profile, and would get much of that gain. "
+            "The shipped profile b70-b10488 can tune them."
+        )
     first = result.learning
     console.out.print(
         f"On the first {first.requests} requests suffix gives {first.new_server:.2f}x in a new server, "
@@ -85,7 +99,7 @@ def costs(
     rows = "".join(f"{size:5}{ms:8.1f}\n" for size, ms in profile.verify_ms.items())
     next_step = [*PROGRAM.split(), "replay", "--trace", "LOG.jsonl", "--costs", str(path), "--cost-profile", name]
     text = f"batch      ms\n{rows}Replay a log with it:\n  {for_shell(next_step)}"
-    console.result(text, {"path": path, "name": name, "profile": profile.model_dump()}, as_json=json)
+    console.result(text, {"path": path, "name": name, "profile": profile.as_stored()}, as_json=json)
 
 
 @command()

@@ -16,3 +16,11 @@ def test_chat_logs_read_with_parts_tool_calls_and_windows_habits(tmp_path):
     log.write_text('\n{"messages": [{"role": "user"}]}')
     with pytest.raises(Failure, match="line 2: the key 'content' is missing"):
         list(read_conversations(log))
+
+
+def test_a_conversations_temperature_is_read(tmp_path):
+    log, messages = tmp_path / "log.jsonl", [{"role": "user", "content": "a"}]
+    log.write_text(
+        "\n".join(json.dumps({"messages": messages, "temperature": each}) for each in (0.7, "0.5", None, "default"))
+    )
+    assert [message.temperature for [message] in read_conversations(log)] == [0.7, 0.5, 0, 0]

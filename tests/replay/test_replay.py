@@ -1,6 +1,8 @@
+import itertools
 import json
 import random
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -15,6 +17,9 @@ from llama_suffix.replay.trace import TokenizedConversation, Trace
 
 FLAT = CostProfile(verify_ms={1: 10, 257: 10})
 END = 0
+CONFIDENT = CostProfile(
+    verify_ms={1: 10, 257: 10}, mtp_tokens=3, mtp_draft_ms=3, mtp_right_new=0.8, mtp_decay=0.5, mtp_head_share=0.75
+)
 
 
 @pytest.fixture(scope="module")
@@ -75,16 +80,64 @@ def test_the_stand_in_for_mtp_has_its_stated_rates(simulator):
 
 
 @pytest.mark.real
+def test_an_mtp_with_a_confidence_is_right_less_often_the_deeper_it_drafts(simulator):
+    text = words(1, 20000)
+    for count, accepted in enumerate(itertools.accumulate((0.80, 0.58, 0.39)), 1):
+        profile = CONFIDENT.model_copy(update={"mtp_tokens": count, "mtp_draft_ms": count})
+        result = run(simulator, trace_of(([1], text)), "baseline", profile)
+        assert len(text) / result.steps == pytest.approx(1 + accepted, abs=0.04)
+        assert result.total_ms == pytest.approx(result.steps * (10 + count))
+
+
+@pytest.mark.real
+def test_tuned_stock_finds_the_flags_that_suit_the_machine(simulator):
+    def flags(text, **costs):
+        return run(simulator, trace_of(([1], text)), "tuned-stock", CONFIDENT.model_copy(update=costs)).flags
+
+    new = words(1, 1000)
+    assert flags(new, mtp_draft_ms=0).startswith("--spec-type draft-mtp --spec-draft-n-max 1")  # 10 or 15
+    assert "--spec-draft-n-max 4 " in flags(new, mtp_draft_ms=0, verify_ms={1: 10, 5: 10, 6: 500})
+    assert flags(new[:200] * 5, mtp_draft_ms=30).startswith("--spec-type ngram-mod,draft-mtp ")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["b70-b10488", "b70-xmx"])
+def test_the_sample_gains_over_tuned_stock(simulator, checkout, sample, name):
+    profile = load_profiles(shipped_costs(checkout))[name]
+    assert predict(simulator, simulator.read(sample), profile, Conditions()).over_tuned_stock > 1.03
+
+
+@pytest.mark.real
+def test_a_stall_is_charged(simulator):
+    assert run(simulator, trace_of(([1], [2, 3, 4])), "baseline", FLAT, stall_ms=500).request_ms == [500 + 3 * 10]
+
+
+@pytest.mark.real
+def test_a_sampled_reply_is_not_taken_for_certain_when_it_is_asked_for_again(simulator):
+    def drafted(is_sampled):
+        prompts = [words(n, 20) for n in range(1, 9)]
+        twice = trace_of(
+            *[(prompt, [1, *words(100 * n + each, 100)]) for n, prompt in enumerate(prompts) for each in (50, 51)]
+        )
+        trace = replace(twice, conversations=[replace(each, is_sampled=is_sampled) for each in twice.conversations])
+        return run(simulator, trace, "suffix", CostProfile(verify_ms={1: 10, 257: 300})).statistics["suffix"]["drafted"]
+
+    assert drafted(True) < drafted(False) / 2
+
+
+@pytest.mark.real
 def test_the_drafter_cannot_see_ahead(simulator):
     result = predict(simulator, trace_of(*[(words(n, 50), words(-n - 99, 200)) for n in range(5)]), FLAT, Conditions())
-    assert result.speedup == {"suffix": 1, "ngram-mod": 1}
+    assert result.speedup == {"suffix": 1, "ngram-mod": 1, "tuned-stock": 1}
     assert result.learning.experienced_server == 1
 
 
 @pytest.mark.real
 def test_only_suffix_gets_the_wider_window(simulator):
     profile = FLAT.model_copy(update={"rollback_window": 3})
-    assert run(simulator, trace_of(([1], [2, 3])), "suffix", profile).statistics["rollback_window"] == 7
+    for wanted, window in ((None, 7), (15, 15), (1, 3)):
+        result = run(simulator, trace_of(([1], [2, 3])), "suffix", profile, suffix_window=wanted)
+        assert result.statistics["rollback_window"] == window
 
 
 @pytest.mark.real
@@ -114,7 +167,8 @@ def test_the_command_reads_a_windows_file_like_the_clean_one(cli, checkout, samp
         json.loads(cli(checkout.root, "replay", "--trace", log, "--cost-profile", "cpu", "--json").stdout)
         for log in (sample, saved)
     )
-    assert set(clean["speedup"]) == {"suffix", "ngram-mod"}
+    assert set(clean["speedup"]) == {"suffix", "ngram-mod", "tuned-stock"}
+    assert clean["tuned_stock_flags"].startswith("--spec-type ")
     assert clean["speedup"] == other["speedup"]
 
 
@@ -136,6 +190,7 @@ def test_a_log_with_no_reply_is_refused(simulator, tmp_path):
         ('{"a": {"verify_ms": {"1": 5, "8": -1}}}', "verify_ms.8"),
         ('{"a": {"verify_ms": {"1": 5, "8": NaN}}}', "verify_ms.8"),
         ('{"a": {"verify_ms": {"1": 5, "8": 6}, "mtp": 3}}', "mtp: unknown key"),
+        ('{"a": {"verify_ms": {"1": 5, "8": 6}, "mtp_tokens": 3, "mtp_decay": 1}}', "go together"),
     ],
 )
 def test_a_bad_costs_file_is_refused(tmp_path, text, complaint):

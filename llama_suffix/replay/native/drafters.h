@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,11 +13,15 @@ using token_list = std::vector<int32_t>;
 struct replay_drafter {
     virtual ~replay_drafter() = default;
 
-    virtual void begin(const token_list & /*prompt*/) {}
+    virtual void begin(const token_list & /*prompt*/, bool /*is_sampled*/) {}
 
-    virtual void draft(const token_list & /*context*/, int32_t /*last*/, token_list & /*result*/) {}
+    // Returns whether it takes the step. If not, MTP gets it.
+    virtual bool draft(const token_list & /*context*/, int32_t /*last*/, token_list & /*result*/) { return false; }
 
-    virtual void lengthen(const token_list & /*context*/, int32_t /*last*/, token_list & /*result*/) {}
+    // MTP is about to append this token to the result. Returns whether MTP is to go on.
+    virtual bool steer(int32_t & /*token*/, float /*confidence*/) { return true; }
+
+    virtual void lengthen() {}
 
     virtual void submitted() {}
 
@@ -31,5 +36,27 @@ struct replay_drafter {
     virtual std::string statistics() const { return "null"; }
 };
 
-// Upstream's ngram-mod, with its default settings.
-std::unique_ptr<replay_drafter> make_ngram_mod();
+struct ngram_mod_flags {
+    int32_t n_match;
+    int32_t n_draft;
+};
+
+// Upstream's ngram-mod, with these flags or its defaults.
+std::unique_ptr<replay_drafter> make_ngram_mod(std::optional<ngram_mod_flags> flags = {});
+
+struct suffix_setup {
+    std::string policy;
+
+    int32_t n_vocab;
+    int32_t end_token;
+    bool    has_mtp;
+    bool    has_confidence;
+
+    std::function<int64_t()> now_us;
+};
+
+// The server's own drafter. It raises the two limits as it does there; a negative `wanted_window` is its default.
+std::unique_ptr<replay_drafter> make_suffix(const suffix_setup & setup,
+                                            int32_t              wanted_window,
+                                            int32_t &            window,
+                                            int32_t &            mtp_n_max);

@@ -20,11 +20,13 @@ using common_speculative_draft_params_vec = std::vector<common_speculative_draft
 namespace {
 
 struct ngram_mod_drafter : replay_drafter {
-    common_speculative_impl_ngram_mod impl{ common_params_speculative{}, 1 };
+    common_speculative_impl_ngram_mod impl;
 
-    void begin(const token_list & prompt) override { impl.begin(0, prompt); }
+    explicit ngram_mod_drafter(const common_params_speculative & params) : impl(params, 1) {}
 
-    void draft(const token_list & context, int32_t last, token_list & result) override {
+    void begin(const token_list & prompt, bool /*is_sampled*/) override { impl.begin(0, prompt); }
+
+    bool draft(const token_list & context, int32_t last, token_list & result) override {
         common_speculative_draft_params_vec params(1);
 
         params[0].drafting = true;
@@ -32,6 +34,7 @@ struct ngram_mod_drafter : replay_drafter {
         params[0].prompt   = &context;
         params[0].result   = &result;
         impl.draft(params);
+        return !result.empty();
     }
 
     void accept(int32_t n_accepted, bool is_other) override { impl.accept(0, (uint16_t) n_accepted, is_other); }
@@ -39,6 +42,11 @@ struct ngram_mod_drafter : replay_drafter {
 
 }  // namespace
 
-std::unique_ptr<replay_drafter> make_ngram_mod() {
-    return std::make_unique<ngram_mod_drafter>();
+std::unique_ptr<replay_drafter> make_ngram_mod(std::optional<ngram_mod_flags> flags) {
+    common_params_speculative params;
+    if (flags) {
+        params.ngram_mod.n_match = flags->n_match;
+        params.ngram_mod.n_min = params.ngram_mod.n_max = flags->n_draft;
+    }
+    return std::make_unique<ngram_mod_drafter>(params);
 }
