@@ -29,7 +29,9 @@ def command(*, allows_dry: bool = False, dry_hint: str = "Run it without --dry."
 
     def decorate(body: Body) -> "Task[Body]":
         context_parameter, *parameters = inspect.signature(body).parameters.values()
-        groups = {each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)}
+        groups: dict[str, Any] = {
+            each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)
+        }
         declared = {each.name: each.default for each in parameters if each.name not in groups}
         declared |= {field.name: field for group in groups.values() for field in dataclasses.fields(group)}
 
