@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from llama_suffix.build.smoke import batches
+from llama_suffix.core.project import cache_dir
 from llama_suffix.host import cards
 from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server import serve
@@ -68,12 +69,23 @@ def on_the_cpu_device(tmp_path_factory):
     run_time = os.environ.get("LLAMA_SUFFIX_TEST_OPENCL") or pytest.skip(
         "LLAMA_SUFFIX_TEST_OPENCL names no libintelocl.so"
     )
-    shim = tmp_path_factory.mktemp("shim") / "cpu-as-card.so"
-    compile_source("c++", shim, (SUPPORT / "cpu_as_card.cpp").read_text(), "-shared", "-fPIC")
+    shims, kernels = tmp_path_factory.mktemp("shims"), cache_dir() / "tests" / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    preloaded = [
+        compile_source("c++", shims / f"{name}.so", (SUPPORT / f"{name}.cpp").read_text(), "-shared", "-fPIC")
+        for name in ("cpu_as_card", "kernel_cache")
+    ]
     selection = {"OCL_ICD_FILENAMES": run_time, "ONEAPI_DEVICE_SELECTOR": "opencl:cpu"}
     # The build asks the kernel compiler for buffers over 4 GB, an option that only a card's compiler knows.
-    no_options = dict.fromkeys(("SYCL_PROGRAM_COMPILE_OPTIONS", "SYCL_PROGRAM_LINK_OPTIONS"), " ")
-    return bare_environment() | selection | no_options | {"LD_PRELOAD": str(shim)}
+    options = dict.fromkeys(("SYCL_PROGRAM_COMPILE_OPTIONS", "SYCL_PROGRAM_LINK_OPTIONS"), " ")
+    # This device needs far longer to compile flash attention's kernels than all the others.
+    options["GGML_SYCL_ENABLE_FLASH_ATTN"] = "0"
+    return (
+        bare_environment()
+        | selection
+        | options
+        | {"LD_PRELOAD": ":".join(map(str, preloaded)), "KERNEL_CACHE": str(kernels)}
+    )
 
 
 @pytest.fixture

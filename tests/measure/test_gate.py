@@ -82,10 +82,10 @@ def test_equal_binaries_pass_early_in_balanced_order_with_the_same_flags(lab, mo
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        ({"speed": 0.9}, "overall decode speed is 0.9"),
-        ({"prompt_speed": 0.7}, "overall prompt speed is 0.7"),
-        ({"slow_word": "Leeds", "speed": 1.12}, "decode speed on json is 0.89"),
-        ({"acceptance": 0.6}, "draft acceptance is 0.750"),
+        ({"speed": 0.9}, "overall decode speed is 90.0%"),
+        ({"prompt_speed": 0.7}, "overall prompt speed is 70.0%"),
+        ({"slow_word": "Leeds", "speed": 1.12}, "decode speed on json is 89."),
+        ({"acceptance": 0.6}, "draft acceptance is 75.0%"),
         ({"lacks": "draft-mtp"}, "does not draft with MTP"),
         ({"garbage_from": 20}, "garbage on counting"),
         ({"longest_reply": 0}, "its reply is empty"),
@@ -118,7 +118,7 @@ def test_a_model_without_mtp_is_gated_on_plain_decoding(lab):
     assert (result.verdict, result.mode) == ("pass", "plain")
     assert result.notes == [
         "The model has no MTP head, so it was gated on plain decoding.",
-        "The baseline calls itself b9000-0, not b10488.",
+        "The baseline reports the version b9000-0, and not b10488.",
         "Left out long-context: too long for the context of 4096 tokens.",
     ]
     assert not any("--spec-type" in call["argv"] for call in lab.calls())
@@ -197,7 +197,7 @@ def test_each_outcome_has_its_exit_code_and_json(lab, cli, script, code, verdict
         ({"launches": "many"}, "launches: Input should be a valid integer"),
         ({"launches": "1000"}, "launches: Input should be less than or equal to 128"),
         ({"workloads": "poetry"}, "ci/workloads has no 'poetry'"),
-        ({"workloads": "json,json"}, "taken twice"),
+        ({"workloads": "json,json"}, "used by two workloads"),
         ({"model": "missing.gguf"}, "does not exist"),
         ({"flags": '-c "8'}, "quote is never closed"),
         ({"from_swap": "prod"}, "No llama-swap config"),

@@ -17,6 +17,8 @@ from llama_suffix.replay.trace import TokenizedConversation, Trace
 
 FLAT = CostProfile(verify_ms={1: 10, 257: 10})
 END = 0
+# The sample is too short to earn such stalls back, so the server has them behind it. They must not have misled it.
+HARSH = Conditions(noise=0.25, stall_ms=2000, misled=True, rehearsed=True)
 CONFIDENT = CostProfile(
     verify_ms={1: 10, 257: 10}, mtp_tokens=3, mtp_draft_ms=3, mtp_right_new=0.8, mtp_decay=0.5, mtp_head_share=0.75
 )
@@ -141,7 +143,7 @@ def test_only_suffix_gets_the_wider_window(simulator):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("conditions", [Conditions(), Conditions(noise=0.25, stall_ms=2000, misled=True)])
+@pytest.mark.parametrize("conditions", [Conditions(), HARSH])
 @pytest.mark.parametrize("name", ["b70-dense", "b70-moe", "cpu", "flat-gpu"])
 def test_the_sample_gains_under_every_shipped_profile(simulator, checkout, sample, name, conditions):
     result = predict(simulator, simulator.read(sample), load_profiles(shipped_costs(checkout))[name], conditions)

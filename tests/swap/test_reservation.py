@@ -158,7 +158,7 @@ def test_our_server_stops_when_llama_swap_can_no_longer_be_watched(lab):
         swap.key = "changed"
         server.child.wait(120)
         swap.key = None
-        with pytest.raises(Displaced, match="no longer says"):
+        with pytest.raises(Displaced, match="no longer reports"):
             server.get("/props")
     assert swap.states == {"prod": "ready"}
 
@@ -179,7 +179,7 @@ def test_a_launch_that_production_interrupts_is_void(lab, patience):
     if patience:
         result = running.result()
         assert (result.verdict, result.launches, len(attempts)) == ("pass", 2, 5)
-        assert "make way for llama-swap: 1" in result.notes[-1]
+        assert "llama-swap needed the cards: 1" in result.notes[-1]
     else:
         assert isinstance(error, Displaced)
         assert swap.history == ["unload prod", "load prod"]
