@@ -76,16 +76,16 @@ def on_the_cpu_device(tmp_path_factory):
         for name in ("cpu_as_card", "kernel_cache")
     ]
     selection = {"OCL_ICD_FILENAMES": run_time, "ONEAPI_DEVICE_SELECTOR": "opencl:cpu"}
-    # The build asks the kernel compiler for buffers over 4 GB, an option that only a card's compiler knows.
-    options = dict.fromkeys(("SYCL_PROGRAM_COMPILE_OPTIONS", "SYCL_PROGRAM_LINK_OPTIONS"), " ")
-    # This device needs far longer to compile flash attention's kernels than all the others.
-    options["GGML_SYCL_ENABLE_FLASH_ATTN"] = "0"
-    return (
-        bare_environment()
-        | selection
-        | options
-        | {"LD_PRELOAD": ":".join(map(str, preloaded)), "KERNEL_CACHE": str(kernels)}
-    )
+    options = {
+        # These replace the build's own, which only a card's compiler knows. Optimised, the kernels for quantised
+        # batches of 2 to 8 tokens take over a quarter of an hour to compile.
+        "SYCL_PROGRAM_COMPILE_OPTIONS": "-cl-opt-disable",
+        "SYCL_PROGRAM_LINK_OPTIONS": " ",
+        "CL_CONFIG_CPU_O0_VECTORIZATION": "true",  # without it, those kernels compute wrong results
+        "GGML_SYCL_ENABLE_FLASH_ATTN": "0",  # its kernels also take minutes to compile
+    }
+    shimmed = {"LD_PRELOAD": ":".join(map(str, preloaded)), "KERNEL_CACHE": str(kernels)}
+    return bare_environment() | selection | options | shimmed
 
 
 @pytest.fixture

@@ -27,6 +27,11 @@ if sys.argv[1:] == ["run", "build"]:
 """
 
 
+def set_npm(monkeypatch, npm):
+    find = process.find_program
+    monkeypatch.setattr(process, "find_program", lambda name: npm if name == "npm" else find(name))
+
+
 def plan_of(project):
     return BuildPlan(project, project.workspace, project.pin, load_profile(project, "cpu"), *sync(project, None))
 
@@ -41,7 +46,7 @@ def github(monkeypatch):
 
 @pytest.fixture
 def provide(mini, github, tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "find_program", lambda name: None)
+    set_npm(monkeypatch, None)
 
     def run(setting="true"):
         write(mini.root, {"fork.local.toml": f"[build]\nweb_ui = {setting}\n"})
@@ -86,7 +91,7 @@ def test_a_series_that_changes_the_ui_gets_its_own_build(provide, github, archiv
     github.publish("b100", ASSET, archive.read_bytes())
     write(tmp_path, {"npm": f"#!{sys.executable}\n{NPM}"})
     (tmp_path / "npm").chmod(0o755)
-    monkeypatch.setattr(process, "find_program", lambda name: tmp_path / name)
+    set_npm(monkeypatch, tmp_path / "npm")
     commit(mini.tree, "ui : change", {"tools/ui/page.txt": "committed"})
     assert provide()[1] == "committed"
     write(mini.tree, {"tools/ui/page.txt": "edited"})
