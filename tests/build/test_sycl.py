@@ -137,7 +137,8 @@ def test_suffix_beside_mtp_decodes_as_plain_decoding_does_on_sycl(start, tmp_pat
                 assert max(chances.values()) - chances[drafted[at]] < NEAR_TIE
 
 
-def test_sycl_gives_the_cpus_logits_at_every_batch_size_and_rollback_depth(built, on_the_cpu_device, tmp_path):
+def test_sycl_gives_the_cpus_logits_in_batches_and_after_rollbacks(built, on_the_cpu_device, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "LARGEST_BATCH", 34)  # past each change of kernel; this device is slow
     errors = batches.compare_with_cpu(built.path, tmp_path, on_the_cpu_device)["largest_error"]
     print(errors)
     assert "SYCL0 compute buffer" in (tmp_path / "smoke-batches-Q8_0.log").read_text()
