@@ -33,7 +33,6 @@ def test_dry_changes_nothing(mini, cli, tmp_path, name):
     assert ("cannot be run with --dry" in done.stderr) == (name not in RUNS_AS_USUAL)
 
 
-@pytest.mark.windows
 def test_a_dry_clean_lists_what_the_real_one_removes(mini, cli):
     listed = cli(mini.root, "--dry", "clean", "--all").stdout
     assert f"would remove {mini.tree}" in listed
