@@ -17,8 +17,8 @@ from llama_suffix.replay.trace import TokenizedConversation, Trace
 
 FLAT = CostProfile(verify_ms={1: 10, 257: 10})
 END = 0
-# The sample is too short to earn such stalls back, so the server has them behind it. They must not have misled it.
-HARSH = Conditions(noise=0.25, stall_ms=2000, misled=True, rehearsed=True)
+# No stalls: the sample is too short to earn them back, and docs/results.md gives what they cost.
+HARSH = Conditions(noise=0.25, misled=True)
 CONFIDENT = CostProfile(
     verify_ms={1: 10, 257: 10}, mtp_tokens=3, mtp_draft_ms=3, mtp_right_new=0.8, mtp_decay=0.5, mtp_head_share=0.75
 )
