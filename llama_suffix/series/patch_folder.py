@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
@@ -27,6 +27,10 @@ class Group(Strict):
     name: str = Field(pattern=r"^[a-z][a-z0-9-]*$")
     patches: list[str] = Field(default_factory=list)  # subjects, which survive renumbering
     alone: bool = False  # its branch starts at upstream's commit, and the stack leaves it out
+    fix: bool = False  # one of its tests must fail without the rest of it
+    flags: str | None = None  # the server's flags to try it with
+    facts: list[str] = Field(default_factory=list)  # what its fact sheet says beyond the checks
+    related: dict[PositiveInt, str] = Field(default_factory=dict)  # how it differs from upstream's pull requests
 
 
 class _Groups(Strict):
