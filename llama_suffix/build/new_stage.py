@@ -45,6 +45,7 @@ def make_stage(plan: BuildPlan, tools: Toolchain, request: BuildRequest) -> stag
             described=None if plan.pin.tag else plan.pin.name,
             source=source.kind,
             archive_sha256=source.proof if source.kind == "archive" else None,
+            archive=source.package,
             series_hash=plan.applied.series_hash,
             unexported=plan.unexported,
             carried=plan.applied.carried,

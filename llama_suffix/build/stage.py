@@ -39,6 +39,7 @@ class Manifest(Stored):
     described: str | None = None  # the name of a pin with no tag
     source: SourceKind
     archive_sha256: str | None  # set when the source was the archive
+    archive: str | None = None  # that archive, as pip would name it
     series_hash: str  # empty for stock
     unexported: bool  # built with commits or edits that patches/ lacks
     carried: list[str] = Field(default_factory=list)

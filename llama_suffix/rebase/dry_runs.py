@@ -12,7 +12,7 @@ from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.rebase.attempt import Attempt, RebaseReport
 from llama_suffix.rebase.merge import SeriesDoesNotFit
-from llama_suffix.upstream import history
+from llama_suffix.upstream import history, tested
 from llama_suffix.upstream.tags import TagList, tag_number
 from llama_suffix.upstream.targets import LATEST, names_a_tag, require_revision, resolve_target
 
@@ -49,20 +49,33 @@ def dry_run(project: Project, onto: str, forced: SourceKind | None) -> RebaseRep
 def bisect(project: Project, onto: str, forced: SourceKind | None, start: str | None = None) -> Bisection:
     """The first step from `start`, or the pin, to `onto` that the patches do not fit, if they fit no later one.
 
-    Between two tags the steps are tags. Otherwise they are commits.
+    Between two tags the steps are tags, and so they are without git. Otherwise they are commits.
     """
     for wanted in filter(None, (onto, start)):
         require_revision(wanted, forced)
-    if names_a_tag(onto) and (names_a_tag(start) if start else project.pin.tag):
+    ends = [start or project.pin.tag or project.pin.revisions[-1], onto]
+    if all(names_a_tag(name) or tested.commit_named(name) for name in ends):
         tag_list = TagList.fetch(project, forced)
-        first = tag_list.pin(start) if start else project.pin
-        low, high = sorted((first.number, tag_list.pin(onto).number))
-        between = [tag for tag in tag_list.tags if low <= tag_number(tag) <= high and tag != first.tag]
-        return _search(project, first, between[:: 1 if first.number == low else -1], tag_list.pin, tag_list.kind)
-    ends = [start or project.pin.revisions[-1], onto]
+        if all(map(names_a_tag, ends)) or tag_list.kind == "archive":
+            return _bisect_tags(project, tag_list, start, onto)
+    return _bisect_commits(project, [start or project.pin.revisions[-1], onto])
+
+
+def _bisect_tags(project: Project, tag_list: TagList, start: str | None, onto: str) -> Bisection:
+    def pin_of(name: str) -> Pin:
+        return tag_list.pin(name) if names_a_tag(name) else resolve_target(project, name, tag_list.kind)[0]
+
+    first, last = pin_of(start) if start else project.pin, pin_of(onto)
+    low, high = sorted(map(tested.position, (first, last)))
+    between = [tag for tag in tag_list.tags if low < tag_number(tag) < high]
+    steps = between[:: 1 if tested.position(first) == low else -1] + [last.name] * (last.name != first.name)
+    return _search(project, first, steps, pin_of, tag_list.kind)
+
+
+def _bisect_commits(project: Project, ends: list[str]) -> Bisection:
     ends = [TagList.fetch(project, "git").pin(LATEST).name if name == LATEST else name for name in ends]
     with history.all_commits(project) as commits:
-        begin, *steps = commits.path(*map(commits.find, ends))
+        begin, *steps = commits.path(*(commits.find(tested.commit_named(name) or name) for name in ends))
         return _search(project, commits.pin(begin), steps, commits.pin, "git")
 
 

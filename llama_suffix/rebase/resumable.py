@@ -17,7 +17,8 @@ def start(project: Project, onto: str, forced: SourceKind | None, before_move: B
     """None when the pin is there already."""
     with session.starting(project) as workspace:
         target, kind = resolve_target(project, onto, forced)
-        if target.name == project.pin.name or (onto == LATEST and target.number <= last_release_number(project)):
+        is_past_it = onto == LATEST and target.number <= last_release_number(project, kind)
+        if target.name == project.pin.name or is_past_it:
             return None
         attempt = Attempt.prepare(project, workspace, target, kind)
         session.begin(attempt)

@@ -30,7 +30,7 @@ def status(
         from llama_suffix.upstream.tags import TagList, tag_number
         from llama_suffix.upstream.targets import last_release_number
 
-        ours = last_release_number(project)
+        ours = last_release_number(project, upstream.kind)
         newer = [tag for tag in TagList.fetch(project, upstream.kind).tags if tag_number(tag) > ours]
         report |= {"tags_behind": len(newer), "latest": newer[-1] if newer else project.pin.release or project.pin.name}
     if json:

@@ -21,7 +21,7 @@ def rebase(
     _: Context,
     upstream: SourceFlags,
     stop: StopFlags,
-    onto: str | None = flag("An upstream tag such as b10825, a branch such as master, a commit, or latest."),
+    onto: str | None = flag("An upstream tag, branch or commit; latest; or tested, the newest that was tested."),
     dry_run: bool = flag("Merge, compile and test in a temporary folder, and change nothing.", False),
     bisect: bool = flag(
         "Find the first tag or commit, up to --onto or the latest, that the patches do not fit.", False

@@ -73,6 +73,7 @@ def all_commits(project: Project) -> Iterator[Commits]:
     location = remote.location(project.pin)
     with repository_for(location) as (repo, is_empty):
         if is_empty:
+            remote.tag_commits(project.pin, project.pin.name)  # it gives up soon if nobody answers
             console.note("Fetching the list of upstream's commits ...")
             remote.fetch(location, repo, _EVERYTHING, _WITHOUT_TREES)
         yield Commits(project, repo, is_empty)

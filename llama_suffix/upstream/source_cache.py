@@ -12,8 +12,8 @@ from llama_suffix.core.files import appearing, locked, write_atomic
 from llama_suffix.core.git import Repo
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.settings import Pin, SourceKind
-from llama_suffix.upstream import archive, remote
-from llama_suffix.upstream.source import Source, Unreachable, cached_repository, proof_for
+from llama_suffix.upstream import archive, remote, tested
+from llama_suffix.upstream.source import TAG_ARCHIVES, Source, Unreachable, cached_repository, proof_for
 
 Result = TypeVar("Result")
 KINDS: tuple[SourceKind, ...] = ("git", "archive")
@@ -22,8 +22,8 @@ _BASE = "refs/heads/suffix"
 
 def obtain(pin: Pin, forced: SourceKind | None = None) -> Source:
     """The pin's source: from the cache with no network, else from git, else from the archive."""
-    if forced == "archive" and not pin.tag:
-        raise Failure(f"{pin.name} has no tag, and only tags have a source archive.", "Use `--source git`.")
+    if forced == "archive" and not (pin.tag or tested.known(pin.commit)):
+        raise Failure(f"{pin.name} has no tag, and no source archive of it is known.", "Use `--source git`.")
     proofs = {kind: proof for kind, proof in _proofs(pin).items() if forced in (None, kind)}
     if not proofs:
         missing = {"git": "commit", "archive": "archive_sha256", None: "commit or archive_sha256"}[forced]
@@ -33,7 +33,7 @@ def obtain(pin: Pin, forced: SourceKind | None = None) -> Source:
     source = first_reachable(
         cached[:1] if cached and not git_is_at_hand else list(proofs), lambda kind: _fetch(pin, kind, proofs[kind])
     )
-    if source.kind == "archive":
+    if source.base != pin.commit:
         _announce_archive(pin.name)
     return source
 
@@ -49,7 +49,7 @@ def _proofs(pin: Pin) -> dict[SourceKind, str]:
 @functools.cache
 def _announce_archive(tag: str) -> None:
     console.warn(
-        f"{tag} comes from the {archive.DISTRIBUTION} source archive, a third party's copy checked by its sha256. "
+        f"{tag} comes from the {TAG_ARCHIVES} source archive, a third party's copy checked by its sha256. "
         "Nobody has proven that it equals upstream's git. Use `--source git` to refuse it."
     )
 

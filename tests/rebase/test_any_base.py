@@ -55,7 +55,7 @@ def test_every_way_to_name_a_commit(mirrored):
     assert {wanted: resolve_target(mirrored.project, wanted, None)[0].name for wanted in cases} == cases
     with pytest.raises(Failure, match="no tag, branch or commit mastre"):
         resolve_target(mirrored.project, "mastre", None)
-    with pytest.raises(Failure, match="only tags have a source archive"):
+    with pytest.raises(Failure, match="no source archive of it is known"):
         resolve_target(mirrored.project, "master", "archive")
 
 
