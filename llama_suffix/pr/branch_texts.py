@@ -32,9 +32,16 @@ class BranchTexts:
     def facts_file(self) -> Path:
         return self.folder / "facts.md"
 
-    def message(self) -> str | None:
+    def _written(self) -> str:
         lines = read_text(self.message_file).split("\n") if self.message_file.exists() else []
-        message = "\n".join(line.rstrip() for line in lines if line.rstrip() != "#" and line[:2] != "# ").strip()
+        return "\n".join(line.rstrip() for line in lines if line.rstrip() != "#" and line[:2] != "# ").strip()
+
+    def has_users_words(self, pr_template: bytes) -> bool:
+        described = self.description_file.exists() and self.description_file.read_bytes() != pr_template
+        return described or bool(self._written())
+
+    def message(self) -> str | None:
+        message = self._written()
         if message and (problems := message_problems(message)):
             raise Failure(f"{self.message_file}: {'; '.join(problems)}.", "Correct the message.")
         return message or None

@@ -1,90 +1,123 @@
 """`invoke pr`: every branch is built and checked in a temporary workspace before the clone is touched."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.git import Repo
 from llama_suffix.core.project import Project
 from llama_suffix.measure.records.runs import latest_markdown
 from llama_suffix.pr.branch_texts import BranchTexts
+from llama_suffix.pr.checks import Passed
 from llama_suffix.pr.clone import Clone, Update
 from llama_suffix.pr.offer import Branch, Offer, Outcome, PrRequest, offering
-from llama_suffix.pr.stack import StackedBranch, group_of, stacked_branches
+from llama_suffix.pr.stack import (
+    SQUASHED,
+    StackedBranch,
+    group_of,
+    groups_for,
+    merged,
+    require_flags,
+    require_whole_patches,
+    stacked_branches,
+)
 from llama_suffix.rebase.upstream_changes import overlaps
-from llama_suffix.series.branch import read_branch
-from llama_suffix.series.compose import Series
-from llama_suffix.series.patch_folder import read_groups, read_series, series_hash
+from llama_suffix.series.patch_folder import Group, read_groups, read_series, series_hash
 
 _UNWRITTEN = "spec : WRITE THIS MESSAGE"
 
 
-@dataclass(frozen=True)
-class _Checked:
-    stacked: StackedBranch
-    texts: BranchTexts
-    message: str | None
-    tests: list[str]
-    format_checked: bool
-
-
 def make_branches(project: Project, request: PrRequest) -> Outcome:
+    groups = read_groups(project.resource("patches"))
+    chosen = None if request.branch is None else groups_for(request.branch, groups)[-1]
     with offering(project, request) as offer:
         repo, base, clone = offer.repo, offer.base, offer.clone
-        stack = _stack(offer, squash=request.squash)
-        texts = [BranchTexts(offer.texts / each.name) for each in stack]
-        messages = [each.message() for each in texts]
-        checked = [
-            _Checked(each, its_texts, message, *offer.check(each.branch, each.tip))
-            for each, its_texts, message in zip(stack, texts, messages, strict=True)
-        ]
-        branches, top = [], base
-        for each in checked:
-            repo.copy_commit_to(clone.repo, each.stacked.tip, base)
-            message = each.message or f"{_UNWRITTEN} ({each.stacked.name})"
-            parent = base if each.stacked.alone else top
-            commit = clone.commit(each.stacked.branch, repo.tree_of(each.stacked.tip), parent, message, offer.user)
-            update = clone.update(each.stacked.branch, commit)
-            facts = _facts(project, clone.repo, base, each, update)
-            each.texts.write(project.resource("templates"), offer.description_template, facts)
-            branches.append(_describe(clone, each, update))
-            if not each.stacked.alone:
-                top = commit
+        stack = [replace(each, branch=clone.name_in_use(each.branch)) for each in _stack(offer, groups, request)]
+        if not (offered := [each for each in stack if chosen in (None, each.group)]):
+            raise Failure(
+                f"Upstream has all of {request.branch or 'the series'} already.", "There is nothing to offer."
+            )
+        messages = {each.branch: BranchTexts(offer.texts / each.group.name).message() for each in stack}
+        for each in stack:  # the commits below a chosen branch are published with it
+            offer.checks.rules(each.branch, each.tip)
+            require_flags(repo, each)
+        passed = {each.branch: offer.checks.tests(each) for each in offered}
+
+        branches, commits = [], {base: base}
+        for each in stack:
+            texts = BranchTexts(offer.texts / each.group.name)
+            repo.copy_commit_to(clone.repo, each.tip, base)
+            message = messages[each.branch] or f"{_UNWRITTEN} ({each.group.name})"
+            commit = clone.commit(each.branch, repo.tree_of(each.tip), commits[each.parent], message, offer.user)
+            commits[each.tip] = commit
+            if each in offered:
+                update = clone.update(each.branch, commit)
+                below = next((other.group.name for other in stack if other.tip == each.parent), None)
+                facts = _facts(offer, each, passed[each.branch], update) | _measurements(project, each.group, groups)
+                texts.write(project.resource("templates"), offer.description_template, facts | {"below": below})
+                branches.append(_describe(clone, texts, update))
+            elif clone.message_of(commit).startswith(_UNWRITTEN):
+                console.warn(f"The commit of {each.group.name} below it has no message. Write {texts.message_file}.")
+        _mention_texts_of_former_groups(offer, groups)
         return offer.outcome(branches)
 
 
-def _stack(offer: Offer, *, squash: bool) -> list[StackedBranch]:
-    repo, base, templates = offer.repo, offer.base, offer.series.templates
-    groups = read_groups(offer.project.resource("patches"))
-    if not any(group_of(change, groups, templates) for change in offer.series.changes):
+def _stack(offer: Offer, groups: Sequence[Group], request: PrRequest) -> list[StackedBranch]:
+    repo, base, templates = offer.repo, offer.base, offer.templates
+    require_whole_patches(templates)
+    if not (public := offer.select(lambda change: group_of(change, groups, templates))):
         raise Failure("patches/groups.toml names none of the patches.", "List the subjects of those to publish there.")
-    tip = offer.merge(lambda change: group_of(change, groups, templates))
     for overlap in overlaps(repo, base, templates.options()):
         console.warn(overlap)
-    if stack := stacked_branches(repo, base, Series(read_branch(repo, base, tip), templates), groups, squash=squash):
-        return stack
-    raise Failure("Upstream has all of the series already.", "There is nothing to offer.")
+    if not request.squash:
+        return stacked_branches(repo, base, public, templates, groups, request.branch)
+    whole, tip = Group(name=SQUASHED, flags=groups[-1].flags), merged(repo, base, list(public), templates)
+    return [StackedBranch(whole, f"suffix-{SQUASHED}", base, tip)] if tip != base else []
 
 
-def _facts(project: Project, repo: Repo, base: str, checked: _Checked, update: Update) -> dict[str, object]:
-    # A build with carried items has another hash, so what was measured on it is never quoted.
-    measured_series = series_hash(read_series(project.resource("patches")))
-    return {
+def _facts(offer: Offer, stacked: StackedBranch, passed: Passed, update: Update) -> dict[str, object]:
+    repo, ends = offer.repo, (stacked.parent, stacked.tip)
+    rows = (row.split("\t", 2) for row in repo.text("diff-tree", "-r", "-z", "--numstat", *ends).split("\0")[:-1])
+    lines = {name: int(added) + int(removed) for added, removed, name in rows if added != "-"}
+    ours = repo.changed_files(offer.base, stacked.tip, "--diff-filter=A")
+    return passed.model_dump() | {
         "branch": update.branch,
-        "base": base,
-        "parent": repo.resolve(f"{update.commit}^"),
-        "diffstat": repo.text("diff", "--no-ext-diff", "--stat=100", f"{update.commit}^", update.commit),
-        "tests": checked.tests,
-        "format_checked": checked.format_checked,
-        "tag": project.pin.name,
-        "gate": latest_markdown(project, "gate", measured_series),
-        "bench": latest_markdown(project, "bench", measured_series),
+        "group": stacked.group,
+        "base": offer.base,
+        "parent": offer.clone.repo.resolve(f"{update.commit}^"),
+        "diffstat": repo.text("diff", "--stat=100", *ends),
+        "lines": sum(lines.values()),
+        "lines_beside_tests": sum(count for name, count in lines.items() if "tests" not in name.split("/")),
+        "upstream_files": {name: count for name, count in lines.items() if name not in ours},
+        "format_checked": offer.checks.clang_format is not None,
     }
 
 
-def _describe(clone: Clone, checked: _Checked, update: Update) -> Branch:
-    old, new, texts = update.previous, update.commit, checked.texts
-    message = clone.repo.text("log", "-1", "--no-show-signature", "--format=%B", new)
+def _measurements(project: Project, group: Group, groups: Sequence[Group]) -> dict[str, object]:
+    """Runs measure the whole series, so only the branch that comes nearest to it quotes them."""
+    is_whole = group.name == SQUASHED or [group] == [each for each in groups if not each.alone][-1:]
+    # A build with carried items has another hash, so what was measured on it is never quoted.
+    measured = series_hash(read_series(project.resource("patches")))
+    return {
+        "tag": project.pin.name,
+        "gate": latest_markdown(project, "gate", measured) if is_whole else None,
+        "bench": latest_markdown(project, "bench", measured) if is_whole else None,
+    }
+
+
+def _mention_texts_of_former_groups(offer: Offer, groups: Sequence[Group]) -> None:
+    names = {SQUASHED, *(group.name for group in groups)}
+    for texts in (BranchTexts(path.parent) for path in sorted(offer.texts.glob("*/message.txt"))):
+        if texts.folder.name not in names and texts.has_users_words(offer.description_template):
+            console.warn(
+                f"{texts.folder} holds words of yours, but patches/groups.toml has no such group any more. "
+                "Copy what you still need to the folder of another branch, and delete it."
+            )
+
+
+def _describe(clone: Clone, texts: BranchTexts, update: Update) -> Branch:
+    old, new = update.previous, update.commit
+    message = clone.message_of(new)
     changed = old not in (None, new)
     return Branch(
         name=update.branch,

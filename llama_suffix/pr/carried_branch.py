@@ -9,6 +9,7 @@ from llama_suffix.core.project import Project
 from llama_suffix.pr.branch_texts import BranchTexts
 from llama_suffix.pr.contribution_rules import message_problems
 from llama_suffix.pr.offer import CARRIED_PREFIX, Branch, Outcome, PrRequest, offering
+from llama_suffix.pr.stack import merged
 from llama_suffix.series.carried import find_item
 from llama_suffix.series.change import describe
 
@@ -17,11 +18,12 @@ def make_carried_branch(project: Project, request: PrRequest, wanted: str) -> Ou
     with offering(project, request) as offer:
         item = find_item(project, wanted).name
         repo, base, clone, name = offer.repo, offer.base, offer.clone, CARRIED_PREFIX + item
-        merged = offer.merge(lambda change: change.item == item)
-        if merged == base:
+        last = merged(repo, base, list(offer.select(lambda change: change.item == item)), offer.templates)
+        if last == base:
             raise Failure(f"Upstream has all of {item} already.", "There is nothing to offer.")
-        offer.check(name, merged)
-        tip, changes = base, describe(repo, f"{base}..{merged}")
+        offer.checks.rules(name, last)
+        offer.checks.compiles(name, last)
+        tip, changes = base, describe(repo, f"{base}..{last}")
         for commit, change in changes.items():
             for problem in message_problems(f"{change.subject}\n\n{change.body}"):
                 console.warn(f"Reword {change.subject!r} before you submit it: {problem}.")

@@ -12,6 +12,7 @@ from llama_suffix.series.worktree import WorkTree
 from llama_suffix.upstream.source import ARCHIVE_MARK
 
 _MADE = "refs/suffix-made/"  # the commit that was last made for each branch
+_LATEST = "refs/suffix-latest/"  # the same, also where it was only made to go below another branch
 _BESIDE = "-new"
 
 
@@ -68,17 +69,29 @@ class Clone:
                 return remote, owner[1]
         return None
 
+    def name_in_use(self, branch: str) -> str:
+        """A branch keeps its number when the groups are reordered, since a pull request is tied to its name."""
+        pattern = re.sub(r"^suffix-\d+-", r"suffix-\\d+-", branch)
+        newest_first = self.repo.lines("for-each-ref", "--sort=-committerdate", "--format=%(refname:lstrip=2)", _MADE)
+        made = (name for name in (branch, *newest_first) if re.fullmatch(pattern, name))
+        return next((name for name in made if self.repo.resolve(f"refs/heads/{name}")), branch)
+
+    def message_of(self, commit: str) -> str:
+        return self.repo.text("log", "-1", "--no-show-signature", "--format=%B", commit)
+
     def commit(self, branch: str, tree: str, parent: str, message: str, author: tuple[str, str]) -> str:
         """The commit for the branch. An existing one is reused if it has this content, even if the user reworded it."""
         facts = ("log", "-1", "--no-show-signature", "--format=%T %P %an %ae %B")
         tip, made = self.repo.resolve(f"refs/heads/{branch}"), self._made_for(branch)
         if tip and tip not in made and self.repo.text(*facts, tip).startswith(f"{tree} {parent} "):
             return tip
-        for previous in made:
+        for previous in filter(None, (*made, self.repo.resolve(_LATEST + branch))):
             if self.repo.text(*facts, previous) == f"{tree} {parent} {' '.join(author)} {message}":
                 return previous
         as_author = self.repo.with_env(**identity(*author))
-        return as_author.text("commit-tree", "--no-gpg-sign", tree, "-p", parent, stdin=f"{message}\n".encode())
+        commit = as_author.text("commit-tree", "--no-gpg-sign", tree, "-p", parent, stdin=f"{message}\n".encode())
+        self.repo.run("update-ref", _LATEST + branch, commit)
+        return commit
 
     def update(self, branch: str, commit: str) -> Update:
         """Point the branch at the commit. If that would drop commits of the user's, make one beside it instead."""

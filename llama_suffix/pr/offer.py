@@ -3,21 +3,21 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project, Workspace
-from llama_suffix.pr import contribution_rules
+from llama_suffix.pr.checks import Checks
 from llama_suffix.pr.clone import Clone
-from llama_suffix.rebase.compile_check import compile_check
 from llama_suffix.rebase.dry_runs import trial_workspace
-from llama_suffix.rebase.merge import Merger, Progress, SeriesDoesNotFit
+from llama_suffix.rebase.merge import Merger, SeriesDoesNotFit
 from llama_suffix.series.change import Change, describe
 from llama_suffix.series.compose import Series, compose, load_series
+from llama_suffix.series.render import Templates
 from llama_suffix.series.worktree import WorkTree
 from llama_suffix.upstream import source_cache
 
@@ -31,6 +31,7 @@ class PrRequest:
     author: str | None = None
     folder: Path | None = None
     squash: bool = False
+    branch: str | None = None
 
 
 @dataclass(frozen=True)
@@ -72,16 +73,22 @@ class Offer:
     def repo(self) -> Repo:
         return Repo(self.workspace.tree)
 
-    def merge(self, is_wanted: Callable[[Change], object]) -> str:
-        """Merge only those patches from the pin onto the base. Returns the last commit."""
+    @property
+    def templates(self) -> Templates:
+        return self.series.templates
+
+    @cached_property
+    def checks(self) -> Checks:
+        return Checks(self.project, self.workspace, self.base)
+
+    def select(self, is_wanted: Callable[[Change], object]) -> dict[str, Change]:
+        """Those patches, as commits on the pin. The others are noted as left out."""
         pinned = self._fetch_bases()
         changes = describe(self.repo, f"{pinned}..{compose(self.repo, pinned, self.series)}")
-        wanted = [commit for commit, change in changes.items() if is_wanted(change)]
+        wanted = {commit: change for commit, change in changes.items() if is_wanted(change)}
         others = (change for commit, change in changes.items() if commit not in wanted)
         self.left_out = list(dict.fromkeys(change.item or change.subject for change in others))
-        start = Progress(base=self.base, tip=self.base, pending=wanted)
-        *_, merged = start, *Merger(self.repo, self.series.templates).steps(start)
-        return merged.tip
+        return wanted
 
     def _fetch_bases(self) -> str:
         pin, theirs = self.project.pin, self.clone.repo
@@ -93,20 +100,6 @@ class Offer:
         source = source_cache.obtain(pin)
         source_cache.copy_into(source, self.repo)
         return source.base
-
-    def check(self, branch: str, tip: str) -> tuple[list[str], bool]:
-        """The tests that passed, and whether the formatting could be checked."""
-        console.note(f"Checking {branch} ...")
-        self.repo.run("checkout", "--quiet", "--force", "--detach", tip)
-        clang_format = contribution_rules.find_clang_format(self.workspace.tree)
-        if clang_format is None:
-            console.warn("Formatting is not checked: no clang-format on PATH can read upstream's .clang-format.")
-        if problems := contribution_rules.code_problems(self.repo, self.base, tip, clang_format):
-            raise Failure(
-                "\n  ".join([f"{branch} would break upstream's rules:", *problems]),
-                "No branch was changed. Correct the patches in the work tree or templates/, export, and try again.",
-            )
-        return compile_check(self.project, self.workspace, self.base, tip), clang_format is not None
 
     @property
     def description_template(self) -> bytes:

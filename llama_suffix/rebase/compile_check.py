@@ -17,9 +17,11 @@ from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure
 from llama_suffix.toolchain.llama_options import llama_options
 from llama_suffix.toolchain.profile import load_profile
 
-_TEST_SECONDS = 600
+TEST_SECONDS = 600
+SCRIPT = Path(__file__).with_name("check.cmake")
+
 _OPTIONS: dict[str, CMakeValue] = {
-    "CMAKE_PROJECT_INCLUDE": Path(__file__).with_name("check.cmake").as_posix(),
+    "CMAKE_PROJECT_INCLUDE": SCRIPT.as_posix(),
     "LLAMA_BUILD_EXAMPLES": False,
     "CMAKE_EXPORT_COMPILE_COMMANDS": True,
     "CMAKE_DISABLE_PRECOMPILE_HEADERS": True,
@@ -59,7 +61,7 @@ def compile_check(project: Project, workspace: Workspace, base: str, tip: str) -
     for test in tests:
         program = folder / "check" / f"check-{PurePosixPath(test).stem}"
         try:
-            process.run([program], cwd=folder, env=tools.env, timeout=_TEST_SECONDS, guarded=True)
+            process.run([program], cwd=folder, env=tools.env, timeout=TEST_SECONDS, guarded=True)
         except Failure as error:
             raise _blame(repo, base, tip, "failing test", test, f"  {test}: {error.cause}") from None
     return [PurePosixPath(test).stem for test in tests]

@@ -36,16 +36,16 @@ def test_the_stack_sits_on_real_history_and_each_branch_holds_only_its_own(mini,
     assert git(clone, "rev-parse", "suffix-2-cache~2") == mini.project.pin.commit
     first = git(clone, "diff", "b100", "suffix-1-core")
     assert "suffix_n_max" in first
-    assert "cache" not in first
+    assert "notes.txt" not in first
     assert git(clone, "rev-parse", "suffix-2-cache^{tree}") == git(mini.tree, "rev-parse", "HEAD^{tree}")
     log = git(clone, "log", "--format=fuller", "--patch", "b100..suffix-2-cache")
     assert (log.count(AUTHOR), "llama-suffix" in log, "Generated-from" in log) == (4, False, False)
-    for part in ("model-written", "must still write", "26283", "mine suffix-1-core", "a-user:suffix-1-core"):
+    for part in ("model-written", "must still write", "related ones", "mine suffix-1-core", "a-user:suffix-1-core"):
         assert part in printed
     texts = mini.project.workspace.pull_requests / "core"
     assert (texts / "description.md").read_text() == FILES[".github/pull_request_template.md"]
     facts = (texts / "facts.md").read_text()
-    assert ("common/suffix-tree.cpp" in facts, facts.count("not measured")) == (True, 2)
+    assert ("common/suffix-tree.cpp" in facts, "not measured" in facts, "MODEL.gguf" in facts) == (True, True, False)
     assert git(mini.upstream, "for-each-ref") == upstream_refs
 
 
@@ -88,6 +88,50 @@ def test_running_again_takes_the_users_words_and_never_drops_their_commits(mini,
     assert (fourth.name, fourth.commit, fourth.left_alone) == (first.name, third.commit, None)
 
 
+def test_a_chosen_branch_is_made_alone_on_the_commit_that_the_one_below_will_have(mini, clone, cli):
+    done = cli(mini.root, "pr", "--clone", clone, "--author", AUTHOR, "--branch", "cache")
+    assert "core below it has no message" in done.stderr
+    assert branches(clone) == ["suffix-2-cache"]
+    made = git(clone, "rev-parse", "suffix-2-cache^", "suffix-2-cache").split()
+    assert [each.commit for each in run(mini, clone)] == made
+    assert [each.name for each in run(mini, clone, branch="suffix-1-core")] == ["suffix-1-core"]
+    with pytest.raises(Failure, match="no group 'policy'") as refusal:
+        run(mini, clone, branch="policy")
+    assert "core, cache" in refusal.value.next_step
+    assert "only one of them" in cli(mini.root, "pr", "--branch", "core", "--squash", expect=1).stderr
+
+
+def test_a_conflict_in_a_later_group_does_not_stop_a_chosen_branch(mini):
+    commit(mini.upstream, "in the way", {"notes.txt": NUMBERED.replace("line 30", "line thirty")})
+    clone = mini.clone("clone")
+    assert [each.name for each in run(mini, clone, onto="origin/master", branch="core")] == ["suffix-1-core"]
+    with pytest.raises(Failure, match="describe the cache"):
+        run(mini, clone, onto="origin/master", branch="cache")
+
+
+def test_new_groups_strand_no_branch_and_no_words(mini, clone, capfd):
+    core, cache = run(mini, clone)
+    git(clone, "checkout", core.name)
+    git(clone, "commit", "--amend", "-m", "spec : my words")
+    cache.message_file.write_text("docs : my other words")
+    groups = mini.root / "patches/groups.toml"
+    groups.write_text('[[group]]\nname = "first"\n' + groups.read_text().replace('"cache"', '"notes"'))
+    replace_in(mini.root / "templates/options.toml", 'group = "cache"', 'group = "notes"')
+
+    kept, renamed = run(mini, clone)
+    assert (kept.name, kept.message_written, renamed.name) == ("suffix-1-core", True, "suffix-3-notes")
+    assert "holds words of yours" in " ".join(capfd.readouterr().err.split())
+    assert cache.message_file.read_text() == "docs : my other words"
+
+
+@pytest.mark.parametrize("cut", ["{% if 'cache' in groups %}\nint a;\n{% endif %}", '{{ "core" not in groups }}'])
+def test_templates_that_are_cut_up_by_group_need_an_upgrade(mini, clone, cut):
+    replace_in(mini.root / "templates/wiring/patch.toml", "{% endfor %}", "{% endfor %}\n" + cut)
+    with pytest.raises(Failure, match="cut up by `groups`") as refusal:
+        run(mini, clone)
+    assert "upgrade" in refusal.value.next_step
+
+
 def test_a_message_that_the_user_amended_stands(mini, clone):
     [first] = run(mini, clone, squash=True)
     git(clone, "checkout", first.name)
@@ -126,8 +170,11 @@ def test_the_author_is_never_made_up(mini, clone):
 
 
 def test_a_branch_that_needs_a_later_one_is_refused(mini, clone):
-    replace_in(mini.root / "templates/wiring/patch.toml", "{% endfor %}", "{% endfor %}\nint all = suffix_cache_size;")
-    with pytest.raises(Failure, match="suffix_cache_size"):
+    commit(mini.tree, "common : size the cache\n\nWhy.", {"common/cache.h": "int cache_size = 1;\n"})
+    export(mini.project)
+    replace_in(mini.root / "patches/groups.toml", 'the cache"', 'the cache", "common : size the cache"')
+    replace_in(mini.root / "templates/wiring/patch.toml", "{% endfor %}", '{% endfor %}\n#include "cache.h"')
+    with pytest.raises(Failure, match=r"cache\.h"):
         run(mini, clone)
     assert branches(clone) == []
 

@@ -47,15 +47,6 @@ def test_a_published_patch_that_needs_a_private_one_is_refused(mini):
     assert "left out: private" in stop.value.next_step
 
 
-def test_the_first_releases_templates_need_no_group(mini):
-    (mini.root / "templates/wiring").rename(mini.root / "templates/adapter")
-    replace_in(mini.root / "templates/adapter/patch.toml", 'group = "core"\n', "")
-    replace_in(mini.patches[2], "templates/wiring", "templates/adapter")
-    clone = mini.clone("clone")
-    assert make_branches(mini.project, PrRequest(clone=clone, author=ME)).left_out == []
-    assert "suffix_n_max" in git(clone, "diff", "b100", "suffix-1-core")
-
-
 def test_an_item_that_is_named_becomes_a_branch_with_its_authors(mini, cli):
     carry_branch(mini)
     carry_pull_request(mini, commits=[(ALICE, "ggml : a", kernels(k3="a")), (BOB, "b\n\nWhy.", kernels(k3="b"))])

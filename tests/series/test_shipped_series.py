@@ -1,26 +1,19 @@
 """The series that we ship, on real upstream sources."""
 
 import os
-import re
 import subprocess
 import sys
 
 import pytest
 
-from llama_suffix.core.git import Repo
 from llama_suffix.core.project import Project
 from llama_suffix.housekeeping.init import init
 from llama_suffix.measure.records.gates import mark_gate_stale
-from llama_suffix.pr.contribution_rules import code_problems
-from llama_suffix.pr.stack import stacked_branches
 from llama_suffix.rebase import resumable
 from llama_suffix.series.apply import apply
-from llama_suffix.series.compose import load_series
 from llama_suffix.series.export import export
-from llama_suffix.series.patch_folder import read_groups
 
 from support.miniature import git, snapshot
-from support.tools import tool
 
 pytestmark = pytest.mark.real
 
@@ -61,28 +54,3 @@ def test_a_wheel_carries_the_series(checkout, tmp_path):
     subprocess.check_output([sys.executable, "-c", script, "init"], **run)
     for name in ("patches", "templates", "buildenv"):
         assert snapshot(empty / name) == snapshot(checkout.root / name)
-
-
-def test_the_rollback_fix_and_the_short_head_are_pull_requests_without_suffix(copy):
-    apply(copy)
-    repo, groups = Repo(copy.workspace.tree), read_groups(copy.root / "patches")
-    base = repo.resolve("base")
-    first, *others = stacked_branches(repo, base, load_series(copy, repo), groups, squash=False)
-    assert {name.split("/")[0] for name in repo.changed_files(base, first.tip)} == {"src", "tests"}
-    assert "suffix" not in repo.text("diff", base, first.tip)
-    assert [each.name for each in others] == [group.name for group in groups[1:]]
-
-    [head] = [each for each in others if each.alone]
-    assert "common/draft-head.cpp" in repo.changed_files(base, head.tip)
-    assert not re.search("suffix|snapshot", repo.text("diff", "-U0", base, head.tip))
-
-
-def test_every_branch_keeps_upstreams_rules(copy):
-    clang_format = tool("clang-format-19")
-    apply(copy)
-    repo, groups = Repo(copy.workspace.tree), read_groups(copy.root / "patches")
-    base, problems = repo.resolve("base"), {}
-    for branch in stacked_branches(repo, base, load_series(copy, repo), groups, squash=False):
-        repo.run("checkout", "--quiet", "--force", "--detach", branch.tip)
-        problems[branch.name] = code_problems(repo, base, branch.tip, clang_format)
-    assert problems == {group.name: [] for group in groups}

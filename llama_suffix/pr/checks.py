@@ -1,0 +1,156 @@
+"""What a branch must pass. A check that passed is kept under all that decides its result, and is not run again."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from pydantic import Field
+
+from llama_suffix.core import console, fingerprints, process
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import write_atomic
+from llama_suffix.core.git import Repo
+from llama_suffix.core.project import Project, Workspace
+from llama_suffix.core.reading import Stored, load_json, read_text
+from llama_suffix.core.settings import CMakeOptions
+from llama_suffix.pr import contribution_rules
+from llama_suffix.pr.stack import StackedBranch
+from llama_suffix.rebase import compile_check
+from llama_suffix.series.change import series_base
+from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.cmake import CMakeBuild
+from llama_suffix.toolchain.llama_options import llama_options
+from llama_suffix.toolchain.profile import load_profile, requested_options
+
+_CHECKERS = (__file__, contribution_rules.__file__, compile_check.__file__, compile_check.SCRIPT)
+_REGISTERED = re.compile(r'^\s*add_test\((?:\[=*\[|")?([^\s\]"]+)\S* "([^"]+)"', re.M)
+_CORRECT = "No branch was changed. Correct the patches in the work tree or templates/, export, and try again."
+
+
+class Passed(Stored):
+    tests: list[str] = Field(default_factory=list)
+    fail_without: list[str] = Field(default_factory=list)  # those that fail without the rest of the branch
+    targets: list[str] = Field(default_factory=list)  # the programs that the tests need, with those of their fixtures
+
+
+@dataclass(frozen=True)
+class Checks:
+    project: Project
+    workspace: Workspace  # temporary
+    base: str
+
+    @property
+    def repo(self) -> Repo:
+        return Repo(self.workspace.tree)
+
+    @cached_property
+    def clang_format(self) -> Path | None:
+        if not (found := contribution_rules.find_clang_format(self.workspace.tree)):
+            console.warn("Formatting is not checked: no clang-format on PATH can read upstream's .clang-format.")
+        return found
+
+    def rules(self, branch: str, tip: str) -> None:
+        def check() -> Passed:
+            if problems := contribution_rules.code_problems(self.repo, self.base, tip, self.clang_format):
+                raise Failure("\n  ".join([f"{branch} would break upstream's rules:", *problems]), _CORRECT)
+            return Passed()
+
+        self._once(f"the form of {branch}", tip, check, self.clang_format and fingerprints.stamp(self.clang_format))
+
+    def compiles(self, branch: str, tip: str) -> Passed:
+        def check() -> Passed:
+            tests = compile_check.compile_check(self.project, self.workspace, self.base, tip)
+            return Passed(tests=tests, targets=tests)
+
+        carried = self.repo.tree_of(series_base(self.repo, self.base, tip))  # whose tests are not run
+        return self._once(f"that {branch} compiles", tip, check, carried, self._tools_and_options)
+
+    def tests(self, stacked: StackedBranch) -> Passed:
+        """Upstream's own build runs the branch's tests that the quick check cannot, and all those of a fix."""
+        quick, is_fix = self.compiles(stacked.branch, stacked.tip), stacked.group.fix
+        changed = self.repo.changed_files(stacked.parent, stacked.tip, "--diff-filter=d")
+        own = [PurePosixPath(name).stem for name in changed if re.fullmatch(r"tests/test-[^/]+\.c(pp)?", name)]
+        if is_fix and not own:
+            raise Failure(f"{stacked.branch} is a fix, and upstream wants a test with every fix.", _CORRECT)
+        if not (programs := [name for name in own if is_fix or name not in quick.tests]):
+            return quick
+        inputs = programs, is_fix, self.repo.tree_of(stacked.parent), self._tools_and_options
+        full = self._once(f"the tests of {stacked.branch}", stacked.tip, lambda: self._ctest(stacked, programs), inputs)
+        tests, targets = sorted({*quick.tests, *full.tests}), sorted({*quick.targets, *full.targets})
+        return Passed(tests=tests, fail_without=full.fail_without, targets=targets)
+
+    def _once(self, what: str, tip: str, check: Callable[[], Passed], *inputs: object) -> Passed:
+        trees = [self.repo.tree_of(commit) for commit in (self.base, tip)]
+        key = fingerprints.of_values(trees, inputs, [fingerprints.of_file(Path(each)) for each in _CHECKERS])
+        record = self.project.workspace.pull_requests / ".passed" / f"{key[:32]}.json"
+        if record.exists():
+            return load_json(Passed, record)
+        console.note(f"Checking {what} ...")
+        self.repo.run("checkout", "--quiet", "--force", "--detach", tip)
+        passed = check()
+        write_atomic(record, passed.model_dump_json())
+        return passed
+
+    @property
+    def _tools_and_options(self) -> object:
+        # The pin's number and hash are only printed by the programs.
+        options = {name: value for name, value in self._options.items() if not re.search("NUMBER|COMMIT", name)}
+        return build_tools.fingerprint(self.project, load_profile(self.project, "cpu")), options
+
+    @property
+    def _options(self) -> CMakeOptions:
+        """Those of the cpu profile, so that ccache has the objects that the branch shares with a build."""
+        if sys.platform == "win32":  # upstream leaves out its model fixture where it makes DLLs
+            system: CMakeOptions = {"BUILD_SHARED_LIBS": False, "GGML_BACKEND_DL": False}
+        else:
+            system = {"LLAMA_OPENSSL": self.project.config.build.https}
+        requested = requested_options(self.project, load_profile(self.project, "cpu"))
+        return llama_options(self.project.pin) | system | requested | {"LLAMA_BUILD_TESTS": True}
+
+    def _ctest(self, stacked: StackedBranch, programs: list[str]) -> Passed:
+        tools = build_tools.resolve(self.project, load_profile(self.project, "cpu"))
+        build, jobs = CMakeBuild(self.workspace, "cpu", tools), self.project.config.build.jobs
+        build.configure(self.workspace.tree, self._options, again=True)
+
+        def ctest(tests: Sequence[str], *options: str) -> tuple[bool, str]:
+            chosen = ["-R", f"^({'|'.join(tests)})$", "--timeout", str(compile_check.TEST_SECONDS)]
+            argv: process.Argv = [tools.cmake.with_stem("ctest"), *chosen, *options]
+            done = process.run(argv, cwd=build.folder, env=tools.env, check=False, guarded=True)
+            return done.returncode == 0, done.stdout
+
+        program_of = _registered_programs(build.folder)
+        if unknown := [name for name in programs if name not in program_of.values()]:
+            raise Failure(f"tests/CMakeLists.txt of {stacked.branch} does not run {', '.join(unknown)}.", _CORRECT)
+        tests = [test for test, program in program_of.items() if program in programs]
+        with_fixtures = [each["name"] for each in json.loads(ctest(tests, "--show-only=json-v1")[1])["tests"]]
+        targets = sorted({program_of[test] for test in with_fixtures if test in program_of})
+        build.compile(targets, jobs)
+        passed, output = ctest(tests, "--output-on-failure")
+        if not passed:
+            raise Failure(f"A test of {stacked.branch} fails:\n{process.tail(output, 40)}", _CORRECT)
+        if not stacked.group.fix:
+            return Passed(tests=tests, targets=targets)
+
+        console.note("Checking that a test fails without the fix ...")
+        fix = [name for name in self.repo.changed_files(stacked.parent, stacked.tip) if not name.startswith("tests/")]
+        if fix:
+            self.repo.run("restore", f"--source={stacked.parent}", "--staged", "--worktree", "--", *fix)
+        build.compile(programs, jobs)
+        # The fixtures have run, and one that failed now would be taken for the test.
+        if failing := [test for test in tests if not ctest([test], "--fixture-exclude-any", ".*")[0]]:
+            return Passed(tests=tests, fail_without=failing, targets=targets)
+        raise Failure(
+            f"{stacked.branch} is a fix, but without the fix its tests still pass: {', '.join(tests)}.",
+            "No branch was changed. If upstream has fixed the fault, drop the patch. Otherwise correct the test.",
+        )
+
+
+def _registered_programs(folder: Path) -> dict[str, str]:
+    """The target that each test starts. ctest itself names only programs that are built already."""
+    script = folder / "tests" / "CTestTestfile.cmake"
+    commands = _REGISTERED.findall(read_text(script)) if script.exists() else []
+    return {test: Path(program).stem for test, program in commands if Path(program).is_relative_to(folder)}

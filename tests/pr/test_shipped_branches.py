@@ -1,0 +1,40 @@
+"""The branches of the series that we ship, on real upstream sources. Nothing is compiled."""
+
+import re
+
+import pytest
+
+from llama_suffix.core.project import Project
+from llama_suffix.housekeeping.init import init
+from llama_suffix.pr.contribution_rules import code_problems
+from llama_suffix.pr.stack import require_flags, require_whole_patches, stacked_branches
+from llama_suffix.rebase.merge import Merger
+from llama_suffix.series.apply import apply
+from llama_suffix.series.change import describe
+from llama_suffix.series.compose import load_series
+from llama_suffix.series.patch_folder import read_groups
+
+from support.tools import tool
+
+pytestmark = pytest.mark.real
+
+
+def test_each_group_is_a_branch_that_keeps_upstreams_rules_and_has_its_flags(tmp_path):
+    clang_format = tool("clang-format-19")
+    init(tmp_path / "copy")
+    project = Project.at(tmp_path / "copy")
+    apply(project)
+    repo, groups = Merger.open(project.workspace.tree), read_groups(project.resource("patches"))
+    base, templates = repo.resolve("base"), load_series(project, repo).templates
+    require_whole_patches(templates)
+
+    stack = stacked_branches(repo, base, describe(repo, "base..HEAD"), templates, groups)
+    assert [each.group for each in stack] == groups
+    assert len(groups) <= 5
+    for each in stack:
+        repo.run("checkout", "--quiet", "--force", "--detach", each.tip)
+        assert code_problems(repo, base, each.tip, clang_format) == []
+        require_flags(repo, each)
+        assert any(name.startswith("tests/test-") for name in repo.changed_files(each.parent, each.tip))
+        if each.group.alone:
+            assert not re.search("(?im)^[+].*suffix", repo.text("diff", base, each.tip))
