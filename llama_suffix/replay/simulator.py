@@ -28,6 +28,7 @@ Drafter = Literal["baseline", "ngram-mod", "tuned-stock", "suffix"]
 class Conditions:
     seed: int = 1
     policy: Policy = "cost"
+    cache: bool = True  # of earlier replies
     suffix_window: int | None = None  # None: the server's default
     head_percent: int | None = None  # of MTP's short head; None: the server's default
     noise: float = 0.08  # the spread of the step times that the drafter sees, as between runs of a real server

@@ -100,7 +100,8 @@ def series_hash(patches: Mapping[str, bytes] | Mapping[Path, bytes]) -> str:
 def inputs_hash(patches: Path, templates: Path, carried: Iterable[Path]) -> str:
     """A fingerprint of everything that the applied series is made from."""
     generators = [path for spec in templates.glob("*/patch.toml") for path in spec.parent.rglob("*")]
-    files = sorted(filter(Path.is_file, [*patches.glob("*"), *templates.glob("options.toml"), *generators]))
+    generators += [*templates.glob("options.toml"), *templates.glob("upstream/*")]
+    files = sorted(filter(Path.is_file, [*patches.glob("*"), *generators]))
     named = [(path.name, path) for path in files] + [(f"{path.parent.name}/{path.name}", path) for path in carried]
     return fingerprints.of_bytes(name.encode() + b"\0" + _read_bytes(path) for name, path in named)
 

@@ -22,6 +22,17 @@ class Fact(Strict):
 
     file: str
     contains: str
+    then: str | None = None  # with this, the fact stands for one of two texts
+    otherwise: str = ""
+
+    def value(self, upstream: ReadFile) -> bool | str:
+        holds = self.contains.encode() in (upstream(self.file) or b"")
+        return holds if self.then is None else self.then if holds else self.otherwise
+
+
+class _SharedFacts(Strict):
+    version: Literal[1] = 1
+    facts: dict[str, Fact] = Field(default_factory=dict)
 
 
 class Edit(Strict):
@@ -49,6 +60,7 @@ class GeneratedPatch(Strict):
     subject: str
     reason: str
     group: str | None = None
+    takes_options: bool = False
     facts: dict[str, Fact] = Field(default_factory=dict)
     edit: list[Edit]
 
@@ -62,11 +74,10 @@ class AnchorFailure(Failure):
 
 @dataclass(frozen=True)
 class Templates:
-    """templates/, rendered for some groups of the series or, with None, for all of `known_groups`."""
+    """templates/, and the names of the groups in patches/groups.toml."""
 
     folder: Path
     known_groups: Collection[str]
-    groups: Collection[str] | None = None
 
     def names(self) -> list[str]:
         return sorted(spec.parent.name for spec in self.folder.glob("*/patch.toml"))
@@ -78,19 +89,24 @@ class Templates:
         return load_toml(GeneratedPatch, self.spec_path(name))
 
     def options(self) -> list[Option]:
-        path = self.folder / "options.toml"
-        return [each for each in load_toml(Options, path).option if self._includes(each.group, f"{path}: {each.name}")]
+        return load_toml(Options, self.folder / "options.toml").option
 
-    def _includes(self, group: str, member: str) -> bool:
-        if group not in self.known_groups:
-            raise Failure(f"{member} is in the unknown group {group!r}.", "Add it to patches/groups.toml.")
-        return self.groups is None or group in self.groups
+    def _options_of(self, spec: GeneratedPatch) -> list[Option]:
+        """Those of its group. A private patch gets the ones that no published patch takes."""
+        if spec.group:
+            return [each for each in self.options() if each.group == spec.group]
+        taken = {other.group for other in map(self.spec, self.names()) if other.takes_options}
+        return [each for each in self.options() if each.group not in taken]
+
+    def _shared_facts(self) -> dict[str, Fact]:
+        path = self.folder / "upstream" / "facts.toml"
+        return load_toml(_SharedFacts, path).facts if path.exists() else {}
 
     def render(self, name: str, upstream: ReadFile, current: ReadFile) -> dict[str, bytes]:
         """The new content of each file that the patch touches."""
         spec, path = self.spec(name), self.spec_path(name)
-        if spec.group and not self._includes(spec.group, f"{path}: the patch"):
-            return {}
+        if spec.group and spec.group not in self.known_groups:
+            raise Failure(f"{path}: the patch is in the unknown group {spec.group!r}.", "Add it to patches/groups.toml.")
         jinja = self._environment(path, spec, upstream)
         files: dict[str, bytes] = {}
         for edit in spec.edit:
@@ -119,8 +135,9 @@ class Templates:
         jinja = templates.environment(path.parent, filters)
         jinja.globals.update(
             options=self.options(),
-            groups=set(self.known_groups if self.groups is None else self.groups),
-            facts={name: fact.contains.encode() in (upstream(fact.file) or b"") for name, fact in spec.facts.items()},
+            own_options=self._options_of(spec) if spec.takes_options else [],
+            groups=set(self.known_groups),
+            facts={name: fact.value(upstream) for name, fact in (self._shared_facts() | spec.facts).items()},
         )
         return jinja
 

@@ -12,7 +12,7 @@ from support.windows_programs import Windows, mingw
 
 pytestmark = pytest.mark.real
 
-NEED_LIBLLAMA = {"suffix-scratch", "draft-head", "draft-head-matrix"}  # compiled, but not linked
+NEED_LIBLLAMA = {"suffix-adapter", "suffix-scratch", "draft-head", "draft-head-matrix"}  # compiled, but not linked
 
 
 def test_the_unit_tests_pass(checkout, tmp_path):

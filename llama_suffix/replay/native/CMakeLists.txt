@@ -21,7 +21,7 @@ endforeach()
 file(CONFIGURE OUTPUT upstream-ngram-mod.inc CONTENT "@structs@" @ONLY)
 
 file(GLOB drafter CONFIGURE_DEPENDS "${TREE}/common/suffix-*.cpp" "${TREE}/common/draft-head-rows.cpp")
-list(FILTER drafter EXCLUDE REGEX "suffix-scratch[.]cpp$")  # it needs libllama
+list(FILTER drafter EXCLUDE REGEX "suffix-(adapter|scratch)[.]cpp$")  # these need libllama
 add_executable(replay replay.cpp ngram-mod-drafter.cpp suffix.cpp "${TREE}/common/ngram-mod.cpp" ${drafter})
 target_include_directories(replay PRIVATE
     "${CMAKE_BINARY_DIR}" "${TREE}/common" "${TREE}/vendor" "${TREE}/include" "${TREE}/ggml/include")

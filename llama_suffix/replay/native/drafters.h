@@ -7,6 +7,16 @@
 #include <string>
 #include <vector>
 
+// Whether the pinned server restores a draft that is longer than the window after any rejection, or only after a deep
+// one. The series of earlier releases fit only servers of the second kind.
+#if __has_include("suffix-server.h")
+#    include "suffix-server.h"
+#    define KNOWS_THE_SERVER
+constexpr bool IS_WINDOW_STRICT = COMMON_SUFFIX_IS_WINDOW_STRICT;
+#else
+constexpr bool IS_WINDOW_STRICT = false;
+#endif
+
 using token_list = std::vector<int32_t>;
 
 // A drafter under test, driven by the calls that llama-server makes, in their order.
@@ -54,7 +64,7 @@ struct suffix_setup {
 
     int32_t n_vocab;
     int32_t end_token;
-    bool    has_mtp;
+    bool    has_cache;
     bool    has_confidence;
     int32_t head_percent;  // negative for the server's default
 

@@ -97,7 +97,7 @@ class experiment {
         const suffix_setup setup{ args.text("policy"),
                                   input.n_vocab,
                                   input.end_token,
-                                  costs.mtp_tokens > 0,
+                                  args.number("cache") != 0,
                                   costs.has_confidence(),
                                   (int32_t) args.number("head_percent"),
                                   [&clock]() { return (int64_t) (1000.0 * clock.seen_ms); },

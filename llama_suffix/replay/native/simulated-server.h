@@ -37,6 +37,10 @@ struct draft_limits {
     int32_t window;
 
     bool exceeds_window(size_t n_tokens) const { return window >= 0 && n_tokens > (size_t) window; }
+
+    bool needs_restore(size_t n_drafted, size_t n_right) const {
+        return n_right < n_drafted && exceeds_window(IS_WINDOW_STRICT ? n_drafted : n_drafted - n_right);
+    }
 };
 
 struct simulated_server {
@@ -93,7 +97,7 @@ struct simulated_server {
         }
         decode(draft.size() + 1);
 
-        if (limits.exceeds_window(draft.size() - n_right)) {
+        if (limits.needs_restore(draft.size(), n_right)) {
             clock.spend(costs.restore_ms);
             decode(n_right + 2);
             n_right++;  // the server counts the correction as accepted

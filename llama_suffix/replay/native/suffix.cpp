@@ -103,21 +103,27 @@ struct suffix_drafter_with_head : suffix_drafter {
 
 }  // namespace
 
-std::unique_ptr<replay_drafter> make_suffix(const suffix_setup &       setup,
-                                            int32_t                    wanted_window,
-                                            int32_t &                  window,
-                                            [[maybe_unused]] int32_t & mtp_n_max) {
+std::unique_ptr<replay_drafter> make_suffix(const suffix_setup & setup,
+                                            int32_t              wanted_window,
+                                            int32_t &            window,
+                                            int32_t &            mtp_n_max) {
     common_params_speculative_suffix params;
     params.policy = setup.policy;
+    params.cache  = setup.has_cache;
     if (window >= 0) {
         window = std::max(window, wanted_window < 0 ? params.window : wanted_window);
     }
 
     common_suffix_host host;
-    host.has_fallback = setup.has_mtp;
-    host.window       = window;
-    host.n_vocab      = setup.n_vocab;
-    host.is_end       = [end = setup.end_token](int32_t token) {
+#ifdef KNOWS_THE_SERVER
+    host.n_fallback_max   = mtp_n_max;
+    host.is_window_strict = IS_WINDOW_STRICT;
+#else
+    host.has_fallback = mtp_n_max > 0;
+#endif
+    host.window  = window;
+    host.n_vocab = setup.n_vocab;
+    host.is_end  = [end = setup.end_token](int32_t token) {
         return token == end;
     };
     host.warn = [](const std::string & message) {

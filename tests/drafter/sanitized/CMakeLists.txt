@@ -11,7 +11,7 @@ if (NOT WIN32)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS "${TREE}/common/suffix-*.cpp" "${TREE}/common/draft-head-rows.cpp")
-list(FILTER sources EXCLUDE REGEX "suffix-scratch[.]cpp$")  # it needs libllama
+list(FILTER sources EXCLUDE REGEX "suffix-(adapter|scratch)[.]cpp$")  # these need libllama
 add_library(suffix STATIC ${sources})
 target_include_directories(suffix PUBLIC "${TREE}/common" "${TREE}/vendor")
 target_link_libraries(suffix PUBLIC Threads::Threads)
