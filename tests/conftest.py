@@ -18,6 +18,13 @@ def checkout():
 
 
 @pytest.fixture(scope="session")
+def tested(checkout):
+    from support.tested import moved_to_tested
+
+    return moved_to_tested(checkout)
+
+
+@pytest.fixture(scope="session")
 def tiny_model():
     from llama_suffix.llama.tiny_model import tiny_model
 

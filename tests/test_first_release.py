@@ -14,7 +14,7 @@ from llama_suffix.series.patch_folder import read_series, series_hash
 from llama_suffix.setups.resolution import SetupChoice, resolve_setup
 from llama_suffix.toolchain.profile import load_profile
 
-from support.first_release import first_release
+from support.first_release import first_release, second_release
 
 
 @pytest.fixture
@@ -64,4 +64,17 @@ def test_its_series_renders_as_it_did_and_its_drafter_replays(root, cli):
 def test_it_builds_with_its_own_profile(root, cli):
     manifest = json.loads(cli(root, "build", "--json").stdout)["manifest"]
     assert (manifest["profile"], SERVER in manifest["files"]) == ("mine", True)
+    assert manifest["smoke"]["drafters"]["suffix,draft-mtp"]["same_tokens"]
+
+
+@pytest.mark.real
+def test_the_second_releases_series_renders_as_it_did_and_its_drafter_replays(tmp_path, cli):
+    root = second_release(tmp_path)
+    cli(root, "check")
+    assert json.loads(cli(root, "replay", "--json").stdout)["speedup"]["suffix"] > 1.2
+
+
+@pytest.mark.slow
+def test_the_second_releases_project_builds(tmp_path, cli):
+    manifest = json.loads(cli(second_release(tmp_path), "build", "--json").stdout)["manifest"]
     assert manifest["smoke"]["drafters"]["suffix,draft-mtp"]["same_tokens"]

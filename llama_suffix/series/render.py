@@ -106,7 +106,9 @@ class Templates:
         """The new content of each file that the patch touches."""
         spec, path = self.spec(name), self.spec_path(name)
         if spec.group and spec.group not in self.known_groups:
-            raise Failure(f"{path}: the patch is in the unknown group {spec.group!r}.", "Add it to patches/groups.toml.")
+            raise Failure(
+                f"{path}: the patch is in the unknown group {spec.group!r}.", "Add it to patches/groups.toml."
+            )
         jinja = self._environment(path, spec, upstream)
         files: dict[str, bytes] = {}
         for edit in spec.edit:

@@ -21,6 +21,7 @@ from llama_suffix.llama.server import serve
 from llama_suffix.llama.server_files import libraries_in
 from llama_suffix.llama.tiny_model import Shape, tiny_model, write_model
 
+from support.drafting import EAGER
 from support.windows_programs import compile_source
 
 pytestmark = pytest.mark.slow
@@ -115,7 +116,7 @@ def test_suffix_beside_mtp_decodes_as_plain_decoding_does_on_sycl(start, tmp_pat
     # A corpus that is nearly right makes long drafts, which are rejected at many depths.
     nearly_right = [300 if at in (20, 27, 50, 90) else token for at, token in enumerate(plain)]
     np.asarray(PROMPT + nearly_right, dtype=np.int32).tofile(tmp_path / "corpus.bin")
-    eager = ["--spec-suffix-policy", "fixed", "--spec-suffix-max-factor", 64, "--spec-suffix-n-max", 24]
+    eager = [*EAGER, "--spec-suffix-n-max", 24]
     corpus = ["--spec-suffix-corpus", tmp_path / "corpus.bin"]
     with start(weights, "--spec-type", "suffix,draft-mtp", *eager, *corpus, "-lv", 5) as server:
         drafted = complete(server, PROMPT, 120)["tokens"]

@@ -103,9 +103,9 @@ def test_a_hybrid_draft_model_that_errs(start, plain):
 
 
 @pytest.mark.skipif(ON_WINDOWS, reason="a stage has no import libraries")
-def test_the_series_own_test_of_moved_rollback_snapshots(checkout, staged_server, tiny_model, tmp_path):
-    tree, stage = checkout.workspace.tree, staged_server.parent
-    flags = [f"-I{tree}/include", f"-I{tree}/ggml/include", f"-Wl,-rpath,{stage}"]
+def test_the_series_own_test_of_moved_rollback_snapshots(served_project, staged_server, tiny_model, tmp_path):
+    tree, stage = served_project.workspace.tree, staged_server.parent
+    flags = [f"-I{tree}/tests", f"-I{tree}/include", f"-I{tree}/ggml/include", f"-Wl,-rpath,{stage}"]
     libraries = [next(stage.glob(f"lib{name}.so*")) for name in ("llama", "ggml")]
     source = (tree / "tests/test-recurrent-state-moves.cpp").read_text()
     program = compile_source("c++", tmp_path / executable_name("moves"), source, *flags, *libraries)

@@ -91,6 +91,13 @@ def test_mtp_is_steered_within_the_limits_that_the_user_gives(start, plain):
     assert fixed["other"]["drafted"] / fixed["other"]["drafts"] == pytest.approx(3, abs=0.1)
 
 
+def test_the_fixed_rule_drafts_no_more_than_mtp_would(start, plain):
+    with start(*WITH_MTP, "--spec-suffix-policy", "fixed", "--spec-draft-n-max", 2) as server:
+        assert [complete(server, PROMPTS[0], 150)["tokens"] for _ in range(2)] == [plain[0]] * 2
+        own = statistics(server)["suffix"]
+    assert 2 * own["drafts"] >= own["drafted"] == own["accepted"] > 40
+
+
 def test_a_draft_model_is_steered_too(start, counter):
     with start("--spec-type", "suffix,draft-simple", "-md", counter, model=counter) as server:
         assert complete(server, ring(0, 1), 150)["tokens"] == ring(1, 150)

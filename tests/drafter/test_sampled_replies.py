@@ -1,9 +1,7 @@
-"""Sampled replies follow the model's own distribution, whoever drafts and however the draft is verified.
-
-With LLAMA_SUFFIX_TEST_SERVER naming a build of a release that can sample drafts, that way is tested too.
-"""
+"""Sampled replies follow the model's own distribution, whoever drafts and however the draft is verified."""
 
 import math
+import re
 import subprocess
 from collections import Counter
 from functools import cache
@@ -40,15 +38,19 @@ def deviations(replies, chances_after):
     return {kind: surplus[kind] / math.sqrt(variance[kind]) for kind in surplus}
 
 
-def test_tokens_come_as_often_as_the_model_says(start, staged_server, tmp_path):
+@pytest.mark.parametrize("way", ["greedy", "probabilistic"])
+def test_tokens_come_as_often_as_the_model_says(start, staged_server, tmp_path, way):
+    if way != "greedy" and b"--spec-draft-sampling" not in subprocess.check_output([staged_server, "--help"]):
+        pytest.skip("this llama.cpp does not sample its drafts")
     model = tmp_path / "wide.gguf"
     write_model(model, "F32", Shape(vocabulary=20_000))
-    can_sample = b"--spec-draft-sampling" in subprocess.check_output([staged_server, "--help"])
-    flags = ["--spec-draft-sampling", "probabilistic", "--spec-draft-n-max", 1] if can_sample else []
-    with start(*WITH_MTP, *flags, model=model) as server:
+    with start(*WITH_MTP, *([] if way == "greedy" else ["--spec-draft-sampling", way]), model=model) as server:
         drafted = [complete(server, PROMPTS[0], LENGTH, seed=seed, **SAMPLING) for seed in range(REPLIES)]
-        print(statistics(server))
+        seen = statistics(server)
+    print(seen)
     assert sum(each["accepted"] for each in drafted) > REPLIES
+    assert seen["other_call_ms"] > 0  # which only steering measures
+    assert re.search(r"short draft head: \d+ MiB", server.log_text())
 
     with start(model=model) as plain:
 

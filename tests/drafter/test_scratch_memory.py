@@ -21,10 +21,10 @@ TAKEN = "the stand-in takes scratch memory"
 
 
 @pytest.fixture(scope="module")
-def on_a_card(checkout, staged_server, tiny_model, plain, tmp_path_factory):
+def on_a_card(served_project, staged_server, tiny_model, plain, tmp_path_factory):
     folder = tmp_path_factory.mktemp("card")
     stage = Path(shutil.copytree(staged_server.parent, folder / "stage"))
-    card_stand_in.install(checkout, stage)
+    card_stand_in.install(served_project, stage)
     corpus = token_file(
         folder / "corpus.bin", [token for each in zip(PROMPTS, plain, strict=True) for token in each[0] + each[1]]
     )
@@ -60,6 +60,26 @@ def test_without_room_the_server_warns_and_a_lone_request_gets_all_outputs(on_a_
         assert len(complete(server, PROMPTS[0], 150)["tokens"]) == 150
     assert re.search(r"drafts are limited to 7 tokens.* 1025 MiB free on SYCL0", server.log_text())
     assert longest_draft(server) == 7
+
+
+@pytest.mark.parametrize("n_direct", [24, 80])
+def test_without_room_drafts_are_as_long_as_the_cards_kernels_allow(on_a_card, n_direct):
+    with on_a_card(FULL | {"STAND_IN_DIRECT": str(n_direct)}, "-np", 1, *EAGER) as server:
+        assert len(complete(server, PROMPTS[0], 150)["tokens"]) == 150
+    assert f"drafts are limited to {n_direct - 1} tokens" in server.log_text()
+    assert longest_draft(server) == n_direct - 1
+
+
+def test_drafts_that_the_kernels_take_need_no_room(on_a_card):
+    with on_a_card(FULL | {"STAND_IN_DIRECT": "80"}, "-np", 1, *EAGER, "--spec-suffix-n-max", 31) as server:
+        complete(server, PROMPTS[0], 150)
+    assert "drafts are limited" not in server.log_text()
+    assert longest_draft(server) == 31
+
+
+def test_with_room_the_memory_is_taken_at_start_whatever_the_kernels_allow(on_a_card):
+    with on_a_card({"STAND_IN_DIRECT": "80"}, "-np", 1) as server:
+        assert TAKEN in server.log_text()
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,15 @@ def test_it_drafts_what_the_whole_matrix_drafts(start, model, weights, shape, op
     assert short["accepted"] >= 0.95 * whole["accepted"] > 20
 
 
+def test_it_does_not_make_the_context_reserve_its_graphs_again(start, model):
+    with start(*SHORT, model=model(RARE)) as server:
+        complete(server, prompt(RARE), 2)
+        before = wait_for(lambda: "stop processing" in server.log_text() and server.log_text().count("reserving ..."))
+        complete(server, prompt(RARE), 100)
+    assert len(set(rows_used(server))) > 1
+    assert server.log_text().count("reserving ...") == before
+
+
 def test_rare_tokens_take_the_whole_matrix_until_the_traffic_has_shown_them(start, model):
     path = model(RARE)
     whole, _ = replies(start, path, RARE, *MTP)

@@ -16,7 +16,7 @@ from llama_suffix.series.drift import find_drift
 from llama_suffix.series.export import export, generate
 
 from support.carrying import assert_plain_git_am_agrees, carry_branch, rebase_tree
-from support.first_release import first_release
+from support.first_release import first_release, second_release
 from support.miniature import NUMBERED, commit, git, replace_in, snapshot, write
 
 PROFILE = 'version = 1\ndescription = "CPU"\n\n# room\n\ndisk_gb = 1\n'
@@ -146,11 +146,10 @@ def test_the_release_of_a_project_is_recorded_or_recognised(tmp_path, cli, check
 
 @pytest.mark.real
 def test_projects_of_the_earlier_releases_get_the_installed_files(tmp_path):
-    *_, last = releases.earlier_releases().values()
     first, installed = first_release(tmp_path), releases.installed()
     for root, own in (
         (first, {"buildenv/mine.toml", "templates/reports/report.md.j2"}),
-        (written_by(last, tmp_path / "last"), set()),
+        (second_release(tmp_path), set()),
     ):
         before = releases.files_under(root)
         run(Project.at(root))

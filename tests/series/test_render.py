@@ -70,21 +70,34 @@ def test_any_text_stays_text_in_cpp(tmp_path):
     ]
 
 
-def rendered(folder, header, groups, content):
-    edit = '[[edit]]\nfile = "f"\nwithin = "struct b"\nreplace = "old"\ntext = "new"\n'
-    write(folder, {"options.toml": "option = []", "p/patch.toml": f'subject = "s"\nreason = "r"\n{header}\n{edit}'})
-    return Templates(folder, ["core", "later"], groups).render("p", lambda _: None, lambda _: content)
+def rendered(folder, header, content, text="new"):
+    edit = f'[[edit]]\nfile = "f"\nwithin = "struct b"\nreplace = "old"\ntext = "{text}"\n'
+    options = "".join(
+        f'[[option]]\nname = "{group}-x"\ntype = "bool"\ndefault = true\nhelp = "h"\ngroup = "{group}"\n'
+        for group in ("core", "later", "mine")
+    )
+    write(folder, {"options.toml": options, "p/patch.toml": f'subject = "s"\nreason = "r"\n{header}\n{edit}'})
+    return Templates(folder, ["core", "later"]).render("p", lambda _: content, lambda _: content)["f"]
 
 
 def test_an_anchor_is_looked_for_within_one_definition(tmp_path):
     content = b"struct a {\n old\n};\nstruct b {\n %s\n};\nstruct c {\n old\n};\n"
-    assert rendered(tmp_path, "", None, content % b"old") == {"f": content % b"new"}
+    assert rendered(tmp_path, "", content % b"old") == content % b"new"
     with pytest.raises(Failure, match="'old' is missing"):
-        rendered(tmp_path, "", None, content % b"gone")
+        rendered(tmp_path, "", content % b"gone")
 
 
-def test_a_patch_is_left_out_of_the_branches_before_its_group(tmp_path):
-    assert rendered(tmp_path, 'group = "later"', ["core"], b"struct b old") == {}
-    assert rendered(tmp_path, 'group = "later"', ["core", "later"], b"struct b old") == {"f": b"struct b new"}
+def test_a_patch_takes_its_groups_options_and_a_private_one_the_rest(tmp_path):
+    names = "{{ own_options | map(attribute='name') | join(' ') }}"
+    write(tmp_path, {"q/patch.toml": 'subject = "s"\nreason = "r"\ngroup = "core"\ntakes_options = true\nedit = []'})
+    assert rendered(tmp_path, 'group = "later"\ntakes_options = true', b"struct b old", names) == b"struct b later-x"
+    assert rendered(tmp_path, "takes_options = true", b"struct b old", names) == b"struct b later-x mine-x"
     with pytest.raises(Failure, match="unknown group 'latter'"):
-        rendered(tmp_path, 'group = "latter"', None, b"struct b old")
+        rendered(tmp_path, 'group = "latter"', b"struct b old")
+
+
+def test_a_shared_fact_stands_for_the_text_that_fits_upstream(tmp_path):
+    fact = '[facts.kind]\nfile = "f"\ncontains = "newer"\nthen = "this"\notherwise = "that"\n'
+    write(tmp_path, {"upstream/facts.toml": fact})
+    assert rendered(tmp_path, "", b"struct b old newer", "{{ facts.kind }}") == b"struct b this newer"
+    assert rendered(tmp_path, "", b"struct b old", "{{ facts.kind }}") == b"struct b that"

@@ -6,8 +6,11 @@ import sys
 
 import pytest
 
+from llama_suffix.build.pipeline import build
+from llama_suffix.build.plan import BuildRequest
 from llama_suffix.core.project import Project
 from llama_suffix.housekeeping.init import init
+from llama_suffix.housekeeping.upgrade.patches import series_in
 from llama_suffix.measure.records.gates import mark_gate_stale
 from llama_suffix.rebase import resumable
 from llama_suffix.series.apply import apply
@@ -40,6 +43,27 @@ def test_it_moves_to_the_newest_known_tag_and_back_with_its_cpp_tests_passing(co
     assert "test-suffix-tree" in resumable.start(copy, "b11434", "archive", mark_gate_stale).tests
     assert "test-suffix-tree" in resumable.start(Project.at(copy.root), copy.pin.tag, "archive", mark_gate_stale).tests
     assert snapshot(copy.root) == before
+
+
+def test_at_the_tested_commit_it_builds_without_the_patches_that_upstream_has(checkout, tested):
+    def subjects(project):
+        return {change.subject for change in series_in(project.root / "patches")}
+
+    assert subjects(checkout) - subjects(tested) == {
+        "graph : write no convolution snapshots beyond the ubatch",
+        "server : give the tokens of a suffix draft their probabilities",
+    }
+    manifest = build(tested, BuildRequest(profile="cpu")).manifest
+    assert manifest.commit == tested.pin.commit != checkout.pin.commit
+    assert manifest.smoke["drafters"]["suffix,draft-mtp"]["same_tokens"]
+
+
+def test_templates_are_short_and_upstreams_files_change_little(copy):
+    templates = [path for path in (copy.root / "templates").glob("*/*") if path.parent.name != "reports"]
+    assert [path for path in templates if len(path.read_text().splitlines()) > 120] == []
+    apply(copy)
+    changes = git(copy.workspace.tree, "diff", "--numstat", "--diff-filter=M", "base", "HEAD", "--", ":!docs")
+    assert 0 < sum(int(line.split()[0]) for line in changes.splitlines()) < 260
 
 
 def test_a_wheel_carries_the_series(checkout, tmp_path):

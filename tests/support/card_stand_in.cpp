@@ -3,13 +3,15 @@
 //   STAND_IN_BAD_BATCHES=2,8   products with quantised weights are wrong in batches of 2 to 8 tokens
 //   STAND_IN_CRASH=17          the program ends in a batch of 17 tokens
 //   STAND_IN_BAD_SNAPSHOT=5    the recurrent state that a rollback of 5 tokens returns to is lost
-//   STAND_IN_FREE_MIB=900      it has this much free memory, and so ends in a batch of more than 8 outputs, as SYCL would
+//   STAND_IN_FREE_MIB=900      it has this much free memory, and so ends where the output matrix needs scratch memory
+//   STAND_IN_DIRECT=80         a product needs scratch memory above this many tokens, as on SYCL; the default is 8
 
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -21,6 +23,9 @@ static ggml_backend_buffer_type memory;
 static ggml_backend_reg         registry;
 
 static ggml_status (*compute_on_cpu)(ggml_backend_t, ggml_cgraph *);
+static void (*free_on_cpu)(ggml_backend_t);
+
+static size_t scratch_bytes;
 
 static int setting(const char * name, int * second = nullptr) {
     int first = 0, unused;
@@ -36,7 +41,11 @@ static void spoil_product(ggml_tensor * product) {
     if (n_batch > 0 && n_batch == setting("STAND_IN_CRASH")) {
         _Exit(7);
     }
-    if (n_batch > 8 && strcmp(product->src[0]->name, "output.weight") == 0) {
+    const bool needs_scratch = n_batch > std::max(8, setting("STAND_IN_DIRECT"));
+    if (needs_scratch) {
+        scratch_bytes = std::max(scratch_bytes, sizeof(float) * ggml_nelements(product->src[0]));
+    }
+    if (needs_scratch && strcmp(product->src[0]->name, "output.weight") == 0) {
         fputs("the stand-in takes scratch memory\n", stderr);
         if (setting("STAND_IN_FREE_MIB") > 0) {
             _Exit(8);
@@ -88,6 +97,12 @@ static ggml_backend_t start(ggml_backend_dev_t, const char * params) {
     compute_on_cpu               = backend->iface.graph_compute;
     backend->iface.graph_compute = compute;
     backend->device              = &card;
+
+    free_on_cpu         = backend->iface.free;
+    backend->iface.free = [](ggml_backend_t ended) {
+        scratch_bytes = 0;
+        free_on_cpu(ended);
+    };
     return backend;
 }
 
@@ -135,8 +150,8 @@ extern "C" ggml_backend_reg_t ggml_backend_init() {
     give_the_card_its_own_memory();
     if (setting("STAND_IN_FREE_MIB") > 0) {
         card.iface.get_memory = [](ggml_backend_dev_t, size_t * free, size_t * total) {
-            *free  = (size_t) setting("STAND_IN_FREE_MIB") << 20;
-            *total = 2 * *free;
+            *total = (size_t) setting("STAND_IN_FREE_MIB") << 21;
+            *free  = *total / 2 - scratch_bytes;
         };
     }
 

@@ -9,6 +9,7 @@ from support.tiny_variants import FIRST_WORD
 SUFFIX = ("--spec-type", "suffix")
 WITH_MTP = ("--spec-type", "suffix,draft-mtp")
 EAGER = ("--spec-suffix-policy", "fixed", "--spec-suffix-max-factor", "64")
+EAGER += ("--spec-suffix-beside-n-max", "255", "--spec-suffix-beside-match-len", "1")
 PROMPTS = [[1, 300 + n, 400, 500 + n] for n in range(3)]
 
 

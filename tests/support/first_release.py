@@ -7,7 +7,19 @@ last gate was killed. Of the stage only the manifest is kept. Never make the arc
 import shutil
 from pathlib import Path
 
+from llama_suffix.core.files import write_atomic
+from llama_suffix.housekeeping import releases
+
 
 def first_release(folder):
     shutil.unpack_archive(Path(__file__).with_suffix(".zip"), folder / "first release")
     return folder / "first release"
+
+
+def second_release(folder):
+    """What `init` wrote at commit 99be26f, made from the record that it wrote beside those files."""
+    root = folder / "second release"
+    write_atomic(root / releases.RECORD, Path(__file__).with_name("second_release.xz").read_bytes())
+    for name, content in releases.release_of(root, {}).items():
+        write_atomic(root / name, content)
+    return root
