@@ -67,6 +67,18 @@ def load_profiles(path: Path) -> dict[str, CostProfile]:
     return {name: validate(CostProfile, each, f"The profile {name!r} in {path}") for name, each in _read(path).items()}
 
 
+def profile_for_pin(project: Project) -> tuple[str | None, str]:
+    """The shipped profile that fits the work tree's SYCL back end, and why."""
+    source = project.workspace.tree / "ggml" / "src" / "ggml-sycl" / "ggml-sycl.cpp"
+    if source.is_file() and b"GGML_SYCL_XMX_MAX_COLS" in source.read_bytes():
+        name, fact = "b70-xmx", "has XMX kernels, which make long drafts cheap on an Arc Pro B70"
+    else:
+        name, fact = "b70-b10488", "has no XMX kernels, so a batch of more than 8 tokens is slow on an Arc Pro B70"
+    if name not in _read(shipped_costs(project)):
+        return None, f"it is the first in {shipped_costs(project)}, which has no {name}"
+    return name, f"the SYCL back end of {project.pin.name} {fact}"
+
+
 def choose_profile(path: Path, name: str | None) -> tuple[str, CostProfile]:
     """The named profile, or else the file's first."""
     profiles = load_profiles(path)

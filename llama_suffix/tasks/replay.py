@@ -19,7 +19,7 @@ def replay(
     upstream: SourceFlags,
     trace: str | None = flag("A chat log, in any form of docs/logs.md. By default a small sample."),
     costs: str | None = flag("A file of cost profiles. By default the shipped ones, and ./costs.json for a name."),
-    cost_profile: str | None = flag("The cost profile to use; by default the file's first."),
+    cost_profile: str | None = flag("The cost profile; by default the one that fits the pin, or the first in --costs."),
     policy: str = flag("cost, which is the server's default, or fixed for the SuffixDecoding paper's rule.", "cost"),
     seed: str = flag("The seed of the simulated timing noise and of the simulated MTP.", "1"),
     window: str | None = flag("The rollback window of suffix, as --spec-suffix-window sets it. By default 7."),
@@ -29,7 +29,7 @@ def replay(
 ) -> None:
     """Predict the gain of suffix over the best stock flags on recorded conversations, with no model."""
     from llama_suffix.chats.conversations import LogSummary, read_conversations
-    from llama_suffix.replay.cost_profiles import choose_profile, costs_with, shipped_costs
+    from llama_suffix.replay.cost_profiles import choose_profile, costs_with, profile_for_pin, shipped_costs
     from llama_suffix.replay.prediction import predict
     from llama_suffix.replay.simulator import Conditions, Policy, Simulator
     from llama_suffix.replay.trace import MAX_TOKENS
@@ -43,14 +43,17 @@ def replay(
         head_percent=number("--head-percent", head_percent, between(1, 100)),
     )
     limit = number("--max-tokens", max_tokens, between(1, MAX_TOKENS))
-    name, profile = choose_profile(
-        Path(costs).expanduser() if costs else costs_with(project, cost_profile), cost_profile
-    )
+    file = Path(costs).expanduser() if costs else costs_with(project, cost_profile)
+    name, profile = choose_profile(file, cost_profile)
     log = Path(trace).expanduser() if trace else shipped_costs(project).with_name("sample.jsonl")
     next(read_conversations(log), None)  # a wrong file should not wait for a compile
 
     with project.workspace.lock():
         simulator = Simulator(project, upstream.kind)
+        if not costs and not cost_profile:
+            fitting, reason = profile_for_pin(project)
+            name, profile = choose_profile(file, fitting)
+            console.note(f"Using the cost profile {name}, since {reason}.")
         summary = LogSummary(log.name)
         tokens = simulator.read(log, summary, limit)
         del simulator.tokenizer  # it takes more memory than all the rest

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
 from llama_suffix.llama.running_server import KEY_VARIABLE
 from llama_suffix.replay.cost_probe import BATCH_SIZES, measure_profile
 from llama_suffix.replay.cost_profiles import (
@@ -15,6 +16,7 @@ from llama_suffix.replay.cost_profiles import (
     choose_profile,
     costs_with,
     load_profiles,
+    profile_for_pin,
     shipped_costs,
     store_profile,
 )
@@ -226,6 +228,29 @@ def test_bad_arguments_are_refused_before_anything_is_built(cli, tmp_path):
     assert "--seed" in cli(tmp_path, "replay", "--seed", "x", expect=1).stderr
     assert "--url" in cli(tmp_path, "costs", "--url", "localhost", expect=1).stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_the_default_profile_follows_the_kernels_in_the_work_tree(tmp_path):
+    project = Project.at(tmp_path)
+    source = project.workspace.tree / "ggml" / "src" / "ggml-sycl" / "ggml-sycl.cpp"
+    source.parent.mkdir(parents=True)
+    for text, expected in (("MMVQ_MAX_BATCH_SIZE", "b70-b10488"), ('get_env("GGML_SYCL_XMX_MAX_COLS")', "b70-xmx")):
+        source.write_text(text)
+        name, reason = profile_for_pin(project)
+        assert (choose_profile(shipped_costs(project), name)[0], "XMX kernels" in reason) == (expected, True)
+
+    # A project of the first release has its own, shorter list.
+    (tmp_path / "fork.toml").touch()
+    store_profile(tmp_path / "ci" / "replay" / "costs.json", "b70-dense", FLAT)
+    assert choose_profile(shipped_costs(project), profile_for_pin(project)[0]) == ("b70-dense", FLAT)
+
+
+@pytest.mark.real
+def test_a_plain_replay_says_which_profile_it_chose(cli, checkout):
+    done = cli(checkout.root, "replay", "--json")
+    name, reason = profile_for_pin(checkout)
+    assert json.loads(done.stdout)["cost_profile"] == name != "b70-dense"
+    assert f"{name}, since {reason}" in " ".join(done.stderr.split())
 
 
 def test_storing_a_profile_keeps_the_others(tmp_path):
