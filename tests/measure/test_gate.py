@@ -15,7 +15,7 @@ from llama_suffix.measure.launches.order import balanced_order
 from llama_suffix.measure.records import gates, runs
 from llama_suffix.measure.statistics.stopping_rule import DECODE, LOOKS, StoppingRule
 from llama_suffix.setups.resolution import SetupChoice, resolve_setup
-from llama_suffix.upstream import releases
+from llama_suffix.upstream import releases, tested
 
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
 from support.stages import staged
@@ -252,6 +252,13 @@ def test_stock_for_an_untagged_pin_is_built_from_it_unless_a_tag_is_chosen(lab, 
     assert chosen() == "unpatched b10488-2-g55555, built with profile mine"
     lab.configure(gate={"baseline_tag": "b10488"})
     assert (chosen().split(",")[0], chosen("pin").split(",")[0]) == ("unpatched b10488", "unpatched b10488-2-g55555")
+
+
+def test_the_tested_commit_is_gated_against_the_reference_tag(lab):
+    lab.configure(upstream={"tag": "", "commit": tested.record().newest, "archive_sha256": ""})
+    stock = tested_servers.baseline_pin(lab.project)
+    assert (stock.name, stock.commit[:7], stock.archive_sha256[:7]) == ("b10488", "9d77fa1", "757fcd0")
+    assert not tested.known(stock.commit)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the scripted server is no .exe, as a stage's is")

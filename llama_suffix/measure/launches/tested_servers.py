@@ -14,7 +14,7 @@ from llama_suffix.core.settings import Pin
 from llama_suffix.llama.server_files import SERVER, SERVER_NAMES, binary_fingerprint, server_folder
 from llama_suffix.llama.synonyms import learn_synonyms
 from llama_suffix.setups.resolution import Setup
-from llama_suffix.upstream import releases
+from llama_suffix.upstream import releases, tested
 
 PREVIOUS, PRODUCTION, PIN = "previous", "production", "pin"
 _KNOWN_PINS = {
@@ -101,10 +101,10 @@ def _as_baseline(server: TestedServer) -> TestedServer:
 
 
 def baseline_tag(project: Project) -> str | None:
-    """Stock's tag, or None where stock is the pin, which has none."""
+    """Stock's tag, or None where stock is the pin, which has none. The tested commit counts as a tag."""
     settings = project.config.gate
     is_chosen = {"baseline_tag", "baseline_commit", "baseline_archive_sha256"} & settings.model_fields_set
-    return settings.baseline_tag if project.pin.tag or is_chosen else None
+    return settings.baseline_tag if project.pin.tag or tested.known(project.pin.commit) or is_chosen else None
 
 
 def baseline(project: Project, named: str | None, setup: Setup, ours: TestedServer) -> TestedServer:
