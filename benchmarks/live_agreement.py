@@ -12,6 +12,7 @@ from pathlib import Path
 from llama_suffix.core.files import remove, scratch_folder
 from llama_suffix.core.project import Project
 from llama_suffix.llama.client import Client
+from llama_suffix.llama.flags import Flags
 from llama_suffix.measure.commands.bench import bench
 from llama_suffix.measure.commands.definitions import MeasureRequest
 from llama_suffix.measure.commands.live import live_at
@@ -37,11 +38,10 @@ def main() -> None:
 
     with scratch_folder() as folder:
         cache = folder / "cache.bin"
-        flags = [*setup.flags.words, "--spec-type", "suffix", "--spec-suffix-compare", "0.5"]
+        ours = ["--spec-type", "suffix", "--spec-suffix-compare", "0.5", "--spec-suffix-cache-file", str(cache)]
+        flags = Flags.parse([*setup.flags.words, *ours])
         for launch in range(2 * options.launches):
-            with setup.serve(
-                binary.path, [*flags, "--spec-suffix-cache-file", str(cache)], folder / "log", 600
-            ) as server:
+            with setup.serve(binary.path, flags, folder / "log", 600) as server:
                 client = Client(server, 600)
                 for turn, prompt in prompts_of(workload, client).items():
                     sampling = setup.sampling(workload.turns[turn - 1].sampling) | {"seed": 1000 * launch + turn}

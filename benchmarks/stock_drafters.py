@@ -1,9 +1,9 @@
 """Times suffix beside stock's own drafters on a real server, greedy and sampled.
 
-    python benchmarks/stock_drafters.py SERVER MODEL [--arm ngram-simple] [--arm "NAME=FLAGS"] [--flags=FLAGS]
+    python benchmarks/stock_drafters.py SERVER MODEL [--stock SERVER] [--arm ngram-simple] [--arm "NAME=FLAGS"]
 
 Each launch starts a new process for every arm. They take each request in turn, in an order that rotates, so that the
-machine's noise falls on all alike. Every arm runs the same binary, which behaves as stock does without suffix.
+machine's noise falls on all alike. Stock's arms run on --stock, or else on SERVER without suffix.
 """
 
 import argparse
@@ -33,12 +33,14 @@ def launch(options: argparse.Namespace, arms: Arms, workload: Workload, temperat
     """The decode speed of each arm."""
     tokens, ms = dict.fromkeys(arms, 0), dict.fromkeys(arms, 0.0)
     with scratch_folder() as folder, ExitStack() as running:
+        binaries = dict.fromkeys(arms, options.stock or options.server) | {"suffix": options.server}
         servers = {
-            name: running.enter_context(serve(options.server, options.model, flags, folder / f"{number}.log"))
+            name: running.enter_context(serve(binaries[name], options.model, flags, folder / f"{number}.log"))
             for number, (name, flags) in enumerate(arms.items())
         }
         order = list(arms)
-        for turn, prompt in prompts_of(workload, Client(servers[order[0]], 600)).items():
+        clients = [Client(server, 600) for server in servers.values()]  # each refuses faked acceptance
+        for turn, prompt in prompts_of(workload, clients[0]).items():
             request = {"prompt": prompt, "n_predict": workload.max_tokens, "return_tokens": True}
             request |= {"temperature": temperature, "seed": 100 * seed + turn}
             first = (seed + turn) % len(order)
@@ -62,6 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("server", type=Path)
     parser.add_argument("model", type=Path)
+    parser.add_argument("--stock", type=Path, help="an unpatched llama-server, for every arm but suffix's")
     parser.add_argument("--ours", default="--spec-type suffix", help="the flags of suffix's arm")
     parser.add_argument("--arm", action="append", help=f"a --spec-type, or NAME=FLAGS; by default {', '.join(STOCK)}")
     parser.add_argument("--flags", default="-c 2048 -np 1", help="for every arm")

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llama_suffix.core import command_line, fingerprints
+from llama_suffix.core import command_line, console, fingerprints
 from llama_suffix.core.console import URL_LOGIN
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama.flags import SECRET, SPEC_TYPE, Flags, long_name
+from llama_suffix.llama.removed_flags import notices_for, with_replacements
 from llama_suffix.llama.wrapper import own_libraries_first
 from llama_suffix.setups.drafters import with_inferred_drafter, with_suffix
 from llama_suffix.swap.command import ServerCommand
@@ -20,7 +21,9 @@ HIDDEN = "SAME-AS-PRODUCTION"
 CACHE_FILE = "--spec-suffix-cache-file"
 
 _TYPES_VARIABLE = "LLAMA_ARG_SPEC_TYPE="
-_SECRET_VARIABLE = re.compile(r"(?is)(\b\w*(?:KEY|TOKEN|SECRET|PASSW|AUTH|HEADERS)\w*=)(?!\$\{env\.\w+\}$).*")
+_SECRET_VARIABLE = re.compile(
+    r"(?is)(\b\w*(?:KEY|TOKEN|SECRET|PASSW|AUTH|HEADERS|CONNECT_CODE|MCP_SERVERS_JSON|UI_CONFIG)\w*=)(?!\$\{env\.\w+\}$).*"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class EntryCommand:
         flags = with_suffix(with_inferred_drafter(Flags((*flags.groups, *types)), find))
         env = own_libraries_first(server, command.env)
         return cls(command, server, flags, [each for each in env if not each.startswith(_TYPES_VARIABLE)])
+
+    def as_taken_by(self, server: Path) -> "EntryCommand":
+        """With today's flags in place of those that `server` no longer has."""
+        for notice in notices_for(server, self.flags, self.production.variables):
+            console.warn(notice)
+        return replace(self, flags=with_replacements(server, self.flags))
 
     def with_cache_for(self, project: Project, id: str) -> "EntryCommand":
         """Without a file, the drafter would forget everything at each swap."""

@@ -74,7 +74,7 @@ def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> 
     evidence = _evidence(project, binary, setup, skip_gate=request.skip_gate)
 
     folder = promotions.new_folder(project, binary.fingerprint)
-    command = _command(project, entry, folder / "server" / binary.path.name, extra)
+    command = _command(project, entry, folder / "server" / binary.path.name, extra).as_taken_by(binary.path)
     fields = _changed_fields(entry, command)
     file.set_fields(entry.id, fields)
     result = PromoteResult(entry.id, "shown", _shown_change(entry, command))

@@ -9,7 +9,7 @@ from llama_suffix.core import command_line, templates
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.deploy.entry_command import EntryCommand
-from llama_suffix.llama.flags import ADDRESS, PRODUCTION_FILES, Flags
+from llama_suffix.llama.flags import ADDRESS, PRODUCTION_FILES, TUNNEL, Flags
 from llama_suffix.llama.server import LOOPBACK
 from llama_suffix.swap.config import Entry, section
 from llama_suffix.swap.config_editor import quoted, seal
@@ -17,7 +17,9 @@ from llama_suffix.swap.config_editor import quoted, seal
 _IDLE_TTL = 600
 # Never names or aliases, which would take production's traffic.
 _COPIED = ("useModelName", "checkEndpoint", "concurrencyLimit", "filters", "timeouts", "capabilities", "capacities")
-_DROPPED_ENV = re.compile(r"LLAMA_ARG_(SPEC_SUFFIX_CACHE_FILE|HOST|PORT|LOG_FILE)=|LLAMA_LOG_FILE=")
+_DROPPED_ENV = re.compile(
+    r"LLAMA_ARG_(SPEC_SUFFIX_CACHE_FILE|SLOT_SAVE_PATH|HOST|PORT|CONNECT|CONNECT_CODE|LOG_FILE)=|LLAMA_LOG_FILE="
+)
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,10 @@ def sibling_of(
     cmd, *env = (text.replace("${MODEL_ID}", production.id) for text in [production.cmd, *production.env])
     command = EntryCommand.of(project, replace(production, cmd=cmd, env=env), server, windows=windows)
     alias = EntryCommand.of(project, production, server, windows=windows).flags.without("--alias".__ne__)
-    flags = command.flags.without(PRODUCTION_FILES.__contains__).overridden_by(alias).overridden_by(extra)
+    flags = command.flags.without((PRODUCTION_FILES | TUNNEL).__contains__).overridden_by(alias).overridden_by(extra)
     flags = Flags((("--host", LOOPBACK), ("--port", "${PORT}"), *flags.without(ADDRESS.__contains__).groups))
     env = [each for each in command.env if not _DROPPED_ENV.match(each)]
-    command = replace(command, flags=flags, env=env).with_cache_for(project, id)
+    command = replace(command, flags=flags, env=env).as_taken_by(server).with_cache_for(project, id)
     rest = {"proxy": f"http://{LOOPBACK}:${{PORT}}", "ttl": production.ttl or _IDLE_TTL, **_copied_fields(production)}
     return Sibling(id, command.fields() | rest, command.without_keys().fields() | rest)
 

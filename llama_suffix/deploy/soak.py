@@ -62,9 +62,7 @@ class Soak:
         settings = self.project.config.measure
         speeds: list[float] = []
         memory: list[float] = []
-        with self.setup.serve(
-            arm.binary.path, arm.flags.words, self.logs / "soak.log", settings.startup_timeout
-        ) as server:
+        with self.setup.serve(arm.binary.path, arm.flags, self.logs / "soak.log", settings.startup_timeout) as server:
             client, started = Client(server, settings.request_timeout), time.monotonic()
             requests = [
                 _Request(each, prompt) for each in self.workloads for prompt in prompts_of(each, client).values()
@@ -106,9 +104,7 @@ class Soak:
 
     def _judge(self, arm: Arm, requests: Sequence[_Request]) -> None:
         settings = self.project.config.measure
-        with self.setup.serve(
-            arm.binary.path, arm.flags.words, self.logs / "judge.log", settings.startup_timeout
-        ) as server:
+        with self.setup.serve(arm.binary.path, arm.flags, self.logs / "judge.log", settings.startup_timeout) as server:
             client = Client(server, settings.request_timeout)
             for request in (each for each in requests if len(each.prompt) + each.workload.max_tokens < client.context):
                 own = client.complete(request.prompt, request.workload.max_tokens, cached=True).tokens

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from llama_suffix.core.errors import Failure
 from llama_suffix.llama.server import Server
 
 Reply = TypeVar("Reply", bound=BaseModel)
@@ -16,6 +17,7 @@ _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 # Penalties in the set-up's flags would bend greedy decoding away from the model's own choice.
 GREEDY = {"temperature": 0, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "dry_multiplier": 0}
 _DRAFTER = re.compile(r"statistics +([\w-]+): #calls.*#gen tokens = *(\d+), #acc tokens = *(\d+)")
+_FAKED = "synthetic speculative acceptance is enabled"
 _REQUEST_ENDED = "stop processing:"
 _LOG_DELAY_SECONDS = 5
 
@@ -86,6 +88,11 @@ class Client:
         props = self._checked(_Props, "/props", self.server.get("/props", self.timeout))
         self.context, self.build = props.default_generation_settings.n_ctx, props.build_info
         self.renders_tools = bool(props.chat_template_caps.get("supports_tool_calls"))
+        if _FAKED in self.server.log_text():
+            raise Failure(
+                "The server accepts drafts by chance, so neither its speed nor its text is real.",
+                "Take --spec-synth-* out of its flags, its LLAMA_ARG_ variables and llama.cpp's config.ini.",
+            )
 
     def complete(
         self, prompt: Sequence[int], max_tokens: int, *, cached: bool, sampling: Mapping[str, float] = GREEDY

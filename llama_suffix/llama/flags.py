@@ -12,10 +12,12 @@ from llama_suffix.core.errors import Failure
 MTP = "draft-mtp"
 SPEC_TYPE = "--spec-type"
 DRAFT_MODEL = "--spec-draft-model"
+DRAFT_SAMPLING = "--spec-draft-sampling"
 
 # The flags that this package acts on. A server's --help adds the others.
 _SYNONYMS = {
     "--model": "-m",
+    "--agent": "-ag",
     "--alias": "-a",
     "--batch-size": "-b",
     "--cache-type-k": "-ctk",
@@ -31,6 +33,9 @@ _SYNONYMS = {
     "--threads": "-t",
     "--threads-batch": "-tb",
     "--ubatch-size": "-ub",
+    "--ui-config": "--webui-config",
+    "--ui-config-file": "--webui-config-file",
+    "--ui-mcp-proxy": "--webui-mcp-proxy",
     "--hf-repo": "-hf -hfr",
     "--hf-token": "-hft",
     "--model-url": "-mu",
@@ -46,17 +51,26 @@ _SYNONYMS = {
 _LONG_NAME = {short: name for name, shorts in _SYNONYMS.items() for short in shorts.split()}
 _LEARNED: dict[str, str] = {}
 
-SECRET = frozenset({"--api-key", "--hf-token"})
+# The last two take JSON, which holds the keys of MCP servers.
+SECRET = frozenset({"--api-key", "--hf-token", "--connect-code", "--mcp-servers-json", "--ui-config"})
+TUNNEL = frozenset({"--connect", "--connect-code"})
+# A measured server has no key, so it must offer neither programs, nor files, nor a way into the network.
+_OPENS_THE_MACHINE = TUNNEL | {
+    "--agent", "--tools", "--tools-runtime", "--allow-unauthenticated-tools", "--mcp-servers-config",
+    "--ui-mcp-proxy", "--ui-mcp-proxy-allow-private-urls", "--ui-config-file",
+    "--media-path", "--media-allow-private-urls", "--path", "--props",
+}  # fmt: skip
 # Files that production writes, which no experiment may share. A drafter's saved history would also warm a cold launch.
 PRODUCTION_FILES = frozenset(
     {"--log-file", "--log-prompts-dir", "--slot-save-path", "--lookup-cache-dynamic", "--spec-suffix-cache-file"}
 )
 ADDRESS = frozenset({"--host", "--port", "--reuse-port"})
-_NOT_FOR_MEASURING = SECRET | PRODUCTION_FILES | ADDRESS | {
+_NOT_FOR_MEASURING = SECRET | PRODUCTION_FILES | ADDRESS | _OPENS_THE_MACHINE | {
     "--alias", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file", "--sleep-idle-seconds",
-    "--log-disable", "--log-colors", "--log-verbosity", "--verbose",
+    "--log-disable", "--log-colors", "--log-jsonl", "--log-verbosity", "--verbose",
     "--spec-suffix-compare", "--spec-suffix-compare-n-max", "--spec-suffix-compare-p-min",
 }  # fmt: skip
+_DFLASH_HEADS = ("draft-dflash2", "draft-dspark", "draft-lilicorr")
 
 _SAMPLING = re.compile(
     r"--(temp|top-|min-p|typical|xtc-|dry-|dynatemp-|mirostat|adaptive-|sampl|repeat-|(presence|frequency)-penalty)"
@@ -137,6 +151,11 @@ class Flags:
         return Flags((*rest.groups, (SPEC_TYPE, names))) if names else rest
 
     def for_measuring(self) -> "Flags":
+        if faking := [name for name in self.names if name.startswith("--spec-synth-")]:
+            raise Failure(
+                f"With {faking[0]}, the server accepts drafts by chance, so neither its speed nor its text is real.",
+                "Take it out of the flags.",
+            )
         return self.without(_NOT_FOR_MEASURING.__contains__)
 
     def identity(self) -> list[tuple[str, ...]]:
@@ -158,6 +177,19 @@ class Flags:
 
 def is_speculative(name: str) -> bool:
     return name.startswith(("--spec-", "--no-spec-"))
+
+
+def is_variable_for_measuring(name: str) -> bool:
+    """Most variables of llama-server are named after their flags."""
+    name = name.upper()  # as Windows reads it
+    flag = "--" + name.removeprefix("LLAMA_ARG_").lower().replace("_", "-")
+    others = r"LLAMA_API_KEY|HF_TOKEN|LLAMA_(ARG_)?LOG_\w+|LLAMA_ARG_(STATIC_PATH|ENDPOINT_PROPS)"
+    return not (re.fullmatch(others, name) or (name.startswith("LLAMA_ARG_") and flag in _NOT_FOR_MEASURING))
+
+
+def drafter_family(name: str) -> str:
+    """A server that is asked for draft-dflash may report the head that it found in the draft model."""
+    return "draft-dflash" if name in _DFLASH_HEADS else name
 
 
 def is_sampling(name: str) -> bool:

@@ -19,6 +19,7 @@ from llama_suffix.llama.environment import inherited_environment
 from llama_suffix.llama.wrapper import Wrapper
 
 LOOPBACK = "127.0.0.1"
+REFUSED_A_FLAG = "it refused a flag"
 
 _KNOWN_CAUSES = {
     r"couldn't bind HTTP server socket": ("its port is in use", "Run the command again, for another port."),
@@ -26,7 +27,7 @@ _KNOWN_CAUSES = {
         "it ran out of memory",
         "Lower -c, or stop what else is using the memory.",
     ),
-    r"error: invalid argument|error while handling argument": ("it refused a flag", "Correct the flags."),
+    r"error: invalid argument|error while handling argument": (REFUSED_A_FLAG, "Correct the flags."),
     r"error loading model|failed to load model": (
         "it could not load the model",
         "Check that the model is a whole GGUF file which this build supports.",

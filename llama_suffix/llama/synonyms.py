@@ -1,36 +1,38 @@
-"""The names that a server's own --help gives to each flag."""
+"""The flags that a server's own --help lists, and the names that it gives to each."""
 
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
-
-from pydantic import BaseModel
 
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import cache_dir
-from llama_suffix.core.reading import load_json
+from llama_suffix.core.reading import read_text
 from llama_suffix.llama.environment import inherited_environment
 from llama_suffix.llama.flags import add_synonyms
+from llama_suffix.llama.server_files import binary_fingerprint
 
-_NAMES = re.compile(r"^-[\w.-]+(?:, +-[\w.-]+)+", re.MULTILINE)
-
-
-class _Kept(BaseModel):
-    version: Literal[1] = 1
-    names: list[list[str]]
+_NAMES = re.compile(r"^-[\w.-]+(?:, +-[\w.-]+)*", re.MULTILINE)
 
 
 def learn_synonyms(server: Path, fingerprint: str) -> None:
-    """A server that cannot even print its help fails later, with a better message."""
-    kept = cache_dir() / "flag-names" / f"{fingerprint}.json"
+    add_synonyms(synonyms_in(_listed(server, fingerprint)))
+
+
+def flags_of(server: Path) -> set[str]:
+    return set(_listed(server, binary_fingerprint(server)).replace(",", " ").split())
+
+
+def _listed(server: Path, fingerprint: str) -> str:
+    """A server that cannot even print its help lists nothing here, and fails later with a better message."""
+    kept = cache_dir() / "flag-names" / f"{fingerprint}.txt"
     with suppress(Failure):
         if not kept.exists():
             text = process.run([server, "--help"], env=inherited_environment(), timeout=120).stdout
-            write_atomic(kept, _Kept(names=synonyms_in(text)).model_dump_json())
-        add_synonyms(load_json(_Kept, kept).names)
+            write_atomic(kept, "\n".join(_NAMES.findall(text)))
+        return read_text(kept)
+    return ""
 
 
 def synonyms_in(help_text: str) -> list[list[str]]:

@@ -3,8 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -13,10 +13,19 @@ from llama_suffix.chats.forms import sampling_in
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.core.reading import load_toml
+from llama_suffix.core.reading import load_toml, read_text
 from llama_suffix.core.settings import SetupSettings
+from llama_suffix.llama import removed_flags
 from llama_suffix.llama.environment import inherited_environment
-from llama_suffix.llama.flags import DRAFT_MODEL, MTP, SPEC_TYPE, Flags, is_sampling, without_folder
+from llama_suffix.llama.flags import (
+    DRAFT_MODEL,
+    MTP,
+    SPEC_TYPE,
+    Flags,
+    is_sampling,
+    is_variable_for_measuring,
+    without_folder,
+)
 from llama_suffix.llama.model_facts import ModelFacts, model_facts
 from llama_suffix.llama.server import Server, serve
 from llama_suffix.llama.wrapper import Wrapper
@@ -26,10 +35,7 @@ from llama_suffix.swap.host_process import working_folder
 
 DEFAULT_CONTEXT = 36864  # room for the longest workload
 
-_NOT_FOR_MEASURING = re.compile(
-    r"LLAMA_API_KEY|HF_TOKEN|LLAMA_(ARG_)?LOG_\w+"
-    r"|LLAMA_ARG_(MODEL|SPEC_TYPE|SPEC_SUFFIX_(CACHE_FILE|COMPARE\w*)|HOST|PORT|REUSE_PORT|ALIAS|API_\w+|SSL_\w+)"
-)
+_TAKEN_AS_FLAGS = ("LLAMA_ARG_MODEL", "LLAMA_ARG_SPEC_TYPE")
 _REMOTE = ("--hf-repo", "--model-url", "--hf-file", "-hff")
 _SAYS_WHERE_A_KIT_IS = re.compile(r"(?!GGML_).*_(ROOT|HOME|PATH\w*|VERSION|SDK)")
 _FOR_THE_CARDS = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|VK)_")
@@ -98,9 +104,10 @@ class Setup:
     def wrapper(self) -> Wrapper:
         return self.production.wrapper if self.production else Wrapper()
 
-    def serve(self, binary: Path, flags: Sequence[str], log: Path, timeout: float) -> AbstractContextManager[Server]:
+    def serve(self, binary: Path, flags: Flags, log: Path, timeout: float) -> AbstractContextManager[Server]:
         env, start = self.environment_for(binary), self.production.start if self.production else self.folder
-        return serve(binary, self.model, flags, log, env=env, cwd=start, wrapper=self.wrapper, startup_timeout=timeout)
+        words = removed_flags.with_replacements(binary, flags).words
+        return serve(binary, self.model, words, log, env=env, cwd=start, wrapper=self.wrapper, startup_timeout=timeout)
 
     def public_env(self) -> str:
         shown = {
@@ -136,12 +143,13 @@ class _Layer:
         model = next(filter(None, reversed(named)), None)
         if types := env.get("LLAMA_ARG_SPEC_TYPE"):
             flags = Flags((*flags.groups, (SPEC_TYPE, types)))
+        kept = (name for name in env if is_variable_for_measuring(name) and name not in _TAKEN_AS_FLAGS)
         return replace(
             self,
             # Links stay as they are: the parts of a split model are found by their names.
             model=(folder / Path(model).expanduser()).absolute() if model else self.model,
             flags=self.flags.overridden_by(flags.without("--model".__eq__)),
-            env=self.env | {name: value for name, value in env.items() if not _NOT_FOR_MEASURING.fullmatch(name)},
+            env=self.env | {name: env[name] for name in kept},
         )
 
 
@@ -175,6 +183,25 @@ def configured_card_variables(project: Project) -> dict[str, str]:
     settings, _ = _settings(project, SetupChoice())
     env = (_from_swap(project, settings.from_swap).env if settings.from_swap else {}) | settings.env
     return {name: str(value) for name, value in env.items() if _FOR_THE_CARDS.match(name)}
+
+
+def flags_removed_at_pin(project: Project) -> list[str]:
+    """What the configured set-up and the llama-swap entries use that the work tree's server no longer takes."""
+    users: dict[str, tuple[Flags, dict[str, str]]] = {}
+    known: list[str] = []
+    # This is only advice, so whatever cannot be read is left to the command that needs it.
+    with suppress(Failure):
+        known = re.findall(r'"(-[\w-]+)"', read_text(project.workspace.tree / "common" / "arg.cpp"))
+    with suppress(Failure):
+        settings, _ = _settings(project, SetupChoice())
+        users["your set-up"] = Flags.parse(settings.flags), {name: str(each) for name, each in settings.env.items()}
+    with suppress(Failure):
+        config = SwapConfig.of(project)
+        for id in config.merged("models"):
+            with suppress(Failure):
+                command = config.entry(id).command(filled=False)
+                users[f"the llama-swap entry {id!r}"] = Flags.parse(command.arguments), command.variables
+    return [f"For {user}: {each}" for user, used in users.items() for each in removed_flags.notices(*used, known)]
 
 
 def named_file(project: Project, kind: str, name: str) -> Path:
@@ -216,9 +243,8 @@ def _from_swap(project: Project, name: str) -> _Layer:
     entry, sampling = config.entry(name), sampling_in(config.parameters_for(name))
     command = entry.command(filled=True)
     flags = Flags.parse(command.arguments, f"The llama-swap entry {entry.id!r}")
-    env = dict(each.split("=", 1) for each in command.env)
     start = working_folder(project, entry.file)
-    layer = _Layer(start / command.folder).changed(start / command.folder, None, flags, env)
+    layer = _Layer(start / command.folder).changed(start / command.folder, None, flags, command.variables)
     return replace(layer, production=Production(entry, command.program, layer.flags, command.wrapper, start, sampling))
 
 

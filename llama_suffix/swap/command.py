@@ -34,6 +34,10 @@ class ServerCommand:
     spelling: dict[str, str] = field(default_factory=dict)  # of words whose quotes decide how they are expanded
     windows: bool = command_line.WINDOWS
 
+    @property
+    def variables(self) -> dict[str, str]:
+        return dict(each.split("=", 1) for each in self.env)
+
     def expanded(self) -> "ServerCommand":
         """With the variables that a shell would fill in."""
         if self.wrapper.script is None:

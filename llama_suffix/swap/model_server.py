@@ -74,7 +74,7 @@ class ModelServer:
         with suppress(Failure):
             entry = SwapConfig.of(self.project).entry(self.model.id)
             command = entry.command(filled=True)
-            words, env = command.arguments, dict(each.split("=", 1) for each in command.env)
+            words, env = command.arguments, command.variables
             folder = working_folder(self.project, entry.file) / command.folder
         given = dict(pairwise(words))
         yield from filter(None, given.get("--api-key", env.get("LLAMA_API_KEY", "")).split(","))

@@ -32,6 +32,7 @@ def rebase(
     """Move the patches to another llama.cpp release or commit."""
     from llama_suffix.measure.records.gates import mark_gate_stale
     from llama_suffix.rebase import dry_runs, resumable, session
+    from llama_suffix.setups.resolution import flags_removed_at_pin
 
     actions = stop.count + bisect + (onto is not None and not bisect)
     if actions != 1 or (dry_run and stop.count) or (from_ is not None and not bisect):
@@ -58,6 +59,8 @@ def rebase(
             report = dry_runs.dry_run(project, onto, kind)
         else:
             report = resumable.start(project, onto, kind, mark_gate_stale)
+        for notice in flags_removed_at_pin(project) if report and not dry_run else []:
+            console.warn(notice)
         text = _describe(report, dry_run) if report else f"The pin is {name} already."
         data = asdict(report) if report else {"old_tag": name, "new_tag": name}
     console.result(text, data, as_json=json)

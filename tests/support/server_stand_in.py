@@ -78,7 +78,8 @@ class Model:
         drafted = 100 if self.drafters else 0
         self.drafted += drafted
         for name in self.drafters:
-            log(f"statistics {name}: #calls(b,g,a) = 1 1 1, #gen tokens = {self.drafted}, #acc tokens = 0")
+            shown = SCRIPT.get("logs_as", {}).get(name, name)
+            log(f"statistics {shown}: #calls(b,g,a) = 1 1 1, #gen tokens = {self.drafted}, #acc tokens = 0")
         log("stop processing: n_tokens = 0")
         best = successor(prompt)
         choices = [{"id": best, "logprob": -0.6}, {"id": best + 1, "logprob": -0.9}]
@@ -174,6 +175,7 @@ def exit_slowly(*_):
 if ARGV == ["--help"]:
     log("-ot,   --override-tensor <pattern>\n--spec-draft-device, -devd, --device-draft <dev>")
     log("--spec-draft-hf, -hfd, -hfrd, --hf-repo-draft <user>/<model>[:quant]")
+    log(SCRIPT.get("help", ""))
     sys.exit()
 if "exits_after" in SCRIPT:
     signal.signal(signal.SIGTERM, exit_slowly)

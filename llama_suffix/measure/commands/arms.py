@@ -8,7 +8,8 @@ from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
-from llama_suffix.llama.flags import MTP, Flags
+from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, Flags
+from llama_suffix.llama.synonyms import flags_of
 from llama_suffix.measure.commands.definitions import BenchDefinition
 from llama_suffix.measure.launches.runner import Arm
 from llama_suffix.measure.launches.tested_servers import PRODUCTION, TestedServer, production_binary
@@ -36,6 +37,8 @@ def bench_arms(
         known["suffix-as-deployed" if SUFFIX in known else SUFFIX] = deployed_flags(setup)
     arms = {name: Arm(name, binary, flags) for name, flags in known.items()}
     if tuned is not None:
+        if DRAFT_SAMPLING not in flags_of((production.binary if production else binary).path):
+            tuned = tuned.without(DRAFT_SAMPLING.__eq__)  # it was tuned on a newer server
         flags = setup.runnable(as_stock(setup.flags).overridden_by(tuned))
         arms[TUNED_STOCK] = replace(production or Arm(TUNED_STOCK, binary, flags), name=TUNED_STOCK, flags=flags)
 

@@ -36,7 +36,7 @@ class BenchDefinition(OwnTrafficDefinition):
 
 
 class StockSearch(Strict):
-    n_max: list[int] = Field(default=[2, 3, 4, 5, 7], max_length=16)
+    n_max: list[int] = Field(default=[2, 3, 4, 5, 7, 10, 15], max_length=16)
     p_min: list[float] = Field(default=[0, 0.5, 0.7], max_length=8)
     ngram: list[str] = Field(
         default=[

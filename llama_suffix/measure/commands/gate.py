@@ -6,7 +6,7 @@ from functools import partial
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.llama.flags import MTP, Flags
+from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, Flags, drafter_family
 from llama_suffix.measure.commands.definitions import GateDefinition, MeasureRequest
 from llama_suffix.measure.commands.reply_check import first_differences, judge_replies
 from llama_suffix.measure.launches import tested_servers
@@ -58,7 +58,8 @@ def gate(
 
 def gate_flags(setup: Setup) -> Flags:
     """The set-up's draft model or else MTP, and none of the flags that only the patched server knows."""
-    return setup.runnable(as_stock(setup.flags).with_drafters(model_drafters(setup.flags) or [MTP]))
+    flags = as_stock(setup.flags).without(DRAFT_SAMPLING.__eq__)  # b10488 lacks it, and greedy requests ignore it
+    return setup.runnable(flags.with_drafters(model_drafters(setup.flags) or [MTP]))
 
 
 def _run(runner: Runner, rule: StoppingRule) -> GateResult:
@@ -86,7 +87,7 @@ def find_faults(stock: Sequence[Launch], ours: Sequence[Launch]) -> list[str]:
     for theirs, mine in zip(stock, ours, strict=True):
         if Counter(mine.backend) != Counter(theirs.backend):
             faults.append(f"The candidate runs on {mine.devices}, the baseline on {theirs.devices}.")
-        if _mode(theirs) not in (_PLAIN, _mode(mine)):
+        if drafter_family(_mode(theirs)) not in (_PLAIN, drafter_family(_mode(mine))):
             drafter = "MTP" if _mode(theirs) == MTP else _mode(theirs)
             faults.append(f"The candidate does not draft with {drafter}, and the baseline does.")
         if mine.skipped != theirs.skipped:

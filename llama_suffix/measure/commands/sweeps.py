@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.llama.flags import MTP, SPEC_TYPE, Flags, long_name
+from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, SPEC_TYPE, Flags, long_name
 from llama_suffix.measure.commands.definitions import StockSearch, TuneDefinition, comma_list
 from llama_suffix.measure.commands.race import CURRENT
 from llama_suffix.setups.drafters import as_stock, model_drafters
@@ -68,7 +68,7 @@ def trial_flags(axes: Axes, setup: Setup) -> dict[str, Flags]:
 
 
 def stock_model_trials(search: StockSearch, setup: Setup) -> dict[str, Flags]:
-    """The first half of the search for the best stock flags: MTP or the draft model alone, and no drafter."""
+    """The first part of the search for the best stock flags: MTP or the draft model alone, and no drafter."""
     drafters = model_drafters(setup.flags) or [MTP] * setup.has_mtp
     changes = [Flags(((SPEC_TYPE, "none"),))]
     for length, confidence in itertools.product(search.n_max, search.p_min) if drafters else []:
@@ -77,8 +77,18 @@ def stock_model_trials(search: StockSearch, setup: Setup) -> dict[str, Flags]:
     return {each.public(): setup.runnable(as_stock(setup.flags).overridden_by(each)) for each in changes}
 
 
+def stock_sampling_trials(search: StockSearch, setup: Setup, best: Flags) -> dict[str, Flags]:
+    """The second part: sampled drafts. They are accepted further, and upstream advises no p-min with them."""
+    drafters = model_drafters(setup.flags) or [MTP] * setup.has_mtp
+    changes = [f"{DRAFT_SAMPLING} probabilistic --spec-draft-p-min 0 --spec-draft-n-max {n}" for n in search.n_max]
+    if model_drafters(best):
+        changes.append(f"{DRAFT_SAMPLING} {'greedy' if 'probabilistic' in best.words else 'probabilistic'}")
+    trials = [setup.runnable(best.overridden_by(Flags.parse(text)).with_drafters(drafters)) for text in changes]
+    return {drafter_settings(flags).public(): flags for flags in trials if drafters}
+
+
 def stock_ngram_trials(search: StockSearch, setup: Setup, best: Flags) -> dict[str, Flags]:
-    """The second half: each n-gram drafter in front of the best of the first."""
+    """The last part: each n-gram drafter in front of the best so far."""
     trials = {}
     for text in search.ngram:
         change = Flags.parse(text, "stock.ngram")
@@ -90,6 +100,6 @@ def stock_ngram_trials(search: StockSearch, setup: Setup, best: Flags) -> dict[s
 
 def drafter_settings(flags: Flags) -> Flags:
     """All that the search for the best stock flags sets."""
-    searched = ("--spec-ngram-", "--spec-draft-n-max", "--spec-draft-p-min")
+    searched = ("--spec-ngram-", "--spec-draft-n-max", "--spec-draft-p-min", DRAFT_SAMPLING)
     limits = flags.without(lambda name: not name.startswith(searched))
     return Flags((*limits.groups, (SPEC_TYPE, ",".join(flags.drafters) or "none")))

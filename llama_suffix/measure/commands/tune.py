@@ -6,7 +6,8 @@ from dataclasses import replace
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.llama.flags import Flags
+from llama_suffix.llama.flags import DRAFT_SAMPLING, Flags
+from llama_suffix.llama.synonyms import flags_of
 from llama_suffix.measure.commands import sweeps as sweeping
 from llama_suffix.measure.commands.arms import production_arm
 from llama_suffix.measure.commands.definitions import MeasureRequest, TuneDefinition
@@ -87,10 +88,13 @@ def _run(runner: Runner, arms: dict[str, Arm], definition: TuneDefinition, *, se
 
     race = Race([name for name in arms if name != CURRENT], launch)
     finalist = race.run(definition.rounds) if race.names else None
-    if seeks_stock:
+    parts = [sweeping.stock_ngram_trials] * seeks_stock
+    is_sampled = any(sample.temperature for each in race.done.get(CURRENT, []) for sample in each.samples)
+    if seeks_stock and is_sampled and DRAFT_SAMPLING in flags_of(arms[CURRENT].binary.path):
+        parts.insert(0, sweeping.stock_sampling_trials)
+    for trials_after in parts:
         best = arms[finalist or CURRENT]
-        trials = sweeping.stock_ngram_trials(definition.stock, runner.plan.setup, best.flags)
-        added = _new_arms(trials, list(arms.values()), best)
+        added = _new_arms(trials_after(definition.stock, runner.plan.setup, best.flags), list(arms.values()), best)
         arms |= added
         fates = {name: race.fates.get(name, "not the fastest") for name in race.names if name != finalist}
         race = replace(race, names=[*race.names, *added], fates=fates)

@@ -14,8 +14,9 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama.client import GREEDY, Client, Completion, Drafted
 from llama_suffix.llama.devices import parse_devices
-from llama_suffix.llama.flags import Flags, is_speculative
-from llama_suffix.llama.server import ServerFailure
+from llama_suffix.llama.flags import Flags, drafter_family, is_speculative
+from llama_suffix.llama.removed_flags import notices_for
+from llama_suffix.llama.server import REFUSED_A_FLAG, ServerFailure
 from llama_suffix.measure.launches.prompts import Prompts, prompts_of
 from llama_suffix.measure.launches.tested_servers import TestedServer
 from llama_suffix.measure.launches.workloads import Workload, load_workload
@@ -124,7 +125,8 @@ class Runner:
         """A launch whose log shows exactly the drafters that its flags ask for. Arms are paired by `seed`."""
 
         def check(client: Client, launch: Launch) -> None:
-            if arm.is_checked and set(launch.drafters) != set(arm.flags.drafters):
+            logged, wanted = (set(map(drafter_family, names)) for names in (launch.drafters, arm.flags.drafters))
+            if arm.is_checked and logged != wanted:
                 ran, asked = (", ".join(names) or "no drafter" for names in (launch.drafters, arm.flags.drafters))
                 raise client.server.failure(f"ran {ran} when it was asked for {asked} (does a config.ini add to it?)")
 
@@ -167,13 +169,15 @@ class Runner:
         cause, advice = f"{arm.name}: {failure.cause}", failure.next_step
         if self.plan.setup.facts.has_mtp is None:
             cause += f"\nThe model {self.plan.setup.model} looks damaged."
+        if self.plan.kind == "gate" and arm.binary != self.plan.binary and REFUSED_A_FLAG in failure.summary:
+            advice += " If the baseline is too old for that flag, give --baseline pin."
         if arm.binary.source == "release":
             advice += " If the release cannot run here, give --baseline or set gate.download = false."
         return Failure(cause, advice)
 
     def _measure(self, arm: Arm, launch: Launch, epilogue: Epilogue | None, seed: int) -> None:
         setup, settings = self.plan.setup, self.project.config.measure
-        flags = [*arm.flags.words, "-lv", "4"]  # devices and drafters reach the log only at this level
+        flags = Flags((*arm.flags.groups, ("-lv", "4")))  # devices and drafters reach the log only at this level
         log = self.run.folder / "logs" / f"{launch.attempt:03}.log"
         with setup.serve(arm.binary.path, flags, log, settings.startup_timeout) as server:
             client = Client(server, settings.request_timeout)
@@ -265,6 +269,9 @@ def measuring(
     project: Project, plan: RunPlan, *, yes: bool, fresh: bool, extends: Callable[[Run], bool] = lambda run: False
 ) -> Iterator[Runner]:
     """Go on with the newest run of this plan if it is unfinished or `extends` accepts it, else start a new one."""
+    notices = (each for arm in plan.arms for each in notices_for(arm.binary.path, arm.flags, plan.setup.env))
+    for notice in dict.fromkeys(notices):
+        console.warn(notice)
     with cards_reserved(project, yes=yes) as cards:
         header = plan.header()
         last = next((run for run in all_runs(project, plan.kind) if run.header.plan == header.plan), None)
