@@ -183,6 +183,27 @@ def test_short_matches_do_not_slow_a_mixture_of_experts_down(simulator, checkout
 
 
 @pytest.mark.real
+def test_the_fixed_rule_is_not_behind_mtp_alone(simulator, checkout, sample):
+    profiles = [each for each in load_profiles(shipped_costs(checkout)).values() if each.mtp_tokens]
+    jump_after_mtp = CostProfile(verify_ms={1: 30, 4: 36, 5: 300, 257: 500}, mtp_tokens=3, mtp_draft_ms=4)
+    trace = simulator.read(sample)
+    for profile in (*profiles, jump_after_mtp):
+        alone = run(simulator, trace, "baseline", profile)
+        assert run(simulator, trace, "suffix", profile, policy="fixed", cache=False).total_ms < alone.total_ms
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("project", "restores"), [("checkout", 0), ("tested", 1)])
+def test_a_long_draft_is_restored_where_the_pinned_server_would_restore_it(request, project, restores):
+    # The copy goes wrong at the last token of its draft of 8, which is a rejection well within the window.
+    text = words(1, 30)
+    trace = trace_of(([*text, *text[:7]], [*text[7:15], *words(2, 3)]))
+    profile = FLAT.model_copy(update={"rollback_window": 7, "restore_ms": 1000})
+    simulated = run(Simulator(request.getfixturevalue(project)), trace, "suffix", profile, policy="fixed")
+    assert simulated.total_ms // 1000 == restores
+
+
+@pytest.mark.real
 def test_the_command_reads_a_windows_file_like_the_clean_one(cli, checkout, sample, tmp_path):
     saved = tmp_path / "my log (ü).jsonl"
     saved.write_bytes(b"\xef\xbb\xbf" + sample.read_bytes().replace(b"\n", b"\r\n\r\n"))
