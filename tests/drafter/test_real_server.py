@@ -21,6 +21,7 @@ from support.drafting import (
     WITH_MTP,
     complete,
     complete_all,
+    has_flag,
     slots,
     statistics,
     token_file,
@@ -229,6 +230,17 @@ def test_drafts_are_cut_to_the_batch_and_the_context(start, counter):
     for first, reply in zip((300, 307), replies, strict=True):
         assert reply["stop_type"] == "limit" and reply["tokens"] == ring(first, 512 - 300)
         assert reply["accepted"] > 180
+
+
+def test_a_draft_leaves_a_reply_all_of_its_slots_share_of_the_context(start, staged_server, counter):
+    if not has_flag(staged_server, "--kv-unified-per-slot"):
+        pytest.skip("this llama.cpp gives each slot all of a unified cache")
+    replies = []
+    for flags in ((), (*SUFFIX, *EAGER)):
+        with start("-np", 2, "-kvu", "--kv-unified-per-slot", 512, *flags, model=counter) as server:
+            replies.append(complete(server, ring(0, 300), 1000))
+    assert replies[1]["tokens"] == replies[0]["tokens"]
+    assert replies[1]["accepted"] > 180
 
 
 def test_a_corpus_made_from_a_log_is_drafted_from(start, counter, tmp_path):

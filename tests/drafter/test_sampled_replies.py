@@ -2,7 +2,6 @@
 
 import math
 import re
-import subprocess
 from collections import Counter
 from functools import cache
 
@@ -10,7 +9,7 @@ import pytest
 
 from llama_suffix.llama.tiny_model import Shape, write_model
 
-from support.drafting import PROMPTS, WITH_MTP, complete, statistics
+from support.drafting import PROMPTS, WITH_MTP, complete, has_flag, statistics
 
 pytestmark = pytest.mark.real
 
@@ -40,7 +39,7 @@ def deviations(replies, chances_after):
 
 @pytest.mark.parametrize("way", ["greedy", "probabilistic"])
 def test_tokens_come_as_often_as_the_model_says(start, staged_server, tmp_path, way):
-    if way != "greedy" and b"--spec-draft-sampling" not in subprocess.check_output([staged_server, "--help"]):
+    if way != "greedy" and not has_flag(staged_server, "--spec-draft-sampling"):
         pytest.skip("this llama.cpp does not sample its drafts")
     model = tmp_path / "wide.gguf"
     write_model(model, "F32", Shape(vocabulary=20_000))

@@ -1,5 +1,6 @@
 """Requests to a real server that drafts."""
 
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,10 @@ WITH_MTP = ("--spec-type", "suffix,draft-mtp")
 EAGER = ("--spec-suffix-policy", "fixed", "--spec-suffix-max-factor", "64")
 EAGER += ("--spec-suffix-beside-n-max", "255", "--spec-suffix-beside-match-len", "1")
 PROMPTS = [[1, 300 + n, 400, 500 + n] for n in range(3)]
+
+
+def has_flag(server_program, flag):
+    return flag.encode() in subprocess.check_output([server_program, "--help"])
 
 
 def complete(server, prompt, count, **options):
