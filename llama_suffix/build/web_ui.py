@@ -13,13 +13,12 @@ from llama_suffix.core.project import cache_dir
 from llama_suffix.series.worktree import WorkTree
 from llama_suffix.upstream import releases
 
-_SOURCES = "tools/ui"
 _NPM_SECONDS = 1800
 
 
 def provide(plan: BuildPlan, build_folder: Path) -> Extra:
     """Put the UI where upstream's build keeps one that it has downloaded, and from where it embeds it."""
-    destination = build_folder / _SOURCES / "dist"
+    destination = build_folder / _layout(plan)[1] / "dist"
     if plan.project.config.build.web_ui is False:
         remove(destination)
         return Extra(present=False, detail="It is turned off by build.web_ui.")
@@ -52,14 +51,20 @@ class _NotToBeHad(Failure):
     """The build goes on without the UI."""
 
 
+def _layout(plan: BuildPlan) -> tuple[str, str]:
+    """The folder of all the UI's sources, and that of its npm project. The chat app uses libraries beside it."""
+    return ("ui", "ui/apps/chat") if (plan.workspace.tree / "ui/apps/chat").is_dir() else ("tools/ui", "tools/ui")
+
+
 def _obtain(plan: BuildPlan) -> tuple[Path, str]:
     if isinstance(named := plan.project.config.build.web_ui, str):
         path = plan.project.path(named)
         return _page_folder(releases.unpacked(path) if path.is_file() else path), "It is the one in build.web_ui."
     tag, repo = plan.pin.name, WorkTree(plan.workspace.tree).repo
     asset = f"llama-{tag}-ui.tar.gz"
-    edits = sorted(edit for edit in plan.contents.edited.items() if edit[0].startswith(_SOURCES))
-    ours, stocks = (repo.attempt("rev-parse", f"{commit}:{_SOURCES}") for commit in ("HEAD", plan.applied.source.base))
+    sources, _ = _layout(plan)
+    edits = sorted(edit for edit in plan.contents.edited.items() if edit[0].startswith(f"{sources}/"))
+    ours, stocks = (repo.attempt("rev-parse", f"{commit}:{sources}") for commit in ("HEAD", plan.applied.source.base))
     built = cache_dir() / "web-ui" / f"{tag}-{fingerprints.of_values(ours, edits)[:16]}"
     reasons = ["The series changes its sources, so the official one does not fit."]
     if not plan.pin.tag:
@@ -96,8 +101,9 @@ def _build_once(plan: BuildPlan, built: Path) -> None:
             raise Failure("npm is not installed.")
         console.note("Building the web UI with npm, which is done once for each pin ...")
         with scratch_folder() as scratch, appearing(built) as draft:
-            sources = scratch / "ui"
-            shutil.copytree(plan.workspace.tree / _SOURCES, sources, ignore=shutil.ignore_patterns("node_modules"))
+            top, app = _layout(plan)
+            shutil.copytree(plan.workspace.tree / top, scratch / top, ignore=shutil.ignore_patterns("node_modules"))
+            sources = scratch / app
             names = {"LLAMA_UI_VERSION": plan.pin.name, "LLAMA_BUILD_NUMBER": str(plan.pin.number)}
             env = os.environ | names | {"LLAMA_UI_OUT_DIR": str(sources / "dist")}
             log = plan.workspace.logs / "build-web-ui.log"

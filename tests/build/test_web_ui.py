@@ -23,7 +23,7 @@ import os, pathlib, sys
 if sys.argv[1:] == ["run", "build"]:
     page = pathlib.Path(os.environ["LLAMA_UI_OUT_DIR"], "index.html")
     page.parent.mkdir()
-    page.write_text(pathlib.Path("page.txt").read_text())
+    page.write_text(pathlib.Path(pathlib.Path("entry.txt").read_text()).read_text())
 """
 
 
@@ -48,9 +48,9 @@ def github(monkeypatch):
 def provide(mini, github, tmp_path, monkeypatch):
     set_npm(monkeypatch, None)
 
-    def run(setting="true"):
+    def run(setting="true", app="tools/ui"):
         write(mini.root, {"fork.local.toml": f"[build]\nweb_ui = {setting}\n"})
-        extra, page = web_ui.provide(plan_of(mini.project), tmp_path / "b"), tmp_path / "b/tools/ui/dist/index.html"
+        extra, page = web_ui.provide(plan_of(mini.project), tmp_path / "b"), tmp_path / "b" / app / "dist/index.html"
         assert extra.present == page.exists()
         return extra, page.read_text() if extra.present else None
 
@@ -87,15 +87,16 @@ def test_the_setting_names_an_archive_or_a_folder_or_turns_it_off(provide, archi
 
 
 @pytest.mark.skipif(os.name != "posix", reason="a script stands in for npm")
-def test_a_series_that_changes_the_ui_gets_its_own_build(provide, github, archive, mini, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("app", "source"), [("tools/ui", "page.txt"), ("ui/apps/chat", "../../lib/ui/page.txt")])
+def test_a_series_that_changes_the_ui_gets_its_own_build(provide, github, archive, mini, tmp_path, monkeypatch, app, source):
     github.publish("b100", ASSET, archive.read_bytes())
     write(tmp_path, {"npm": f"#!{sys.executable}\n{NPM}"})
     (tmp_path / "npm").chmod(0o755)
     set_npm(monkeypatch, tmp_path / "npm")
-    commit(mini.tree, "ui : change", {"tools/ui/page.txt": "committed"})
-    assert provide()[1] == "committed"
-    write(mini.tree, {"tools/ui/page.txt": "edited"})
-    assert provide()[1] == "edited"
+    commit(mini.tree, "ui : change", {f"{app}/entry.txt": source, os.path.normpath(f"{app}/{source}"): "committed"})
+    assert provide(app=app)[1] == "committed"
+    write(mini.tree, {f"{app}/{source}": "edited"})
+    assert provide(app=app)[1] == "edited"
 
 
 def test_an_edit_of_the_users_own_ui_makes_the_stage_out_of_date(mini):
