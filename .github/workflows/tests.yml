@@ -52,3 +52,29 @@ jobs:
           name: logs-${{ matrix.os }}
           path: .work/logs
           include-hidden-files: true
+
+  # The job above builds the pin. This one builds and smoke-tests the newest commit that the release promises.
+  tested:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, windows-2022]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+      - run: python bootstrap.py rebase --onto tested build --profile cpu
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+      - name: Keep the logs
+        if: failure()
+        uses: actions/upload-artifact@v7
+        with:
+          name: logs-tested-${{ matrix.os }}
+          path: |
+            .work/logs
+            .work/rebase/logs
+          include-hidden-files: true

@@ -6,6 +6,8 @@ on:
     paths:
       - fork.toml
       - patches/**
+      - templates/**
+      - llama_suffix/upstream/tested.toml
       - buildenv/**
       - llama_suffix/build/**
       - llama_suffix/host/**
@@ -16,12 +18,17 @@ permissions:
   contents: read
 
 jobs:
-  # The runners have no Intel card, so both stages are marked unproven; `invoke smoke --stage` proves one.
+  # The runners have no Intel card, so the stages are marked unproven; `invoke smoke --stage` proves one.
   stage:
     strategy:
       fail-fast: false
       matrix:
         profile: [sycl, graft]
+        upstream: [pin, tested]
+        exclude:
+          # A graft needs an official release, and the tested commit is not known to have one.
+          - profile: graft
+            upstream: tested
     runs-on: windows-2022
     timeout-minutes: 180
     steps:
@@ -51,6 +58,9 @@ jobs:
           Expand-Archive sdk.zip level-zero-sdk
           Add-Content $env:GITHUB_ENV "LEVEL_ZERO_V1_SDK_PATH=$PWD\level-zero-sdk"
 
+      - name: Move to the tested commit
+        if: matrix.upstream == 'tested'
+        run: python bootstrap.py rebase --onto tested
       - name: Build
         id: build
         env:
@@ -62,7 +72,7 @@ jobs:
           Add-Content $env:GITHUB_OUTPUT "stage=$(($result | ConvertFrom-Json).stage)"
       - uses: actions/upload-artifact@v7
         with:
-          name: llama-suffix-windows-${{ matrix.profile }}
+          name: llama-suffix-windows-${{ matrix.profile }}-${{ matrix.upstream }}
           path: ${{ steps.build.outputs.stage }}
           include-hidden-files: true
           if-no-files-found: error
@@ -70,6 +80,6 @@ jobs:
         if: failure()
         uses: actions/upload-artifact@v7
         with:
-          name: logs-${{ matrix.profile }}
+          name: logs-${{ matrix.profile }}-${{ matrix.upstream }}
           path: .work/logs
           include-hidden-files: true
