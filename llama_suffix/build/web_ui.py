@@ -1,6 +1,7 @@
 """The web UI that the server embeds: the user's copy, the official one, or one built from the tree with npm."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -79,8 +80,8 @@ def _obtain(plan: BuildPlan) -> tuple[Path, str]:
     except Failure as failure:
         raise _NotToBeHad(
             " ".join([*reasons, failure.cause]),
-            f"Install Node.js, or download llama-{plan.pin.release or 'TAG'}-ui.tar.gz from llama.cpp's releases "
-            "and name it as build.web_ui.",
+            f"Install a current Node.js, or download llama-{plan.pin.release or 'TAG'}-ui.tar.gz "
+            "from llama.cpp's releases and name it as build.web_ui.",
         ) from None
     return built, "It was built with npm from the source tree."
 
@@ -110,6 +111,8 @@ def _build_once(plan: BuildPlan, built: Path) -> None:
             for step in (("ci", "--no-audit", "--no-fund", "--fetch-retries=0"), ("run", "build")):
                 done = process.run([npm, *step], cwd=sources, env=env, timeout=_NPM_SECONDS, check=False, guarded=True)
                 write_atomic(log, console.without_credentials(done.stdout + done.stderr))
+                if done.returncode and (needed := re.search(r'Required: .*"node":"([^"]+)"', done.stderr)):
+                    raise Failure(f"Building it needs Node.js {needed[1]}, and the installed one does not fit.")
                 if done.returncode:
                     raise Failure(f"`npm {step[0]}` failed, and {log.name} in the work folder's logs says why.")
             shutil.copytree(_page_folder(sources / "dist"), draft)

@@ -1,5 +1,6 @@
 """Where the web UI comes from. test_extras.py has the real server with the real UI."""
 
+import json
 import os
 import shutil
 import sys
@@ -88,7 +89,9 @@ def test_the_setting_names_an_archive_or_a_folder_or_turns_it_off(provide, archi
 
 @pytest.mark.skipif(os.name != "posix", reason="a script stands in for npm")
 @pytest.mark.parametrize(("app", "source"), [("tools/ui", "page.txt"), ("ui/apps/chat", "../../lib/ui/page.txt")])
-def test_a_series_that_changes_the_ui_gets_its_own_build(provide, github, archive, mini, tmp_path, monkeypatch, app, source):
+def test_a_series_that_changes_the_ui_gets_its_own_build(
+    provide, github, archive, mini, tmp_path, monkeypatch, app, source
+):
     github.publish("b100", ASSET, archive.read_bytes())
     write(tmp_path, {"npm": f"#!{sys.executable}\n{NPM}"})
     (tmp_path / "npm").chmod(0o755)
@@ -97,6 +100,17 @@ def test_a_series_that_changes_the_ui_gets_its_own_build(provide, github, archiv
     assert provide(app=app)[1] == "committed"
     write(mini.tree, {f"{app}/{source}": "edited"})
     assert provide(app=app)[1] == "edited"
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")
+def test_a_node_that_is_too_old_is_named(provide, mini, monkeypatch):
+    set_npm(monkeypatch, shutil.which("npm"))
+    package = {"name": "ui", "version": "1.0.0", "engines": {"node": ">=999"}}
+    lock = {"lockfileVersion": 3, "packages": {"": package}}
+    files = {"package.json": json.dumps(package), "package-lock.json": json.dumps(lock), ".npmrc": "engine-strict=true"}
+    monkeypatch.setenv("npm_config_offline", "true")
+    commit(mini.tree, "ui : add", {f"tools/ui/{name}": text for name, text in files.items()})
+    assert "needs Node.js >=999" in provide()[0].detail
 
 
 def test_an_edit_of_the_users_own_ui_makes_the_stage_out_of_date(mini):
