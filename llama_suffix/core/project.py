@@ -41,6 +41,14 @@ def default_work_dir(root: Path, platform: str = sys.platform) -> Path:
     return root / ".work"
 
 
+def find_root() -> Path:
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if (folder / CONFIG).exists() or (folder / LOCAL_CONFIG).exists() or here.is_relative_to(folder / ".work"):
+            return folder
+    return here
+
+
 class _Stopped(Stored):
     command: str = "rebase"
 
@@ -117,11 +125,7 @@ class Project:
 
     @classmethod
     def find(cls) -> "Project":
-        here = Path.cwd()
-        for folder in (here, *here.parents):
-            if (folder / CONFIG).exists() or (folder / LOCAL_CONFIG).exists() or here.is_relative_to(folder / ".work"):
-                return cls.at(folder)
-        return cls.at(here)
+        return cls.at(find_root())
 
     def recovered(self) -> "Project":
         """This project once the changes of an interrupted command, which may include the pin, are finished."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.project import BUNDLED, RESOURCES
+from llama_suffix.core.project import BUNDLED, RESOURCES, Project
 from llama_suffix.core.reading import Strict, parse_json, reading, validate
 from llama_suffix.series.patch_folder import without_number
 
@@ -52,6 +52,19 @@ def release_of(root: Path, newest: Release) -> Release:
         candidates = [*earlier_releases().values(), newest]
     ours = _lines(files_under(root))
     return min(candidates, key=lambda release: ((lines := _lines(release)) - ours).total() + (ours - lines).total())
+
+
+def is_clone(root: Path) -> bool:
+    return (root / "llama_suffix" / "cli.py").exists()
+
+
+def has_older_series(project: Project) -> bool:
+    """Whether `init` of another release wrote the series, and `upgrade` would change it."""
+    if is_clone(project.root) or project.resource("patches") != project.root / "patches":
+        return False
+    newest = installed()
+    ours = release_of(project.root, newest)
+    return any(ours.get(name) != data for name, data in newest.items() if name.startswith(("patches/", "templates/")))
 
 
 def _lines(files: Release) -> Counter[tuple[str, bytes]]:

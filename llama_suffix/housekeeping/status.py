@@ -10,6 +10,9 @@ from llama_suffix.core import journal
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
+from llama_suffix.core.settings import SHORT_COMMIT
+from llama_suffix.housekeeping.pull import Pull
+from llama_suffix.housekeeping.releases import has_older_series
 from llama_suffix.llama.server_files import binary_fingerprint
 from llama_suffix.llama.synonyms import learn_synonyms
 from llama_suffix.measure.records.gates import Standing, gate_standing
@@ -21,6 +24,7 @@ from llama_suffix.setups.resolution import SetupChoice, resolve_setup
 from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.promotions import in_effect
 from llama_suffix.toolchain.profile import load_profile
+from llama_suffix.upstream import tested
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Status:
     pin: str
     tag: str | None
     commit: str | None
+    tested: str | None  # how to move to a newer commit that this release was tested on
     source: str | None
     patches: int
     carried: list[str]
@@ -43,6 +48,7 @@ class Status:
     serving: list[str]
     rebase_in_progress: bool
     unfinished_change: bool
+    pull_conflicts: list[str]
     next: str
 
 
@@ -51,7 +57,8 @@ def read_status(project: Project, profile: str | None = None) -> Status:
     tree = WorkTree(workspace.tree)
     applied, own = tree.applied(), tree.pending_work()
     staged = stage.current(workspace, load_profile(project, profile).name if profile else None)
-    up_to_date = staged is not None and _is_up_to_date(project, tree, staged)
+    pull = Pull.stopped_in(project.root)
+    up_to_date = staged is not None and not pull and _is_up_to_date(project, tree, staged)
     gate = _gate(project, staged.server) if staged and staged.server.exists() else Standing("none", "nothing is built")
     stopped = workspace.stopped_command()
     built_as = staged.manifest.profile if staged else profile
@@ -60,6 +67,7 @@ def read_status(project: Project, profile: str | None = None) -> Status:
     steps = (
         (unfinished, f"{PROGRAM} export" if own else f"{PROGRAM} apply"),
         (stopped, f"{PROGRAM} {stopped} --continue"),
+        (pull, f"{PROGRAM} upgrade"),
         (not up_to_date, f"{PROGRAM} build" + (f" --profile {built_as}" if built_as else "")),
         (own, f"{PROGRAM} export"),
         (not gate.passed, f"{PROGRAM} gate"),
@@ -68,8 +76,9 @@ def read_status(project: Project, profile: str | None = None) -> Status:
         pin=project.pin.name,
         tag=project.pin.tag,
         commit=project.pin.commit,
+        tested=_tested(project),
         source=applied.source.kind if applied else None,
-        patches=len(list(patches.glob("*.patch")) if unfinished else read_series(patches)),
+        patches=len(list(patches.glob("*.patch")) if unfinished or pull else read_series(patches)),
         carried=[] if unfinished else [item.name for item in read_items(project)],
         tree=workspace.tree,
         unexported=own,
@@ -83,8 +92,16 @@ def read_status(project: Project, profile: str | None = None) -> Status:
         serving=_serving(project),
         rebase_in_progress=stopped is not None,
         unfinished_change=unfinished,
+        pull_conflicts=pull.conflicts if pull else [],
         next=next((step for due, step in steps if due), f"{PROGRAM} bench"),
     )
+
+
+def _tested(project: Project) -> str | None:
+    if not (commit := tested.newer_than(project.pin)):
+        return None
+    first = f"`{PROGRAM} upgrade` and then " if has_older_series(project) else ""
+    return f"{commit[:SHORT_COMMIT]} is newer than the pin. To move there, run {first}`{PROGRAM} rebase --onto tested`."
 
 
 def _gate(project: Project, server: Path) -> Standing:

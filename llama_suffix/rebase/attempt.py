@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -62,6 +62,10 @@ class RebaseReport:
     old_tag: str  # of a pin with no tag, its name
     new_tag: str
     dropped: list[str]
+    retired: list[str]  # those of the dropped patches that are generated, and come back where they are needed
+    returned: list[str]
+    changed: list[str]  # those that add or remove other lines than before
+    patches: int
     overlaps: list[str]
     tests: list[str]
     range_diff: str
@@ -77,6 +81,15 @@ def open_tree(workspace: Workspace, *sources: Source) -> Repo:
         source_cache.copy_into(source, repo)
     repo.run("update-ref", "refs/tags/base", sources[-1].base)
     return repo
+
+
+def _essences(repo: Repo, base: str, tip: str) -> dict[str, list[str]]:
+    """Of the patches with each subject. A retired patch has none."""
+    found: dict[str, list[str]] = {}
+    for commit, change in describe(repo, f"{base}..{tip}").items():
+        diff = repo.run("diff-tree", "-p", "--binary", "--histogram", f"{commit}^", commit)
+        found.setdefault(change.subject, []).extend([replace(change, diffs=(diff,)).essence] if diff else [])
+    return found
 
 
 @dataclass
@@ -124,7 +137,7 @@ class Attempt:
             console.warn(overlap)
         try:
             with self._retirement() as retirement:
-                for progress in Merger(repo, self.templates, retirement).steps(self.state.progress):
+                for progress in Merger(repo, self.templates, retirement, keeps_retired=True).steps(self.state.progress):
                     self._record(progress)
             merged, tip, tests = time.monotonic(), self.state.progress.tip, []
             if self.state.check:
@@ -137,13 +150,20 @@ class Attempt:
         old_base, old_tip = self.state.old_base, self.state.old_tip
         ranges = (f"{old_base}..{old_tip}", f"{base}..{tip}")
         patched = repo.changed_files(old_base, old_tip)
+        before, after = _essences(repo, old_base, old_tip), _essences(repo, base, tip)
+        differing = [subject for subject in after if before.get(subject, after[subject]) != after[subject]]
+        retired = [subject for subject in differing if not after[subject]]
         return RebaseReport(
             old_tag=self.project.pin.name,
             new_tag=self.target.name,
-            dropped=self._dropped(),
+            dropped=self._dropped() + retired,
+            retired=retired,
+            returned=[subject for subject in differing if not before[subject]],
+            changed=[subject for subject in differing if before[subject] and after[subject]],
+            patches=sum(map(len, after.values())),
             overlaps=overlaps,
             tests=tests,
-            range_diff=repo.text("range-diff", *ranges) if tip != base and patched else "",
+            range_diff=repo.text("range-diff", "--creation-factor=200", *ranges) if tip != base and patched else "",
             upstream_changes=repo.text("diff", "--stat=100", old_base, base, "--", *patched) if patched else "",
             merge_seconds=round(self.prepare_seconds + merged - started, 2),
             check_seconds=round(time.monotonic() - merged, 2),

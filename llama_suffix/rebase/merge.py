@@ -56,6 +56,7 @@ class Merger:
     repo: Repo
     templates: Templates
     retirement: Retirement | None = None
+    keeps_retired: bool = False  # as empty commits
     _changes: dict[str, Change] = field(default_factory=dict)
 
     @staticmethod
@@ -139,6 +140,8 @@ class Merger:
                 tip = commit_generated(index, upstream, progress.tip, change, self.templates)
         except AnchorFailure as error:
             raise SeriesDoesNotFit("missing anchor", change, [error.file], f"  {error.cause}") from None
+        if not self.keeps_retired and self.repo.tree_of(tip) == self.repo.tree_of(progress.tip):
+            tip = progress.tip
         picking.check_out(self.repo, tip)
         return self._advance(progress, tip)
 

@@ -1,8 +1,10 @@
 """`invoke rebase`: moves the patches, and then the pin."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from llama_suffix.core import journal
+from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SourceKind
 from llama_suffix.rebase import repin, session
@@ -11,6 +13,10 @@ from llama_suffix.upstream.tags import known_proofs
 from llama_suffix.upstream.targets import LATEST, last_release_number, resolve_target
 
 BeforeMove = Callable[[Project, str], None]  # told why, just before the pin changes
+
+
+def range_diff_file(project: Project) -> Path:
+    return project.workspace.logs / "rebase-range-diff.txt"
 
 
 def start(project: Project, onto: str, forced: SourceKind | None, before_move: BeforeMove) -> RebaseReport | None:
@@ -34,9 +40,10 @@ def _carry_out(attempt: Attempt, before_move: BeforeMove, going: session.Going) 
     project, target = attempt.project, attempt.target
     report = session.carry_out(attempt, going)
     files = session.result_files(attempt)
-    if report.dropped:
+    if len(report.dropped) > len(report.retired):
         journal.back_up(project.root, files, project.workspace.backups)
     files |= repin.config_files(project.root, target, known_proofs(project, target.name).commit)
+    write_atomic(range_diff_file(project), f"{report.range_diff}\n\n{report.upstream_changes}\n")
     before_move(project, f"the pin moved from {report.old_tag} to {report.new_tag}")
     session.finish(project, files, attempt.state.source.kind)
     return report

@@ -32,7 +32,7 @@ def read_branch(repo: Repo, base: str, tip: str, known: Collection[Change] = ())
         fixup = _FIXUP.fullmatch(change.subject)
         if fixup and (change.item, change.subject) not in stays:
             _fold(changes, change, *fixup.groups())
-        elif change.diffs:
+        elif change.diffs or change.template:
             changes[commit] = change
         else:
             raise Failure(

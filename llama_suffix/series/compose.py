@@ -13,7 +13,7 @@ from llama_suffix.core.project import Project
 from llama_suffix.series.carried import Item
 from llama_suffix.series.change import GENERATED_TRAILER, Change
 from llama_suffix.series.mail import parse_patches
-from llama_suffix.series.patch_folder import read_groups
+from llama_suffix.series.patch_folder import read_groups, retired_template
 from llama_suffix.series.render import Templates
 from llama_suffix.series.stored import read_stack
 
@@ -51,9 +51,15 @@ def load_series(project: Project, repo: Repo) -> Series:
     changes = [
         replace(change, item=None if path.parent == patches else Item(path.parent).name)
         for path, content in read_stack(project).items()
-        for change in parse_patches(repo, patch_name(project, path), content)
+        for change in changes_in(repo, patch_name(project, path), content)
     ]
     return Series(changes, load_templates(patches, project.resource("templates")))
+
+
+def changes_in(repo: Repo, name: str, content: bytes) -> list[Change]:
+    if template := retired_template(content):
+        return [replace(generated_change(template), name=f"The retired patch {name} in patches/series")]
+    return parse_patches(repo, name, content)
 
 
 def generated_change(name: str) -> Change:
@@ -77,17 +83,21 @@ def commit_plain(index: Repo, parent: str, change: Change) -> str:
     """`index` has a scratch index that holds `parent`, and afterwards the new commit."""
     for number, diff in enumerate(change.diffs):
         _apply(index, change, diff, _AFTER_A_BAD_FIXUP if number else _AFTER_A_BAD_PATCH)
-    return _commit_if_changed(index, parent, change)
+    tree = index.text("write-tree")
+    return parent if tree == index.tree_of(parent) and not change.template else change.commit(index, tree, parent)
 
 
 def commit_generated(index: Repo, upstream: str, parent: str, change: Change, templates: Templates) -> str:
-    """Like `commit_plain`. The template's facts are read from `upstream`, which includes what is carried."""
+    """Like `commit_plain`. The template's facts are read from `upstream`, which includes what is carried.
+
+    A patch that renders to nothing is retired. It is an empty commit, which keeps its place until it is needed again.
+    """
     name = change.template
     assert name
     if name not in templates.names():
         raise Failure(
             f"{change.name} says that it is generated, but there is no {templates.spec_path(name)}.",
-            f"Restore the template, or remove the line {GENERATED_TRAILER}{name} from the message.",
+            f"Restore the template, or remove the line that names templates/{name}.",
         )
     files = templates.render(name, cache(partial(index.file_at, upstream)), partial(index.file_at, parent))
     spec = templates.spec(name)
@@ -96,12 +106,7 @@ def commit_generated(index: Repo, upstream: str, parent: str, change: Change, te
         blob = index.text("hash-object", "-w", "--no-filters", "--stdin", stdin=content)
         mode = index.text("ls-files", "--stage", "--", path)[:6] or "100644"
         index.run("update-index", "--add", "--cacheinfo", mode, blob, path)
-    return _commit_if_changed(index, parent, replace(change, subject=spec.subject, body=body))
-
-
-def _commit_if_changed(index: Repo, parent: str, change: Change) -> str:
-    tree = index.text("write-tree")
-    return parent if tree == index.tree_of(parent) else change.commit(index, tree, parent)
+    return replace(change, subject=spec.subject, body=body).commit(index, index.text("write-tree"), parent)
 
 
 def _apply(index: Repo, change: Change, diff: bytes, next_step: str) -> None:

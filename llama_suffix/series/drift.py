@@ -37,7 +37,7 @@ def find_drift(project: Project, kind: SourceKind | None) -> list[str]:
         for name in series.templates.names()
         if name not in used
     ]
-    subjects = {change.subject for change in in_series}
+    subjects = {series.templates.spec(each.template).subject if each.template else each.subject for each in in_series}
     drift += [
         f"groups.toml lists {subject!r}, which no patch has as its subject"
         for subject in listed

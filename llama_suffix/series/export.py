@@ -110,6 +110,7 @@ def _with_templates(project: Project, changes: Sequence[Change]) -> Series:
 
 
 def _announce_removals(series: Sequence[Change], adopted: Sequence[Change], instead: str, *, force: bool) -> None:
+    series = [each for each in series if each.diffs]  # no branch has the retired ones
     removed = [each.subject for each in series if each.subject not in {one.subject for one in adopted}]
     advice = f"To keep the series and add the branch below it, run `{instead}`."
     if removed and len(removed) == len(series) and not force:

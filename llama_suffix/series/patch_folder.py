@@ -11,12 +11,16 @@ from pydantic import Field, PositiveInt
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.reading import Strict, load_toml, read_text, reading, saved_like
+from llama_suffix.series.change import GENERATED_TRAILER
 
 ORDER = "series"
 _HEADER = "# series format 1"
 _FORMAT_PREFIX = _HEADER[:-1]
 
-_COMMENT = re.compile(r"(?:^|\s+)#.*")
+# A generated patch that renders to nothing on the pin has no file, since `git am` stops at an empty patch.
+# A line that other tools take for a comment keeps its place.
+_RETIRED = "# retired: {name} from templates/{template}"
+_ENTRY = re.compile(r"(?:# retired: (\S+) from templates/([\w-]+)|(.*?))((?:^|\s+)#.*)?")
 
 Patches = Mapping[str, bytes]
 
@@ -43,12 +47,29 @@ def read_groups(folder: Path) -> list[Group]:
     return load_toml(_Groups, path).group if path.exists() else [Group(name="core")]
 
 
-def read_series(folder: Path) -> dict[str, bytes]:
+def retired_patch(template: str) -> bytes:
+    """What stands for the content of a retired patch."""
+    return f"\n{GENERATED_TRAILER}{template}".encode()
+
+
+def retired_template(patch: bytes) -> str | None:
+    return patch.removeprefix(start).decode() if patch.startswith(start := retired_patch("")) else None
+
+
+def _entry(line: str) -> tuple[str, str | None, str]:
+    """A line's patch, its template if it is retired, and the comment."""
+    found = _ENTRY.fullmatch(line.rstrip())
+    assert found
+    return found[1] or found[3].strip(), found[2], found[4] or ""
+
+
+def read_series(folder: Path, *, with_retired: bool = False) -> dict[str, bytes]:
     order = folder / ORDER
     lines = [line.strip() for line in read_text(order).splitlines()]
     if any(line.startswith(_FORMAT_PREFIX) and line != _HEADER for line in lines):
         raise Failure(f"{order} is in a newer format.", "Update llama-suffix.")
-    names = list(filter(None, (_COMMENT.sub("", line) for line in lines)))
+    entries = [(name, template) for name, template, _ in map(_entry, lines) if name]
+    names = [name for name, template in entries if not template]
     present = {path.name for path in folder.glob("*.patch")}
     problems = [
         *(f"{name} is listed twice" for name in set(names) if names.count(name) > 1),
@@ -57,28 +78,35 @@ def read_series(folder: Path) -> dict[str, bytes]:
     ]
     if problems:
         raise Failure(f"{order}: {'; '.join(problems)}.", "List each patch file once, in order.")
-    return {name: read_patch(folder / name) for name in names}
+    return {
+        name: retired_patch(template) if template else read_patch(folder / name)
+        for name, template in entries
+        if with_retired or not template
+    }
 
 
 def series_files(folder: Path, patches: Patches) -> dict[Path, bytes | None]:
     """What to write, or with None to delete, for `folder` to hold exactly `patches`."""
-    gone: dict[Path, bytes | None] = {path: None for path in folder.glob("*.patch") if path.name not in patches}
-    order = saved_like(folder / ORDER, _order_with_comments(read_text(folder / ORDER), list(patches)))
-    return {folder / name: content for name, content in patches.items()} | gone | {folder / ORDER: order}
+    files: dict[Path, bytes | None] = dict.fromkeys(folder.glob("*.patch"))
+    files |= {folder / name: content for name, content in patches.items() if not retired_template(content)}
+    return files | {
+        folder / ORDER: saved_like(folder / ORDER, _order_with_comments(read_text(folder / ORDER), patches))
+    }
 
 
 def without_number(name: str) -> str:
     return re.sub(r"^\d+-", "", name)
 
 
-def _order_with_comments(before: str, names: list[str]) -> str:
+def _order_with_comments(before: str, patches: Patches) -> str:
     """A comment stays above or beside its patch. If the patch is gone, the comment stays where the patch was."""
+    names = list(patches)
     above: list[list[str]] = [[] for _ in range(len(names) + 1)]
     beside: dict[int, str] = {}
     waiting: list[str] = []
     after_last = 0
     for line in before.rstrip().splitlines():
-        name, comment = _COMMENT.sub("", line).strip(), "".join(_COMMENT.findall(line)).rstrip()
+        name, _, comment = _entry(line)
         if not name:
             waiting += [comment] * (comment.strip() != _HEADER)
             continue
@@ -89,12 +117,16 @@ def _order_with_comments(before: str, names: list[str]) -> str:
             above[place] += waiting
             beside[place], after_last = comment, place + 1
         waiting = []
-    lines = [line for n, name in enumerate(names) for line in (*above[n], name + beside.get(n, ""))]
+    entries = (
+        _RETIRED.format(name=name, template=template) if (template := retired_template(patch)) else name
+        for name, patch in patches.items()
+    )
+    lines = [line for n, entry in enumerate(entries) for line in (*above[n], entry + beside.get(n, ""))]
     return "".join(f"{line}\n" for line in [_HEADER, *lines, *above[-1], *waiting])
 
 
 def series_hash(patches: Mapping[str, bytes] | Mapping[Path, bytes]) -> str:
-    return fingerprints.of_bytes([b"\0".join(patches.values())])
+    return fingerprints.of_bytes([b"\0".join(patch for patch in patches.values() if not retired_template(patch))])
 
 
 def inputs_hash(patches: Path, templates: Path, carried: Iterable[Path]) -> str:

@@ -10,7 +10,7 @@ from llama_suffix.core.git import Repo
 from llama_suffix.core.project import Project
 from llama_suffix.series import carried, mail
 from llama_suffix.series.change import Change, describe
-from llama_suffix.series.patch_folder import read_patch, read_series, series_files
+from llama_suffix.series.patch_folder import read_patch, read_series, retired_patch, series_files
 
 Stack = Mapping[Path, bytes]
 Files = dict[Path, bytes | None]
@@ -22,7 +22,7 @@ def read_stack(project: Project) -> dict[Path, bytes]:
     """In the order in which they are applied."""
     folder = project.resource("patches")
     of_items = {path: read_patch(path) for item in carried.read_items(project) for path in item.patches}
-    return of_items | {folder / name: patch for name, patch in read_series(folder).items()}
+    return of_items | {folder / name: patch for name, patch in read_series(folder, with_retired=True).items()}
 
 
 def format_stack(project: Project, repo: Repo, base: str, tip: str) -> dict[Path, bytes]:
@@ -36,6 +36,9 @@ def format_stack(project: Project, repo: Repo, base: str, tip: str) -> dict[Path
         counts[change.item] += 1
         folder = folders[change.item] if change.item else project.resource("patches")
         path = folder / f"{counts[change.item]:04}-{slugs[commit][:_NAME_LENGTH].rstrip('-.')}.patch"
+        if change.template and repo.tree_of(commit) == repo.tree_of(parent):
+            stack[path], parent = retired_patch(change.template), commit
+            continue
         plain = replace(change, item=None)
         stack[path] = mail.format_commit(
             repo, plain.commit(repo, repo.tree_of(commit), parent) if change.item else commit, plain

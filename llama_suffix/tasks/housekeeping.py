@@ -22,9 +22,10 @@ def status(
     json: bool = JSON,
 ) -> None:
     """Say where things stand, and what to run next."""
+    from llama_suffix.housekeeping.pull import project_amid_pull
     from llama_suffix.housekeeping.status import read_status
 
-    project = upstream.project(read_only=True)
+    project = project_amid_pull(upstream.mirror) or upstream.project(read_only=True)
     report = asdict(read_status(project, profile))
     if behind:
         from llama_suffix.upstream.tags import TagList, tag_number

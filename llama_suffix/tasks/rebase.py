@@ -1,6 +1,7 @@
 """The rebase command."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from invoke.context import Context
@@ -30,9 +31,11 @@ def rebase(
     json: bool = JSON,
 ) -> None:
     """Move the patches to another llama.cpp release or commit."""
+    from llama_suffix.housekeeping.releases import has_older_series
     from llama_suffix.measure.records.gates import mark_gate_stale
     from llama_suffix.rebase import dry_runs, resumable, session
     from llama_suffix.setups.resolution import flags_removed_at_pin
+    from llama_suffix.upstream import tested
 
     actions = stop.count + bisect + (onto is not None and not bisect)
     if actions != 1 or (dry_run and stop.count) or (from_ is not None and not bisect):
@@ -42,6 +45,10 @@ def rebase(
         )
     project, was_finished = (upstream.project(read_only=True), False) if dry_run or bisect else stop.project(upstream)
     kind, name = upstream.kind, project.pin.name
+    if onto and tested.commit_named(onto) and has_older_series(project):
+        console.warn(
+            f"This project's series is older than the one that was tested there. `{PROGRAM} upgrade` updates it."
+        )
     if was_finished:
         text = f"{stop.FINISHED} The pin is {name}."
         data: object = {"tag": name, "old_tag": name, "new_tag": name}
@@ -61,30 +68,41 @@ def rebase(
             report = resumable.start(project, onto, kind, mark_gate_stale)
         for notice in flags_removed_at_pin(project) if report and not dry_run else []:
             console.warn(notice)
-        text = _describe(report, dry_run) if report else f"The pin is {name} already."
+        details = None if dry_run else resumable.range_diff_file(project)
+        text = _describe(report, details) if report else f"The pin is {name} already."
         data = asdict(report) if report else {"old_tag": name, "new_tag": name}
     console.result(text, data, as_json=json)
 
 
-def _describe(report: "RebaseReport", dry_run: bool) -> str:
-    done = (
-        f"The series fits {report.new_tag}. Nothing was changed."
-        if dry_run
-        else f"The pin moved from {report.old_tag} to {report.new_tag}, so earlier gates no longer count.\n"
-        f"next: Run `{PROGRAM} build gate`, then commit fork.toml and the patch files."
-    )
-    parts = [
-        f"How the patches changed:\n{report.range_diff or ' no patch is left'}\n",
-        f"What upstream changed in the files that they patch:\n{report.upstream_changes or ' nothing'}\n",
-        *(
-            f"Dropped, since upstream has it or your resolution left nothing of it: {subject}"
-            for subject in report.dropped
-        ),
+def _describe(report: "RebaseReport", details: Path | None) -> str:
+    """A dry run has no file of details."""
+    lists = {
+        "These add or remove other lines than before": report.changed,
+        "Retired, since this upstream has no need of them. They come back by themselves where one does": report.retired,
+        "Back in the series, since this upstream needs them": report.returned,
+        "Dropped, since upstream has them or your resolution left nothing of them": [
+            subject for subject in report.dropped if subject not in report.retired
+        ],
+    }
+    same = report.patches - len(report.changed) - len(report.returned)
+    totals = report.upstream_changes.rpartition("\n")[2].strip()
+    lines = [
+        f"Patches: {report.patches}, of which {same} make the same changes as before.",
+        *("\n  ".join([f"{heading}:", *subjects]) for heading, subjects in lists.items() if subjects),
+        f"Upstream's changes to the patched files: {totals or 'none'}.",
         *report.overlaps,
         f"It compiles, and its tests pass ({', '.join(report.tests) or 'it has none'}).",
-        done,
     ]
-    return "\n".join(parts)
+    if details is None:
+        return "\n".join(
+            [*lines, f"The series fits {report.new_tag}. Nothing was changed. --json adds the range-diff."]
+        )
+    lines += [
+        f"The range-diff of the patches is in {details}",
+        f"The pin moved from {report.old_tag} to {report.new_tag}, so earlier gates no longer count.",
+        f"next: Run `{PROGRAM} build gate`, then commit fork.toml and the patch files.",
+    ]
+    return "\n".join(lines)
 
 
 def _describe_bisection(found: "Bisection") -> str:

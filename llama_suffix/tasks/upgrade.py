@@ -26,7 +26,8 @@ def upgrade(
     check: bool = flag("With --no-check, the result is not compiled.", True),
     json: bool = JSON,
 ) -> None:
-    """Bring a project that `init` wrote up to the installed release, and keep your pin, patches and edits."""
+    """Take the installed release's series, or that of a `git pull` with conflicts, and keep your pin and edits."""
+    from llama_suffix.housekeeping.pull import project_amid_pull
     from llama_suffix.housekeeping.upgrade import command as upgrading
 
     def agree(plan: "UpgradeReport") -> None:
@@ -42,7 +43,8 @@ def upgrade(
         plan = upgrading.preview(upstream.project(read_only=True))
         console.result(_UP_TO_DATE if plan.is_empty else _describe_plan(plan), asdict(plan), as_json=json)
         return
-    project, was_finished = stop.project(upstream)
+    amid_pull = None if stop.count else project_amid_pull(upstream.mirror)
+    project, was_finished = (amid_pull, False) if amid_pull else stop.project(upstream)
     if was_finished:
         console.result(stop.FINISHED, {"upgraded": True}, as_json=json)
     elif stop.abort:

@@ -35,6 +35,10 @@ _ASSETS = {
 }
 
 
+class _NoRelease(Failure):
+    """GitHub answered that the tag has none."""
+
+
 class _Asset(BaseModel):
     name: str
     size: int
@@ -80,7 +84,27 @@ def unpacked(archive: Path) -> Path:
     return folder
 
 
+def are_published_for(url: str) -> bool:
+    """Whether the releases that this module knows belong to that repository."""
+    return API_VARIABLE in os.environ or url.removesuffix(".git").endswith("github.com/ggml-org/llama.cpp")
+
+
+def is_ready(tag: str, profile: str | None) -> bool:
+    """Upstream pushes a tag first, and uploads the files of its release one by one."""
+    try:
+        assets = _assets(tag)
+    except _NoRelease:
+        return False
+    return name in assets if (name := asset_name(tag, profile or "cpu")) else bool(assets)
+
+
 def _find_asset(tag: str, name: str) -> _Asset:
+    if name not in (assets := _assets(tag)):
+        raise Failure(f"The release {tag} has no {name}. It has: {', '.join(assets) or 'nothing yet'}.", _BY_HAND)
+    return assets[name]
+
+
+def _assets(tag: str) -> dict[str, _Asset]:
     api = os.environ.get(API_VARIABLE, DEFAULT_API).rstrip("/")
     headers = {"Accept": "application/vnd.github+json"}
     if api == DEFAULT_API and (token := os.environ.get("GITHUB_TOKEN", "").strip()):
@@ -92,12 +116,9 @@ def _find_asset(tag: str, name: str) -> _Asset:
         raise _unreachable(f"the release {tag}", error) from None
     _require_success(response, tag)
     try:
-        assets = {asset.name: asset for asset in _Release.model_validate_json(response.content).assets}
+        return {asset.name: asset for asset in _Release.model_validate_json(response.content).assets}
     except ValidationError:
         raise Failure(f"The answer about {tag} is not a GitHub release.", f"Check your proxy. {_BY_HAND}") from None
-    if name not in assets:
-        raise Failure(f"The release {tag} has no {name}. It has: {', '.join(assets) or 'nothing yet'}.", _BY_HAND)
-    return assets[name]
 
 
 def _require_success(response: requests.Response, tag: str) -> None:
@@ -106,7 +127,7 @@ def _require_success(response: requests.Response, tag: str) -> None:
         when = f"until {time.strftime('%H:%M', time.localtime(int(reset)))}" if reset.isdigit() else "for now"
         raise Failure(f"GitHub's rate limit is used up {when}.", f"Wait, or set GITHUB_TOKEN. {_BY_HAND}")
     if response.status_code == 404:
-        raise Failure(f"Upstream has no release {tag}.", "Pin a tag that has one; upstream skips some numbers.")
+        raise _NoRelease(f"Upstream has no release {tag}.", "Pin a tag that has one; upstream skips some numbers.")
     if response.status_code == 401:
         raise Failure("GitHub rejected GITHUB_TOKEN.", "Renew it or unset it; the release is public.")
     if not response.ok:

@@ -10,7 +10,9 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Strict, load_toml, validate
 from llama_suffix.core.settings import Pin, SourceKind
-from llama_suffix.upstream import archive, remote, source_cache
+from llama_suffix.upstream import archive, releases, remote, source_cache
+
+_RELEASES_ASKED = 10  # GitHub allows 60 anonymous calls an hour
 
 
 class Proofs(Strict):
@@ -46,8 +48,27 @@ class TagList:
     def tags(self) -> list[str]:
         return sorted(self.proofs, key=tag_number)
 
+    def _latest(self) -> str:
+        """The newest tag with a release, which the gate, a graft and the web UI download."""
+        newest = self.tags[::-1][:_RELEASES_ASKED]
+        if self.kind != "git" or not releases.are_published_for(self.project.pin.url):
+            return newest[0]
+        try:
+            tag = next((tag for tag in newest if releases.is_ready(tag, self.project.config.build.profile)), None)
+        except Failure as failure:
+            console.warn(f"{failure.cause} Taking {newest[0]}, which may not have a release yet.")
+            return newest[0]
+        if tag is None:
+            raise Failure(
+                f"None of the tags from {newest[-1]} to {newest[0]} has a release for this machine.",
+                f"Try again later, or name a tag: with `--onto {newest[0]}`, the gate builds stock itself.",
+            )
+        if tag != newest[0]:
+            console.note(f"Taking {tag}, since the newest tag has no release yet. `--onto {newest[0]}` takes that one.")
+        return tag
+
     def pin(self, wanted: str) -> Pin:
-        tag = self.tags[-1] if wanted == "latest" and self.proofs else wanted
+        tag = self._latest() if wanted == "latest" and self.proofs else wanted
         if tag not in self.proofs:
             nearest = sorted(self.tags, key=lambda each: abs(tag_number(each) - tag_number(tag)))[:3]
             raise Failure(

@@ -38,6 +38,12 @@ def commit_named(wanted: str) -> str | None:
     return found[0] if len(found) == 1 and len(wanted) >= SHORTEST_COMMIT else None
 
 
+def newer_than(pin: Pin) -> str | None:
+    """The newest tested commit, if the pin is known to be older."""
+    newest = record().newest
+    return newest if 0 < position(pin) <= int(record().commits[newest].after[1:]) else None
+
+
 def position(pin: Pin) -> int:
     """Orders pins. It is the build number, or else the least that the number can be."""
     commit = known(pin.commit)

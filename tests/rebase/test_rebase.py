@@ -1,6 +1,7 @@
 """Rebasing, on real git with real CMake and a real compiler."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +12,10 @@ from llama_suffix.rebase import dry_runs, resumable, session
 from llama_suffix.rebase.merge import Merger, SeriesDoesNotFit
 from llama_suffix.series.drift import find_drift
 from llama_suffix.series.export import export
+from llama_suffix.upstream import releases
+from llama_suffix.upstream.targets import resolve_target
 
+from support.github_stand_in import serving
 from support.miniature import CACHE_NOTES, FILES, INDEX, NUMBERED, commit, file_url, git, replace_in, snapshot, write
 
 NEW_API = {
@@ -47,6 +51,35 @@ def test_there_and_back_restores_every_byte(mini, cli):
     assert find_drift(mini.project, None) == []
     resumable.start(mini.project, "b100", None, mark_gate_stale)
     assert snapshot(mini.root) == before
+
+
+def test_a_rebase_prints_a_summary_and_keeps_the_range_diff_in_a_file(mini, cli):
+    mini.release("b101", "step takes n_max", NEW_API)
+    said = cli(mini.root, "rebase", "--onto", "b101").stdout
+    assert "Patches: 3, of which 2 make the same changes" in said
+    assert "other lines than before:\n  common : wire the drafter\nUpstream" in said
+    assert "step(8, 0)" not in said
+    details = Path(said.partition("range-diff of the patches is in ")[2].splitlines()[0])
+    assert "step(8, 0)" in details.read_text(encoding="utf-8")
+
+
+def test_latest_is_the_newest_tag_whose_release_is_complete(mini, monkeypatch, capsys):
+    for number in (101, 102, 103):
+        mini.release(f"b{number}", "work", {f"{number}.txt": ""})
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(releases, "asset_name", lambda tag, profile: f"{tag}-{profile}.zip")
+    with serving() as github:
+        monkeypatch.setenv(releases.API_VARIABLE, github.url)
+        with pytest.raises(Failure, match="None of the tags") as none:
+            resolve_target(mini.project, "latest", None)
+        assert "--onto b103" in none.value.next_step
+        github.publish("b101", "b101-cpu.zip", b"")
+        github.publish("b102", "b102-other.zip", b"")
+        assert [resolve_target(mini.project, each, None)[0].tag for each in ("latest", "b103")] == ["b101", "b103"]
+        assert "`--onto b103` takes that one" in capsys.readouterr().err
+        github.routes["/releases/tags/b103"] = (429, {}, b"")
+        assert resolve_target(mini.project, "latest", None)[0].tag == "b103"
+        assert "may not have a release" in capsys.readouterr().err
 
 
 def test_a_local_mirrors_own_commits_stay_in_the_local_file(mini):

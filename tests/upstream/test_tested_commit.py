@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 import tarfile
 import zlib
 from dataclasses import dataclass, field
@@ -9,8 +10,10 @@ from dataclasses import dataclass, field
 import pytest
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.files import remove
+from llama_suffix.core.files import remove, write_atomic
 from llama_suffix.core.project import cache_dir
+from llama_suffix.housekeeping import releases
+from llama_suffix.housekeeping.status import read_status
 from llama_suffix.measure.records.gates import mark_gate_stale
 from llama_suffix.rebase import dry_runs, resumable
 from llama_suffix.series.apply import apply
@@ -110,6 +113,17 @@ def test_bisect_ends_at_the_tested_commit(mini, index, has_git):
     made = index.publish(NO_ANCHOR)
     found = dry_runs.bisect(mini.project.with_mirror(str(mini.upstream) if has_git else None), "tested", None)
     assert (found.last_good, found.first_bad) == ("b101", f"b101-1-g{made[:9]}" if has_git else made[:9])
+
+
+def test_status_mentions_it_while_the_pin_is_older(mini, index, monkeypatch):
+    index.publish({"new.txt": "new"})
+    write_atomic(mini.root / releases.RECORD, releases.record_of(releases.files_under(mini.root)))
+    assert re.search("upgrade` and then `.* rebase --onto tested`", read_status(mini.project).tested)
+    monkeypatch.setattr(releases, "installed", lambda: releases.files_under(mini.root))
+    assert "upgrade" not in read_status(mini.project).tested
+    assert dry_runs.dry_run(mini.project, "tested", None).new_tag in read_status(mini.project).tested
+    resumable.start(mini.project, "tested", None, mark_gate_stale)
+    assert read_status(mini.project).tested is None
 
 
 @pytest.mark.windows

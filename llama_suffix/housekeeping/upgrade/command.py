@@ -15,6 +15,7 @@ from llama_suffix.core.project import CONFIG, Project
 from llama_suffix.core.reading import Strict, load_json
 from llama_suffix.core.settings import SourceKind
 from llama_suffix.housekeeping import releases
+from llama_suffix.housekeeping.pull import Pull
 from llama_suffix.housekeeping.upgrade import patches
 from llama_suffix.housekeeping.upgrade.definitions import CONFLICT, Merged, merge_definitions, read_definitions
 from llama_suffix.rebase import picking, session
@@ -62,14 +63,18 @@ class _Plan:
 
     @classmethod
     def of(cls, project: Project) -> "_Plan":
-        if (project.root / "llama_suffix" / "cli.py").exists():
+        if releases.is_clone(project.root):
             raise Failure(
                 f"{project.root} is a clone of llama-suffix, which `git pull` brings up to date.",
-                f"Run that. If a carried item then no longer applies, run `{PROGRAM} carry --refit`.",
+                f"Run that. If it stops at conflicts in patches/, run `{PROGRAM} upgrade` without --dry. "
+                f"If a patch then no longer applies, run `{PROGRAM} carry --refit`.",
             )
         project.require_editable()
         new = releases.installed()
-        old = releases.release_of(project.root, new)
+        return cls.between(project, releases.release_of(project.root, new), new)
+
+    @classmethod
+    def between(cls, project: Project, old: releases.Release, new: releases.Release) -> "_Plan":
         ours = patches.series_in(project.resource("patches"))
         steps = patches.match_up(patches.series_of(old), ours, patches.series_of(new))
         return cls(old, new, merge_definitions(project.root, old, new), steps)
@@ -86,12 +91,15 @@ def preview(project: Project) -> UpgradeReport:
 def start(
     project: Project, agree: Callable[[UpgradeReport], None], *, kind: SourceKind | None = None, check: bool = True
 ) -> UpgradeReport:
-    """`agree` sees the plan before anything is done, and raises to refuse it."""
+    """`agree` sees the plan before anything is done, and raises to refuse it. A pull needs no second consent."""
     with session.starting(project) as workspace:
-        plan = _Plan.of(project)
-        if plan.report.is_empty:
+        if pull := Pull.stopped_in(project.root):
+            pull.put_back(project)
+            plan = _Plan.between(project, pull.release(pull.base), pull.release(pull.pulled))
+        elif (plan := _Plan.of(project)).report.is_empty:
             return plan.report
-        agree(plan.report)
+        else:
+            agree(plan.report)
         source = source_cache.obtain(project.pin, kind)
         attempt = _prepare(project, open_tree(workspace, source), source, plan, check=check)
         _stage(project, plan)
@@ -192,9 +200,13 @@ def _carry_out(attempt: Attempt, going: session.Going) -> UpgradeReport:
     report = session.carry_out(attempt, going)
     files: Files = {project.root / name: None for name in read_definitions(project.root)}
     files |= {project.root / name: content for name, content in read_definitions(staged).items()}
-    files |= {project.root / releases.RECORD: (staged / releases.RECORD).read_bytes()} | session.result_files(attempt)
+    files |= session.result_files(attempt)
+    if not releases.is_clone(project.root):
+        files[project.root / releases.RECORD] = (staged / releases.RECORD).read_bytes()
     journal.back_up(project.root, files, project.workspace.backups)
     changed = session.finish(project, files)
+    if pull := Pull.stopped_in(project.root):
+        pull.resolve(changed)
     remove(staged)
     console.note(f"Your pin stays at {project.pin.name}.")
     return UpgradeReport(waiting.files, waiting.patches, True, changed, report.dropped)

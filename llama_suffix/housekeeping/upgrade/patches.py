@@ -10,8 +10,7 @@ from llama_suffix.housekeeping.releases import Release
 from llama_suffix.rebase.merge import Progress
 from llama_suffix.rebase.picking import forced_pick
 from llama_suffix.series.change import Change
-from llama_suffix.series.compose import commit_plain
-from llama_suffix.series.mail import parse_patches
+from llama_suffix.series.compose import changes_in, commit_plain
 from llama_suffix.series.patch_folder import read_series
 
 Commits = Mapping[Change, str]
@@ -53,8 +52,8 @@ class Step:
 
 def series_in(folder: Path) -> list[Change]:
     with scratch_folder() as nowhere:
-        files = read_series(folder).items()
-        return [change for name, content in files for change in parse_patches(Repo(nowhere), name, content)]
+        files = read_series(folder, with_retired=True).items()
+        return [change for name, content in files for change in changes_in(Repo(nowhere), name, content)]
 
 
 def series_of(release: Release) -> list[Change]:
@@ -91,7 +90,7 @@ def _key(change: Change) -> str:
 
 
 def commit_each(repo: Repo, base: str, changes: Sequence[Change]) -> dict[Change, str]:
-    """The patches as they are stored, generated ones too. One that changes nothing is left out."""
+    """The patches as they are stored, generated ones too. A plain one that changes nothing is left out."""
     commits, tip = {}, base
     with repo.scratch_index(base) as index:
         for change in changes:
