@@ -1,6 +1,7 @@
 """The measuring commands on the real server. No assertion here rests on a close race between timings."""
 
 import json
+import re
 import runpy
 import shutil
 import socket
@@ -16,7 +17,9 @@ from llama_suffix.deploy.alias import AliasRequest, alias
 from llama_suffix.deploy.promote import PromoteRequest, promote
 from llama_suffix.deploy.rollback import rollback
 from llama_suffix.llama.client import Client
+from llama_suffix.llama.flags import Flags
 from llama_suffix.llama.server import serve
+from llama_suffix.llama.synonyms import flags_of
 from llama_suffix.measure.commands.bench import bench
 from llama_suffix.measure.commands.definitions import MeasureRequest
 from llama_suffix.measure.commands.gate import gate
@@ -97,6 +100,27 @@ def test_a_port_in_use_is_named_with_the_log(real, staged_server, monkeypatch):
         monkeypatch.setattr("llama_suffix.llama.server.free_port", lambda: taken.getsockname()[1])
         with pytest.raises(Failure, match=r"(?s)port that another program holds.*Its log ends"):
             run_gate(real, staged_server, staged_server)
+
+
+def test_no_flag_of_the_server_for_tunnels_or_tools_is_measured(staged_server):
+    risky = [
+        name for name in flags_of(staged_server) if re.match(r"--(?!no-).*(connect|tools|mcp|agent|private)", name)
+    ]
+    assert "--tools" in risky
+    assert Flags(tuple((name,) for name in risky)).for_measuring().words == []
+
+
+def test_the_loading_flags_of_b10488_start_the_server_of_any_pin(real, staged_server):
+    request = real.request(staged_server, workloads="json", max_tokens=8, launches=2, flags="-dio --no-mmap -dt 0.1")
+    assert bench(real.project, request, ["mtp"], skip_gate=True).arms["mtp"].drafters["draft-mtp"].drafted
+
+
+def test_acceptance_that_a_variable_fakes_is_seen_in_the_log(real, staged_server):
+    if "--spec-synth-len" not in flags_of(staged_server):
+        pytest.skip("this llama.cpp cannot fake acceptance")
+    real.configure(measure={"env": {"LLAMA_ARG_SPEC_SYNTH_LEN": "3"}})
+    with pytest.raises(Failure, match="accepts drafts by chance"):
+        bench(real.project, real.request(staged_server), ["mtp"], skip_gate=True)
 
 
 def test_bench_sees_which_drafters_ran(real, staged_server):
