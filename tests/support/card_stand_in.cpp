@@ -72,7 +72,10 @@ static ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
         ggml_tensor * node = graph->nodes[i];
         const bool is_product = node->op == GGML_OP_MUL_MAT && strstr(node->src[0]->name, ".weight");
         if (is_product || i + 1 == graph->n_nodes) {
-            ggml_cgraph part = ggml_graph_view(graph, first, i + 1);
+            ggml_cgraph part = *graph;  // newer libraries do not export ggml_graph_view
+            part.nodes += first;
+            part.n_nodes = i + 1 - first;
+            part.uid     = 0;
             compute_on_cpu(backend, &part);
             first = i + 1;
         }

@@ -89,9 +89,9 @@ struct decoder {
         require(llama_decode(ctx, batch) == 0, "decode a batch");
     }
 
-    void forget_from(int position) {
-        require(llama_memory_seq_rm(llama_get_memory(ctx), 0, position, -1), "take back tokens");
-    }
+    bool try_to_forget_from(int position) { return llama_memory_seq_rm(llama_get_memory(ctx), 0, position, -1); }
+
+    void forget_from(int position) { require(try_to_forget_from(position), "take back tokens"); }
 };
 
 struct comparison {
@@ -161,8 +161,12 @@ struct comparison {
         for (const int n_batch : { depth + 1, window + 1, window + LONG_BATCH }) {
             restart();
             decode_with_wrong_end(n_batch, depth);
-            cards.forget_from(N_BEFORE + n_batch - depth);
-            go_on_from(N_BEFORE + n_batch - depth);
+            // Newer versions keep no snapshots of a batch that is longer than the window, and say so.
+            if (cards.try_to_forget_from(N_BEFORE + n_batch - depth)) {
+                go_on_from(N_BEFORE + n_batch - depth);
+            } else {
+                require(n_batch > window + 1, "take back tokens");
+            }
         }
         end();
     }
