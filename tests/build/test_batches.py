@@ -9,9 +9,13 @@ import pytest
 
 from llama_suffix.build.smoke import batches
 from llama_suffix.core.errors import Failure
+from llama_suffix.llama.devices import parse_devices
 from llama_suffix.llama.environment import bare_environment
+from llama_suffix.llama.server import serve
+from llama_suffix.llama.server_files import SERVER
 
 from support import card_stand_in
+from support.lab import wait_for
 
 pytestmark = [pytest.mark.real, pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is an ELF library")]
 
@@ -55,6 +59,14 @@ def test_a_wrong_rollback_depth_is_named(compare):
 def test_a_crash_names_its_batch(compare):
     with pytest.raises(Failure, match="exited with 7 during batches of 17 tokens"):
         compare(STAND_IN_CRASH="17")
+
+
+@pytest.mark.parametrize("chosen", [[], ["-dev", "SYCL0"]])
+def test_the_card_behind_a_tensor_split_is_read_from_the_log(stage, tiny_model, tmp_path, chosen):
+    flags = ["-c", "512", "-t", "1", "-lv", "4", "--no-warmup", "-fa", "on", "-sm", "tensor", *chosen]
+    with serve(stage / SERVER, tiny_model, flags, tmp_path / "log", env=bare_environment(), cwd=stage) as server:
+        log = wait_for(lambda: "offloaded" in (text := server.log_text()) and text)
+    assert [(device.name, device.backend) for device in parse_devices(log).devices] == [("SYCL0", "level_zero")]
 
 
 def test_the_comparison_does_not_pass_on_the_cpu_alone(staged_server, tmp_path):

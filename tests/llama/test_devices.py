@@ -23,12 +23,6 @@ def test_a_tensor_split_shows_the_same_cards_as_a_layer_split(kinds):
     assert parse_devices(sycl_log(*kinds, tensor_split=True)) == parse_devices(sycl_log(*kinds))
 
 
-def test_a_comma_in_a_description_does_not_make_a_card():
-    soft = "llvmpipe (LLVM 19.1.7, 256 bits)"
-    log = f"using device Meta(Vulkan0,CUDA0) (Meta({soft},H100)) (unknown id) - 9 MiB free\noffloaded 6/6 layers to GPU"
-    assert parse_devices(log).devices == (Device("Vulkan0", soft, "vulkan"), Device("CUDA0", "H100", "cuda"))
-
-
 def test_the_warning_alone_shows_opencl():
     log = "\n".join(line for line in sycl_log("opencl:gpu").splitlines() if "|" not in line)
     assert parse_devices(log).backend == "opencl"
@@ -43,7 +37,7 @@ def test_no_table_and_no_warning_means_level_zero():
     ("file", "message"),
     [
         ("src/llama.cpp", "using device %s (%s) (%s) - %zu MiB free"),
-        ("ggml/src/ggml-backend-meta.cpp", 'std::string("Meta(")'),
+        ("src/llama.cpp", "%s: - device %zu: %s (%s)"),
         ("src/llama-model.cpp", "offloaded %d/%d layers to GPU"),
         ("ggml/src/ggml-sycl/ggml-sycl.cpp", "|%2d|%19s|%39s|"),
         ("ggml/src/ggml-sycl/ggml-sycl.cpp", 'GGML_LOG_WARN("SYCL GPU device %d does not use Level Zero backend'),

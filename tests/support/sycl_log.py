@@ -5,12 +5,12 @@ B70 = "Intel(R) Arc(TM) Pro B70 Graphics"
 
 def sycl_log(*kinds, offloaded=6, tensor_split=False):
     """A log in the formats of ggml-sycl.cpp and llama.cpp at b10488 and f5e6915c2."""
-    used = {f"SYCL{index}": B70 for index in range(len(kinds))}
     if tensor_split:
-        used = {f"Meta({','.join(used)})": f"Meta({','.join(used.values())})"}
-    lines = [
-        f"0.01.2 I load: using device {name} ({card}) (unknown id) - 32656 MiB free" for name, card in used.items()
-    ]
+        lines = [f"0.01.1 I load: - device {index}: SYCL{index} ({B70})" for index in range(len(kinds))]
+        used = ["Meta() (Meta())"]
+    else:
+        lines, used = [], [f"SYCL{index} ({B70})" for index in range(len(kinds))]
+    lines += [f"0.01.2 I load: using device {device} (unknown id) - 32656 MiB free" for device in used]
     for index, kind in enumerate(kinds):
         if kind == "opencl:gpu":
             lines.append(f"SYCL GPU device {index} does not use Level Zero backend, disabling Level Zero memory API")
