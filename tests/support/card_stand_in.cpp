@@ -5,11 +5,13 @@
 //   STAND_IN_BAD_SNAPSHOT=5    the recurrent state that a rollback of 5 tokens returns to is lost
 //   STAND_IN_FREE_MIB=900      it has this much free memory, and so ends where the output matrix needs scratch memory
 //   STAND_IN_DIRECT=80         a product needs scratch memory above this many tokens, as on SYCL; the default is 8
+//   STAND_IN_STEP_MS=15        it computes as the CPU does, but a batch of any size takes this much longer
 
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -79,7 +81,11 @@ static ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
             compute_on_cpu(backend, &part);
             first = i + 1;
         }
-        if (is_product) {
+        if (is_product && setting("STAND_IN_STEP_MS") > 0) {
+            if (strcmp(node->src[0]->name, "blk.0.ffn_down.weight") == 0) {
+                usleep(1000 * setting("STAND_IN_STEP_MS"));
+            }
+        } else if (is_product) {
             round_to_half(node);
             spoil_product(node);
         }
