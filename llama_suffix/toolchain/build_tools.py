@@ -47,6 +47,9 @@ def resolve(project: Project, profile: Profile, located: Compilers | None = None
         "CMAKE_CXX_COMPILER": found.cxx.as_posix(),
         "CMAKE_MAKE_PROGRAM": programs["ninja"].as_posix(),
     }
+    if profile.toolchain == "oneapi":
+        # Given any pkg-config, newer llama.cpp asks only that for Level Zero, and so misses an unpacked SDK.
+        options["CMAKE_DISABLE_FIND_PACKAGE_PkgConfig"] = True
     if ccache := compiler_cache(project, profile)[0]:
         options |= {f"CMAKE_{language}_COMPILER_LAUNCHER": ccache.as_posix() for language in ("C", "CXX")}
     path = vendor_scripts.joined(found.env.get("PATH", ""), *(programs[name].parent for name in profile.here.programs))

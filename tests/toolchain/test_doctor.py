@@ -11,9 +11,10 @@ import pytest
 
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.project import Project
+from llama_suffix.core.project import Project, Workspace
 from llama_suffix.host import oneapi, visual_studio
 from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.cmake import CMakeBuild
 from llama_suffix.toolchain.doctor.machine_checks import MachineChecks
 from llama_suffix.toolchain.doctor.sycl_checks import ListedDevice, parse_sycl_ls
 from llama_suffix.toolchain.profile import default_profile, load_profile
@@ -26,6 +27,15 @@ LEVEL_ZERO = f"[level_zero:gpu][level_zero:0] Intel(R) oneAPI Unified Runtime ov
 OPENCL = f"[opencl:gpu][opencl:1] Intel(R) OpenCL Graphics, {B70} OpenCL 3.0 NEO  [32.0.101.8000]"
 CPU = "[opencl:cpu][opencl:0] Intel(R) OpenCL, AMD EPYC OpenCL 3.0 (Build 0) [2026.20.1.0.12_160000]"
 ARCHITECTURES = "include/sycl/ext/oneapi/experimental/device_architecture.def"
+# Like ggml-sycl at f5e6915c2, this searches only where there is no pkg-config.
+FINDS_LEVEL_ZERO = """
+cmake_minimum_required(VERSION 3.14)
+project(toy NONE)
+find_package(PkgConfig)
+if (NOT PkgConfig_FOUND)
+    find_path(HEADERS level_zero/ze_api.h)
+endif()
+"""
 
 
 def library(prefix, stem, version, *links):
@@ -103,6 +113,16 @@ def test_a_complete_machine_gets_the_compilers_of_upstreams_release(machine):
     assert Path(tools.env["MKLROOT"]) == machine.mkl
     assert Path(tools.env["LEVEL_ZERO_V1_SDK_PATH"]) == (machine.folder / "sdk").resolve()
     assert B70 in machine.finding("devices", "ok")
+
+
+@pytest.mark.skipif(ON_WINDOWS, reason="the stand-in for pkg-config is a shell script")
+def test_a_pkg_config_on_the_path_does_not_hide_the_level_zero_sdk(machine):
+    stand_in.write(machine.folder / "path" / "pkg-config", '#!/bin/sh\n[ "$1" = --version ] && echo 1.8.1\n')
+    workspace = Workspace(machine.folder / "work")
+    stand_in.write(workspace.tree / "CMakeLists.txt", FINDS_LEVEL_ZERO)
+    build = CMakeBuild(workspace, "toy", machine.check().toolchain())
+    build.configure(workspace.tree, {})
+    assert Path(build.cache()["HEADERS"]) == machine.folder / "sdk" / "include"
 
 
 def test_windows_never_builds_for_the_cpu_unasked(machine):
