@@ -19,7 +19,7 @@ CXX = "icx" if _WINDOWS else "icpx"
 INSTALL = (
     "winget install --exact --id Intel.OneAPI.Toolkit"  # Intel.OneAPI.BaseToolkit stops at 2025.1
     if _WINDOWS
-    else "Install Intel's oneAPI Toolkit or Deep Learning Essentials, 2025.3 or newer."
+    else "Install Intel's oneAPI Toolkit, 2025.3 or newer."  # Deep Learning Essentials 2026 has no oneDNN
 )
 
 Capture = Callable[[Sequence[Path]], vendor_scripts.Captured]

@@ -1,19 +1,29 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
+from fnmatch import fnmatch
 
 import pytest
 
 from llama_suffix.build import stage
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import Repo
 from llama_suffix.core.project import Workspace
 from llama_suffix.toolchain import executables, libraries
 from llama_suffix.toolchain.profile import Platform, load_profile
+from llama_suffix.upstream import tested
+from llama_suffix.upstream.source_cache import obtain
+from llama_suffix.upstream.tags import pin_at
 
 from support.intel_run_times import RELEASES, intel_run_time
 from support.windows_programs import Windows, compile_source, mingw
 
+IN_IMPORT_TABLES = (
+    *("sycl?.dll", "ur_win_proxy_loader.dll", "libmmd.dll", "umf.dll", "libhwloc-*.dll"),
+    *("mkl_sycl_blas.*.dll", "dnnl.dll"),
+)
 LOADER = """
 #include <windows.h>
 int main(int, char ** argv) { SetErrorMode(SEM_FAILCRITICALERRORS); return !LoadLibraryA(argv[1]); }
@@ -120,6 +130,18 @@ def test_each_oneapi_release_is_staged_and_windows_loads_it(checkout, tmp_path, 
     with stage.assembling(Workspace(tmp_path), files | {"load.exe": loader}) as (draft, _):
         for name in (sycl.name, "ur_adapter_level_zero.dll"):
             assert Windows().run(draft / "load.exe", name).returncode == 0, name
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("commit", ["pinned", "tested"])
+def test_the_sycl_profile_stages_every_library_that_upstreams_windows_release_ships(checkout, commit):
+    source = obtain(checkout.pin if commit == "pinned" else pin_at(checkout, None, tested.record().newest, None))
+    workflow = Repo(source.repository).file_at(source.base, ".github/workflows/release.yml").decode()
+    shipped = re.findall(r'cp "[^"]*ONEAPI_ROOT[^"]*/([^/"]+\.(?:dll|spv))"', workflow)
+    rules = load_profile(checkout, "sycl").windows
+    patterns = "|".join([*rules.required_files, *rules.optional_files, *IN_IMPORT_TABLES]).split("|")
+    assert "ur_adapter_level_zero.dll" in shipped
+    assert [name for name in shipped if not any(fnmatch(name, pattern) for pattern in patterns)] == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ELF")
