@@ -18,6 +18,7 @@ from llama_suffix.toolchain.cmake import CMakeBuild
 from llama_suffix.toolchain.doctor.machine_checks import MachineChecks
 from llama_suffix.toolchain.doctor.sycl_checks import ListedDevice, parse_sycl_ls
 from llama_suffix.toolchain.profile import default_profile, load_profile
+from llama_suffix.upstream import tested
 
 from support import oneapi_stand_in as stand_in
 from support.windows_programs import ON_WINDOWS, compile_source
@@ -52,6 +53,7 @@ class Machine:
         self.folder, self.root = folder, folder / "Program Files (x86)" / "oneAPI"
         self.install("2026.0")
         stand_in.write(folder / "sdk" / "include" / "level_zero" / "ze_api.h")
+        stand_in.write(folder / "sdk" / "include" / "level_zero" / "zes_api.h", "zesInit(")
         stand_in.write(folder / "sdk" / "lib" / ("ze_loader.lib" if ON_WINDOWS else "libze_loader.so"))
         self.configure()
 
@@ -125,6 +127,16 @@ def test_a_pkg_config_on_the_path_does_not_hide_the_level_zero_sdk(machine):
     assert Path(build.cache()["HEADERS"]) == machine.folder / "sdk" / "include"
 
 
+def test_a_level_zero_without_zes_init_stops_only_the_pins_that_call_it(machine):
+    sysman = stand_in.write(machine.folder / "sdk" / "include" / "level_zero" / "zes_api.h", "zesDeviceGetProperties(")
+    machine.configure(f'[upstream]\ntag = "b10488"\ncommit = "{"1" * 40}"\n')
+    machine.finding("Level Zero", "ok")
+    machine.configure(f'[upstream]\ntag = ""\narchive_sha256 = ""\ncommit = "{tested.record().newest}"\n')
+    assert "it has no zesInit" in machine.finding("Level Zero", "failed")
+    stand_in.write(sysman, "zesInit(")
+    machine.finding("Level Zero", "ok")
+
+
 def test_windows_never_builds_for_the_cpu_unasked(machine):
     assert default_profile(machine.project, "win32") == "sycl"
 
@@ -151,7 +163,10 @@ def test_a_missing_library_fails_unless_it_is_turned_off(machine):
     assert oneapi.INSTALL in machine.finding("oneMKL", "failed")
 
 
-@pytest.mark.skipif(Path("/usr/include/level_zero").exists(), reason="the system has Level Zero's headers")
+@pytest.mark.skipif(
+    any(Path(prefix, "include/level_zero").exists() for prefix in ("/usr", "/usr/local")),
+    reason="the system has Level Zero's headers",
+)
 def test_level_zero_without_its_headers(machine):
     shutil.rmtree(machine.folder / "sdk" / "include")
     assert "ze_api.h" in machine.finding("Level Zero", "failed")

@@ -18,6 +18,7 @@ from llama_suffix.toolchain import build_tools, libraries
 from llama_suffix.toolchain.compilers import GRAFT_OFFER, Compilers
 from llama_suffix.toolchain.doctor.findings import CheckWarning, Findings
 from llama_suffix.toolchain.profile import Profile, is_on, requested_options
+from llama_suffix.upstream import tested
 
 _WINDOWS = sys.platform == "win32"
 _MACHINE = "PE AMD64" if _WINDOWS else "ELF x64"
@@ -27,7 +28,9 @@ _DEVICE = re.compile(
     r"^\[(?:ext_oneapi_)?(\w+):(\w+)(?::\d+)?\](?:\[[\w:]+\])? [^,]*, (.*?)\s*(?:\[[^][]*\])?\s*$", re.M
 )
 
-_SDK = "https://github.com/oneapi-src/level-zero/releases/download/v1.28.2/level-zero-win-sdk-1.28.2.zip"
+_CALLS_ZES_INIT = 11434  # the first build of llama.cpp that is known to
+_LEVEL_ZERO_RELEASES = "https://github.com/oneapi-src/level-zero/releases"
+_SDK = f"{_LEVEL_ZERO_RELEASES}/download/v1.28.2/level-zero-win-sdk-1.28.2.zip"
 _INSTALL_LEVEL_ZERO = (
     f"curl.exe -L -o level-zero.zip {_SDK}; Expand-Archive level-zero.zip C:\\level-zero-sdk\n"
     "Then set level_zero_sdk = 'C:\\level-zero-sdk' under [sycl] in fork.local.toml."
@@ -115,10 +118,17 @@ class _Checks:
             return "its memory API is turned off in the settings"
         header = next(self._files("INCLUDE", "include", "level_zero/ze_api.h"), None)
         loader = next(self._files("LIB", "lib*", "ze_loader.lib" if _WINDOWS else "libze_loader.so"), None)
+        without = "Or build without its memory API: set level_zero = false under [sycl]."
         if not (header and loader):
             raise Failure(
                 f"Level Zero's SDK was not found (no {'ze_loader library' if header else 'level_zero/ze_api.h'}).",
-                f"{_INSTALL_LEVEL_ZERO}\nOr build without its memory API: set level_zero = false under [sycl].",
+                f"{_INSTALL_LEVEL_ZERO}\n{without}",
+            )
+        pin, sysman = self.project.pin, header.with_name("zes_api.h")
+        if tested.position(pin) >= _CALLS_ZES_INIT and not (sysman.exists() and b"zesInit" in sysman.read_bytes()):
+            raise Failure(
+                f"Level Zero's SDK in {header.parent} is too old for {pin.name}: it has no zesInit.",
+                f"Install a newer one from {_LEVEL_ZERO_RELEASES}; that of Debian 12 is too old.\n{without}",
             )
         return str(header.parent)
 
