@@ -10,6 +10,7 @@ from llama_suffix.core.project import Project
 from support.miniature import Miniature
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+NAMED_SERVER = os.environ.get("LLAMA_SUFFIX_TEST_SERVER")
 
 
 @pytest.fixture(scope="session")
@@ -31,15 +32,30 @@ def tiny_model():
     return tiny_model()
 
 
-@pytest.fixture(scope="session")
-def staged_server(checkout):
-    """The real patched server: the one that LLAMA_SUFFIX_TEST_SERVER names, else this checkout's cpu stage."""
-    if named := os.environ.get("LLAMA_SUFFIX_TEST_SERVER"):
-        return Path(named)
+def server_of(project):
+    if NAMED_SERVER:
+        return Path(NAMED_SERVER)
     from llama_suffix.build.pipeline import build
     from llama_suffix.build.plan import BuildRequest
 
-    return build(checkout, BuildRequest(profile="cpu")).server
+    return build(project, BuildRequest(profile="cpu")).server
+
+
+@pytest.fixture(scope="session")
+def staged_server(checkout):
+    """The real patched server: the one that LLAMA_SUFFIX_TEST_SERVER names, else this checkout's cpu stage."""
+    return server_of(checkout)
+
+
+@pytest.fixture(scope="module", params=["checkout"] if NAMED_SERVER else ["checkout", "tested"])
+def served_project(request):
+    """A test that uses this runs at the pin, and at the newest commit that the series is tested on."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def either_server(served_project):
+    return server_of(served_project)
 
 
 @pytest.fixture

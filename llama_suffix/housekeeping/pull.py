@@ -13,7 +13,7 @@ from llama_suffix.core.files import scratch_folder, write_atomic
 from llama_suffix.core.git import Repo
 from llama_suffix.core.project import CONFIG, LOCAL_CONFIG, RESOURCES, Project, find_root
 from llama_suffix.core.settings import load_config
-from llama_suffix.housekeeping.releases import Release, is_clone
+from llama_suffix.housekeeping.releases import Release, files_under, is_clone, record_of, unpack
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,7 @@ class Pull:
         states = (repo.text("rev-parse", "--git-path", name) for name in ("rebase-merge", "rebase-apply"))
         if any((root / state).exists() for state in states) and repo.resolve("REBASE_HEAD"):
             return cls(repo, conflicts, "REBASE_HEAD^", "REBASE_HEAD", "HEAD", "git rebase --continue")
-        stashed = (repo.attempt("rev-parse", "--verify", f"refs/stash:{name}") for name in conflicts)
-        if any(f"{blob} 3\t" in listing for blob in stashed):
+        if any(_is_from_the_stash(repo, listing, name) for name in conflicts):
             return cls(repo, conflicts, "refs/stash^", "refs/stash", "HEAD", "git stash drop")
         return None
 
@@ -57,6 +56,7 @@ class Pull:
     def put_back(self, project: Project) -> None:
         """Undo what git merged into the files that `upgrade` is about to merge."""
         users, root = self.release(self.users), project.root
+        write_atomic(_as_git_left_it(project), record_of(files_under(root)))
         touched = {*self._differing("--cached", self.users), *self.conflicts}
         if self.users_config:
             console.warn(f"{CONFIG} stays as you had it, without what the pull changes in it.")
@@ -67,6 +67,16 @@ class Pull:
         journal.write_together(root, files)
         # `git merge --abort` refuses files that differ from the index. The conflicts stay, to mark the work as undone.
         self._stage(touched - set(self._differing("--diff-filter=U")))
+
+    def restore(self, project: Project) -> None:
+        """Undo `put_back`, or a commit would record the pull as merged without its changes."""
+        root, [pulled] = project.root, unpack(_as_git_left_it(project)).values()
+        now = files_under(root)
+        changed = {name for name in now | pulled if now.get(name) != pulled.get(name)}
+        files = {root / name: pulled.get(name) for name in changed}
+        journal.back_up(root, files, project.workspace.backups)
+        journal.write_together(root, files)
+        self._stage(changed - set(self._differing("--diff-filter=U")))
 
     def resolve(self, written: Iterable[Path]) -> None:
         names = (path.relative_to(self.repo.path).as_posix() for path in written)
@@ -79,6 +89,16 @@ class Pull:
     def _stage(self, names: Iterable[str]) -> None:
         listing = "".join(f"{name}\0" for name in names).encode()
         self.repo.run("update-index", "--add", "--remove", "-z", "--stdin", stdin=listing)
+
+
+def _is_from_the_stash(repo: Repo, unmerged: str, name: str) -> bool:
+    """Its third side is the stashed file or, if the stash deletes it, its first side is the file before that."""
+    before, stashed = (repo.attempt("rev-parse", "--verify", f"refs/stash{step}:{name}") for step in ("^", ""))
+    return (f"{stashed} 3\t{name}\0" if stashed else f"{before} 1\t{name}\0") in unmerged
+
+
+def _as_git_left_it(project: Project) -> Path:
+    return project.workspace.root / "pulled.xz"
 
 
 def project_amid_pull(mirror: str | None) -> Project | None:

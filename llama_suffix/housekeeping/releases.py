@@ -33,7 +33,7 @@ def installed() -> Release:
 
 
 def earlier_releases() -> dict[str, Release]:
-    return _unpack(_BEFORE_RECORDS)
+    return unpack(_BEFORE_RECORDS)
 
 
 def pack(releases: dict[str, Release]) -> bytes:
@@ -47,7 +47,7 @@ def record_of(release: Release) -> bytes:
 
 def release_of(root: Path, newest: Release) -> Release:
     """The one that the project records, or else the one that its files are closest to."""
-    candidates = [*_unpack(root / RECORD).values()] if (root / RECORD).exists() else []
+    candidates = [*unpack(root / RECORD).values()] if (root / RECORD).exists() else []
     if not candidates:
         candidates = [*earlier_releases().values(), newest]
     ours = _lines(files_under(root))
@@ -73,7 +73,7 @@ def _lines(files: Release) -> Counter[tuple[str, bytes]]:
     )
 
 
-def _unpack(path: Path) -> dict[str, Release]:
+def unpack(path: Path) -> dict[str, Release]:
     next_step = "Restore it. If you delete it, the release is worked out from your files."
     try:
         with reading(path):

@@ -77,7 +77,7 @@ def adopt(project: Project, clone: Path, branch: str, kind: SourceKind | None, *
         changes = [each for each in changes if not each.item and each.essence not in {one.essence for one in kept}]
         instead = f"{PROGRAM} carry {for_shell(['--from', clone, '--branch', branch])}"
         _announce_removals([each for each in present if not each.item], changes, instead, force=force)
-        adopted = compose(repo, source.base, _with_templates(project, kept + changes))
+        adopted = compose(repo, source.base, _with_templates(project, kept + _with_retired(changes, present)))
         written = write_stack(project, format_stack(project, repo, source.base, adopted), backup=True)
         _update_tree(project, kind)
         return written
@@ -107,6 +107,19 @@ def _update_tree(project: Project, kind: SourceKind | None) -> None:
 
 def _with_templates(project: Project, changes: Sequence[Change]) -> Series:
     return Series(changes, load_templates(project.resource("patches"), project.resource("templates")))
+
+
+def _with_retired(adopted: Sequence[Change], present: Sequence[Change]) -> list[Change]:
+    """No branch has the retired patches. Each goes behind the last adopted patch that was before it."""
+    changes, place = list(adopted), 0
+    for each in present:
+        same = (n for n, one in enumerate(changes) if (one.template or one.subject) == (each.template or each.subject))
+        if (found := next(same, None)) is not None:
+            place = found + 1
+        elif each.template and not each.diffs:
+            changes.insert(place, each)
+            place += 1
+    return changes
 
 
 def _announce_removals(series: Sequence[Change], adopted: Sequence[Change], instead: str, *, force: bool) -> None:

@@ -10,7 +10,7 @@ from llama_suffix.core.git import Repo
 from llama_suffix.core.project import Project
 from llama_suffix.series import carried, mail
 from llama_suffix.series.change import Change, describe
-from llama_suffix.series.patch_folder import read_patch, read_series, retired_patch, series_files
+from llama_suffix.series.patch_folder import read_patch, read_series, retired_patch, retired_template, series_files
 
 Stack = Mapping[Path, bytes]
 Files = dict[Path, bytes | None]
@@ -80,6 +80,7 @@ def stack_files(project: Project, stack: Stack, records: Mapping[str, carried.Re
 def write_stack(project: Project, stack: Stack, *, backup: bool) -> list[Path]:
     """Returns the files that changed. They are also backed up if a patch goes away."""
     files = stack_files(project, stack)
-    if backup or len(stack) < sum(path.suffix == ".patch" and path.exists() for path in files):
+    n_files = sum(not retired_template(patch) for patch in stack.values())
+    if backup or n_files < sum(path.suffix == ".patch" and path.exists() for path in files):
         journal.back_up(project.root, files, project.workspace.backups)
     return journal.write_together(project.root, files)

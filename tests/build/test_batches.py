@@ -21,9 +21,9 @@ pytestmark = [pytest.mark.real, pytest.mark.skipif(sys.platform != "linux", reas
 
 
 @pytest.fixture(scope="module")
-def stage(checkout, staged_server, tmp_path_factory):
-    folder = Path(shutil.copytree(staged_server.parent, tmp_path_factory.mktemp("card") / "stage"))
-    card_stand_in.install(checkout, folder)
+def stage(served_project, either_server, tmp_path_factory):
+    folder = Path(shutil.copytree(either_server.parent, tmp_path_factory.mktemp("card") / "stage"))
+    card_stand_in.install(served_project, folder)
     return folder
 
 

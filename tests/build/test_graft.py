@@ -64,6 +64,16 @@ def test_a_graft_generates_tokens_on_stocks_back_end(cli, checkout, stock, tmp_p
     assert snapshot(stock) == before
 
 
+@pytest.mark.slow
+def test_a_graft_at_the_tested_commit(cli, tested):
+    stock = pipeline.build_stock(tested, tested.pin, "cpu").path
+    manifest = json.loads(cli(tested.root, "build", "--profile", "graft", "--stock", stock, "--json").stdout)[
+        "manifest"
+    ]
+    assert manifest["smoke"]["drafters"]["suffix,draft-mtp"]["suffix_accepted"] > 0
+    assert set(libraries_in(stock)) >= {name for name in manifest["graft"]["files"] if "ggml" in name} != set()
+
+
 def test_stock_as_a_server_a_zip_and_a_download(stock, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_SUFFIX_CACHE", str(tmp_path / "cache"))
     archive = Path(shutil.make_archive(tmp_path / "stock", "zip", stock))

@@ -1,28 +1,16 @@
 import itertools
-import os
-from pathlib import Path
 
 import pytest
 
-from llama_suffix.build.pipeline import build
-from llama_suffix.build.plan import BuildRequest
 from llama_suffix.llama.server import serve
 
 from support.drafting import PROMPTS, complete
 from support.tiny_variants import write_counter
 
-NAMED_SERVER = os.environ.get("LLAMA_SUFFIX_TEST_SERVER")
-
-
-@pytest.fixture(scope="module", params=["checkout"] if NAMED_SERVER else ["checkout", "tested"])
-def served_project(request):
-    """Every test of the server runs at the pin, and at the newest commit that the series is tested on."""
-    return request.getfixturevalue(request.param)
-
 
 @pytest.fixture(scope="module")
-def staged_server(served_project):
-    return Path(NAMED_SERVER) if NAMED_SERVER else build(served_project, BuildRequest(profile="cpu")).server
+def staged_server(either_server):
+    return either_server
 
 
 @pytest.fixture(scope="module")

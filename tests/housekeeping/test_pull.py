@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from llama_suffix.housekeeping.pull import Pull
+from llama_suffix.housekeeping.releases import files_under
 from llama_suffix.measure.records.gates import mark_gate_stale
 from llama_suffix.rebase import resumable
 from llama_suffix.series.apply import apply
@@ -94,10 +96,23 @@ def test_a_true_conflict_stops_and_the_pull_can_still_be_given_up(clone, cli):
     before = snapshot(clone.root)
     pull(clone, "--no-rebase")
     write(clone.root, {"patches/series": "half resolved by hand\n"})
+    pulled = files_under(clone.root), git(clone.root, "ls-files", "--stage", "--", "templates", "patches/*.patch")
     assert "Conflict in the patch 'docs : describe" in follow_status(cli, clone, expect=1).stderr
     assert ["by hand" in path.read_text() for path in clone.project.workspace.backups.rglob("series")].count(True) == 1
     cli(clone.root, "upgrade", "--abort")
+    assert (
+        files_under(clone.root),
+        git(clone.root, "ls-files", "--stage", "--", "templates", "patches/*.patch"),
+    ) == pulled
     git(clone.root, "merge", "--abort")
     assert {name: data for name, data in snapshot(clone.root).items() if not name.startswith(".git/")} == {
         name: data for name, data in before.items() if not name.startswith(".git/")
     }
+
+
+def test_a_stash_that_only_deletes_a_pulled_patch_is_such_a_pull_too(mini, clone):
+    git(clone.root, "checkout", "--quiet", "--force", "HEAD", "--", ".")
+    git(clone.root, "clean", "--quiet", "--force")
+    next(clone.root.glob("patches/*docs-describe*")).unlink()
+    subprocess.run(["git", "pull", "--autostash"], cwd=clone.root, capture_output=True)
+    assert Pull.stopped_in(clone.root).ending == "git stash drop"

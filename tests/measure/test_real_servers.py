@@ -102,25 +102,30 @@ def test_a_port_in_use_is_named_with_the_log(real, staged_server, monkeypatch):
             run_gate(real, staged_server, staged_server)
 
 
-def test_no_flag_of_the_server_for_tunnels_or_tools_is_measured(staged_server):
+def test_no_flag_of_the_server_for_tunnels_or_tools_is_measured(either_server):
     risky = [
-        name for name in flags_of(staged_server) if re.match(r"--(?!no-).*(connect|tools|mcp|agent|private)", name)
+        name for name in flags_of(either_server) if re.match(r"--(?!no-).*(connect|tools|mcp|agent|private)", name)
     ]
     assert "--tools" in risky
     assert Flags(tuple((name,) for name in risky)).for_measuring().words == []
 
 
-def test_the_loading_flags_of_b10488_start_the_server_of_any_pin(real, staged_server):
-    request = real.request(staged_server, workloads="json", max_tokens=8, launches=2, flags="-dio --no-mmap -dt 0.1")
+def test_the_loading_flags_of_b10488_start_the_server_of_any_pin(real, either_server):
+    request = real.request(either_server, workloads="json", max_tokens=8, launches=2, flags="-dio --no-mmap -dt 0.1")
     assert bench(real.project, request, ["mtp"], skip_gate=True).arms["mtp"].drafters["draft-mtp"].drafted
 
 
-def test_acceptance_that_a_variable_fakes_is_seen_in_the_log(real, staged_server):
-    if "--spec-synth-len" not in flags_of(staged_server):
+def test_acceptance_that_a_variable_fakes_is_seen_in_the_log(real, either_server):
+    if "--spec-synth-len" not in flags_of(either_server):
         pytest.skip("this llama.cpp cannot fake acceptance")
     real.configure(measure={"env": {"LLAMA_ARG_SPEC_SYNTH_LEN": "3"}})
     with pytest.raises(Failure, match="accepts drafts by chance"):
-        bench(real.project, real.request(staged_server), ["mtp"], skip_gate=True)
+        bench(real.project, real.request(either_server), ["mtp"], skip_gate=True)
+
+
+def test_a_build_of_either_commit_passes_against_the_pins(real, staged_server, either_server):
+    result = run_gate(real, staged_server, either_server, launches=32)
+    assert (result.verdict, result.mode, result.differences) == ("pass", "draft-mtp", [])
 
 
 def test_bench_sees_which_drafters_ran(real, staged_server):

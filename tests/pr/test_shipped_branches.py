@@ -1,5 +1,6 @@
-"""The branches of the series that we ship, on real upstream sources. Nothing is compiled."""
+"""The branches of the series that we ship, on real upstream sources."""
 
+import json
 import re
 
 import pytest
@@ -38,3 +39,11 @@ def test_each_group_is_a_branch_that_keeps_upstreams_rules_and_has_its_flags(tmp
         assert any(name.startswith("tests/test-") for name in repo.changed_files(each.parent, each.tip))
         if each.group.alone:
             assert not re.search("(?im)^[+].*suffix", repo.text("diff", base, each.tip))
+
+
+@pytest.mark.slow
+def test_every_branch_compiles_and_passes_its_tests_at_the_tested_commit(tested, cli):
+    """The command also requires that the test of the rollback fix fails without the fix."""
+    apply(tested)
+    made = json.loads(cli(tested.root, "pr", "--author", "A <a@example.invalid>", "--json").stdout)["branches"]
+    assert len(made) == len(read_groups(tested.resource("patches")))

@@ -8,10 +8,10 @@ from llama_suffix.housekeeping.upgrade import command as upgrade
 from llama_suffix.measure.records.gates import mark_gate_stale
 from llama_suffix.rebase import resumable
 from llama_suffix.series.drift import find_drift
-from llama_suffix.series.export import export, generate
+from llama_suffix.series.export import adopt, export, generate
 
 from support.carrying import assert_plain_git_am_agrees, carry_branch
-from support.miniature import commit, replace_in, snapshot, write
+from support.miniature import commit, git, replace_in, snapshot, write
 
 SUBJECT = "common : add the hook"
 HOOK = f"""\
@@ -88,3 +88,22 @@ def test_a_template_that_the_pin_does_not_need_gets_a_place_too(mini):
     assert (len(mini.patches), find_drift(mini.project, None)) == (3, [])
     mini.release("b101", "add a hook", {"common/arg.cpp": "// flags\n// hook\n"})
     assert (move(mini, "b101").returned, len(mini.patches)) == ([SUBJECT], 4)
+
+
+def test_a_patch_that_export_drops_is_backed_up_although_another_has_retired(hooked):
+    move(hooked, "b101")
+    commit(hooked.tree, "mine\n\nWhy.", {"mine.txt": "x\n"})
+    export(hooked.project)
+    git(hooked.tree, "reset", "--hard", "HEAD^")
+    export(hooked.project)
+    assert list(hooked.project.workspace.backups.rglob("*-mine.patch"))
+
+
+def test_its_place_outlives_adopting_a_branch_made_by_git_am(hooked):
+    before = snapshot(hooked.root)
+    move(hooked, "b101")
+    git(hooked.upstream, "checkout", "--quiet", "-b", "mine", "b101")
+    git(hooked.upstream, "am", *hooked.patches)
+    adopt(hooked.project, hooked.upstream, "mine", None)
+    assert move(hooked, "b100").returned == [SUBJECT]
+    assert snapshot(hooked.root) == before

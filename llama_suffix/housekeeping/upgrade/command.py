@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -92,9 +93,10 @@ def start(
     project: Project, agree: Callable[[UpgradeReport], None], *, kind: SourceKind | None = None, check: bool = True
 ) -> UpgradeReport:
     """`agree` sees the plan before anything is done, and raises to refuse it. A pull needs no second consent."""
-    with session.starting(project) as workspace:
+    with session.starting(project) as workspace, ExitStack() as unless_begun:
         if pull := Pull.stopped_in(project.root):
             pull.put_back(project)
+            unless_begun.callback(pull.restore, project)
             plan = _Plan.between(project, pull.release(pull.base), pull.release(pull.pulled))
         elif (plan := _Plan.of(project)).report.is_empty:
             return plan.report
@@ -104,6 +106,7 @@ def start(
         attempt = _prepare(project, open_tree(workspace, source), source, plan, check=check)
         _stage(project, plan)
         session.begin(attempt)
+        unless_begun.pop_all()
         return _carry_out(attempt, "start")
 
 
@@ -120,6 +123,8 @@ def abort(project: Project) -> None:
             edited: Files = {staged / name: None for name in read_definitions(staged)}
             journal.back_up(staged, edited, project.workspace.backups)
         session.abort(project, "upgrade")
+        if pull := Pull.stopped_in(project.root):
+            pull.restore(project)
 
 
 def _prepare(project: Project, repo: Repo, source: Source, plan: _Plan, *, check: bool) -> Attempt:
