@@ -9,6 +9,8 @@ from llama_suffix.core.project import Project
 
 from support.miniature import Miniature
 
+pytest.register_assert_rewrite("support.back_ends")
+
 CHECKOUT = Path(__file__).resolve().parent.parent
 NAMED_SERVER = os.environ.get("LLAMA_SUFFIX_TEST_SERVER")
 

@@ -10,7 +10,6 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from llama_suffix.build.smoke import batches
@@ -21,14 +20,12 @@ from llama_suffix.llama.server import serve
 from llama_suffix.llama.server_files import libraries_in
 from llama_suffix.llama.tiny_model import Shape, tiny_model, write_model
 
-from support.drafting import EAGER
+from support.back_ends import FLAGS, assert_suffix_beside_mtp_decodes_as_plain_decoding_does, complete
 from support.windows_programs import compile_source
 
 pytestmark = pytest.mark.slow
 
 SUPPORT = Path(__file__).parents[1] / "support"
-PROMPT = [1, 300, 400, 500]
-NEAR_TIE = 0.3  # in log probability
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +44,13 @@ def test_it_is_proven_on_level_zero_or_says_why_not(built):
         assert smoke["backend"] == "level_zero"
     else:
         assert "no Intel card" in built.manifest.unproven
+
+
+def test_the_xmx_kernels_are_compiled_in_if_llama_cpp_has_them(built, checkout):
+    if "GGML_SYCL_SUPPORT_XMX" not in built.manifest.cmake:
+        pytest.skip(f"{checkout.pin.name} has no XMX kernels")
+    [library] = built.path.glob("*ggml-sycl.*")
+    assert b"xmx_traits_q8_0" in library.read_bytes()  # part of each such kernel's name
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks glibc's loader")
@@ -84,6 +88,7 @@ def on_the_cpu_device(tmp_path_factory):
         "SYCL_PROGRAM_LINK_OPTIONS": " ",
         "CL_CONFIG_CPU_O0_VECTORIZATION": "true",  # without it, those kernels compute wrong results
         "GGML_SYCL_ENABLE_FLASH_ATTN": "0",  # its kernels also take minutes to compile
+        "GGML_SYCL_ENABLE_ESIMD": "0",  # only a card runs these, which f5e6915c2 uses for reordered Q8_0 weights
     }
     shimmed = {"LD_PRELOAD": ":".join(map(str, preloaded)), "KERNEL_CACHE": str(kernels)}
     return bare_environment() | selection | options | shimmed
@@ -93,51 +98,20 @@ def on_the_cpu_device(tmp_path_factory):
 def start(built, on_the_cpu_device, tmp_path):
     @contextmanager
     def started(weights, *flags, model=None, env=None):
-        common = ["-c", "512", "-np", "1", "-ngl", "99", "-lv", "4", "--fit", "off", "--cache-ram", "0"]
         # On this device, upstream's top-k kernel can read before its array, with plain MTP too.
-        common.append("--no-spec-draft-backend-sampling")
+        common = [*FLAGS, "--no-spec-draft-backend-sampling"]
         model, log, env = model or tiny_model(weights), tmp_path / "server.log", on_the_cpu_device | (env or {})
-        with serve(built.server, model, [*common, *map(str, flags)], log, env=env) as server:
+        # The first start compiles kernels.
+        with serve(built.server, model, [*common, *map(str, flags)], log, env=env, startup_timeout=1800) as server:
             yield server
             assert re.search(r"SYCL0 model buffer size = +[1-9]", server.log_text())
 
     return started
 
 
-def complete(server, prompt, count, **options):
-    request = {"n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
-    return server.post("/completion", {"prompt": prompt, **request, **options})
-
-
 @pytest.mark.parametrize("weights", ["F32", "Q8_0"])
 def test_suffix_beside_mtp_decodes_as_plain_decoding_does_on_sycl(start, tmp_path, weights):
-    with start(weights) as server:
-        plain = complete(server, PROMPT, 120)["tokens"]
-    # A corpus that is nearly right makes long drafts, which are rejected at many depths.
-    nearly_right = [300 if at in (20, 27, 50, 90) else token for at, token in enumerate(plain)]
-    np.asarray(PROMPT + nearly_right, dtype=np.int32).tofile(tmp_path / "corpus.bin")
-    eager = [*EAGER, "--spec-suffix-n-max", 24]
-    corpus = ["--spec-suffix-corpus", tmp_path / "corpus.bin"]
-    with start(weights, "--spec-type", "suffix,draft-mtp", *eager, *corpus, "-lv", 5) as server:
-        drafted = complete(server, PROMPT, 120)["tokens"]
-        seen = server.session.get(f"{server.url}/slots").json()[0]["speculative_suffix"]
-    log = server.log_text()
-    steps = [(int(right), int(length)) for right, length in re.findall(r"accepted +(\d+)/ *(\d+) draft tokens", log)]
-    assert seen["rollback_window"] == 7
-    assert seen["suffix"]["accepted"] > 0
-    assert seen["other"]["accepted"] > 0
-    assert any(right > 8 for right, _ in steps)
-    assert any(0 < length - right <= 7 for right, length in steps)
-    assert "restoring speculative checkpoint" in log  # a rejection deeper than the window
-    if weights == "F32":
-        assert drafted == plain
-    elif drafted != plain:
-        # Rounding may flip a near tie, after which the texts part. Every token must be one of plain decoding's best.
-        with start(weights) as server:
-            for at in range(len(drafted)):
-                reply = complete(server, PROMPT + drafted[:at], 1, n_probs=5, cache_prompt=True)
-                chances = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
-                assert max(chances.values()) - chances[drafted[at]] < NEAR_TIE
+    assert_suffix_beside_mtp_decodes_as_plain_decoding_does(start, tmp_path, weights)
 
 
 def test_the_short_head_takes_new_rows_after_its_weights_were_reordered(start, tmp_path):
