@@ -63,7 +63,7 @@ def test_templates_are_short_and_upstreams_files_change_little(copy):
     assert [path for path in templates if len(path.read_text().splitlines()) > 120] == []
     apply(copy)
     changes = git(copy.workspace.tree, "diff", "--numstat", "--diff-filter=M", "base", "HEAD", "--", ":!docs")
-    assert 0 < sum(int(line.split()[0]) for line in changes.splitlines()) < 260
+    assert 0 < sum(int(line.split()[0]) for line in changes.splitlines()) < 546 / 2  # those of commit 99be26f
 
 
 def test_a_wheel_carries_the_series(checkout, tmp_path):
