@@ -56,7 +56,8 @@ class Developer:
         if CCACHE:
             self.env["WINEPATH"] = f"{machine.env['WINEPATH']};{windows_path(Path(CCACHE).resolve().parent)}"
         (machine.root / "fork.local.toml").write_text(SETTINGS.format(jobs=os.cpu_count()))
-        shutil.copytree(checkout.workspace.build_dir("cpu") / "tools/ui/dist", machine.root / "web-ui")
+        [stamp] = checkout.workspace.build_dir("cpu").glob("**/dist.source")  # its place depends on the pin
+        shutil.copytree(stamp.with_name("dist"), machine.root / "web-ui")
         for stages in machine.cache.glob("*/**/stages"):  # only compiled objects are kept from an earlier run
             shutil.rmtree(stages)
         source = obtain(checkout.pin).repository
