@@ -55,33 +55,32 @@ class Pull:
 
     def put_back(self, project: Project) -> None:
         """Undo what git merged into the files that `upgrade` is about to merge."""
-        users, root = self.release(self.users), project.root
-        write_atomic(_as_git_left_it(project), record_of(files_under(root)))
+        write_atomic(_as_git_left_it(project), record_of(files_under(project.root)))
         touched = {*self._differing("--cached", self.users), *self.conflicts}
         if self.users_config:
             console.warn(f"{CONFIG} stays as you had it, without what the pull changes in it.")
         else:
             touched.discard(CONFIG)
-        files = {root / name: users.get(name) for name in touched}
-        journal.back_up(root, files, project.workspace.backups)
-        journal.write_together(root, files)
-        # `git merge --abort` refuses files that differ from the index. The conflicts stay, to mark the work as undone.
-        self._stage(touched - set(self._differing("--diff-filter=U")))
+        self._take(project, touched, self.release(self.users))
 
     def restore(self, project: Project) -> None:
         """Undo `put_back`, or a commit would record the pull as merged without its changes."""
-        root, [pulled] = project.root, unpack(_as_git_left_it(project)).values()
-        now = files_under(root)
-        changed = {name for name in now | pulled if now.get(name) != pulled.get(name)}
-        files = {root / name: pulled.get(name) for name in changed}
-        journal.back_up(root, files, project.workspace.backups)
-        journal.write_together(root, files)
-        self._stage(changed - set(self._differing("--diff-filter=U")))
+        [pulled] = unpack(_as_git_left_it(project)).values()
+        now = files_under(project.root)
+        self._take(project, {name for name in now | pulled if now.get(name) != pulled.get(name)}, pulled)
 
     def resolve(self, written: Iterable[Path]) -> None:
         names = (path.relative_to(self.repo.path).as_posix() for path in written)
         self._stage({*self._differing("--diff-filter=U"), *names})
         console.note(f"The conflicts in the series are resolved. `{self.ending}` completes the pull.")
+
+    def _take(self, project: Project, names: set[str], side: Release) -> None:
+        """Make those files as that side has them, after a backup."""
+        files = {project.root / name: side.get(name) for name in names}
+        journal.back_up(project.root, files, project.workspace.backups)
+        journal.write_together(project.root, files)
+        # `git merge --abort` refuses files that differ from the index. The conflicts stay, to mark the work as undone.
+        self._stage(names - set(self._differing("--diff-filter=U")))
 
     def _differing(self, *options: str) -> list[str]:
         return self.repo.text("diff", "-z", "--name-only", "--no-renames", *options, "--", *RESOURCES).split("\0")[:-1]
