@@ -3,12 +3,16 @@
     python benchmarks/stock_drafters.py SERVER MODEL [--stock SERVER] [--arm ngram-simple] [--arm "NAME=FLAGS"]
 
 Each launch starts a new process for every arm. They take each request in turn, in an order that rotates, so that the
-machine's noise falls on all alike. Stock's arms run on --stock, or else on SERVER without suffix.
+machine's noise falls on all alike. Stock's arms run on --stock, or else on SERVER without suffix. The table
+gives suffix's speed over each other arm, and then the speed of the later arms over the first of them.
+
+The files in workloads/ are model-written. edits.jsonl is set aside for reporting: never tune the drafter on it.
 """
 
 import argparse
 import math
 import shlex
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +28,6 @@ from llama_suffix.measure.statistics.intervals import TAIL_95, critical
 
 STOCK = ("none", "ngram-simple", "ngram-mod", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
 OWN_WORKLOADS = sorted(Path(__file__).with_name("workloads").glob("*.jsonl"))
-MAX_TURNS = 6
 
 Arms = dict[str, list[str]]
 
@@ -68,7 +71,7 @@ def main() -> None:
     parser.add_argument("--ours", default="--spec-type suffix", help="the flags of suffix's arm")
     parser.add_argument("--arm", action="append", help=f"a --spec-type, or NAME=FLAGS; by default {', '.join(STOCK)}")
     parser.add_argument("--flags", default="-c 2048 -np 1", help="for every arm")
-    parser.add_argument("--workloads", default="annotate,refactor,agent,prose")
+    parser.add_argument("--workloads", default="edits,annotate,refactor,agent,prose")
     parser.add_argument("--temperatures", default="0,0.7")
     parser.add_argument("--launches", type=int, default=5)
     parser.add_argument("--max-tokens", type=int, default=256)
@@ -77,17 +80,20 @@ def main() -> None:
     named = (each.partition("=") for each in options.arm or STOCK)
     own_flags = {"suffix": options.ours} | {name: flags or f"--spec-type {name}" for name, _, flags in named}
     arms = {name: shlex.split(f"{options.flags} {flags}") for name, flags in own_flags.items()}
-    known = load_workloads(Project.find(), ["refactor", "agent"], OWN_WORKLOADS, MAX_TURNS)
+    known = load_workloads(Project.find(), ["refactor", "agent"], OWN_WORKLOADS, turns=sys.maxsize)
     workloads = {each.name: replace(each, max_tokens=min(each.max_tokens, options.max_tokens)) for each in known}
 
-    print(f"| Workload | Temperature | suffix, t/s | {' | '.join(f'over {name}' for name in list(arms)[1:])} |")
-    print("|---" * (len(arms) + 2) + "|")
+    _, first, *later = arms
+    pairs = {f"over {arm}": ("suffix", arm) for arm in (first, *later)}
+    pairs |= {f"{arm} over {first}": (arm, first) for arm in later}
+    print(f"| Workload | Temperature | suffix, t/s | {' | '.join(pairs)} |")
+    print("|---" * (len(pairs) + 3) + "|")
     for name in options.workloads.split(","):
         for temperature in map(float, options.temperatures.split(",")):
             launches = [launch(options, arms, workloads[name], temperature, seed) for seed in range(options.launches)]
-            ours, *others = zip(*launches, strict=True)
-            ratios = " | ".join(paired_ratio(ours, theirs) for theirs in others)
-            print(f"| {name} | {temperature:g} | {fmean(ours):.0f} | {ratios} |", flush=True)
+            speeds = dict(zip(arms, zip(*launches, strict=True), strict=True))
+            ratios = " | ".join(paired_ratio(speeds[arm], speeds[other]) for arm, other in pairs.values())
+            print(f"| {name} | {temperature:g} | {fmean(speeds['suffix']):.0f} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -182,8 +182,10 @@ def test_a_block_drafter_may_be_logged_by_the_name_of_its_head(lab):
 
 def test_the_benchmark_of_stocks_drafters_takes_a_stock_binary(lab, monkeypatch, capsys):
     servers = [lab.server("ours", speed=2), str(lab.root / "mtp.gguf"), "--stock", lab.server("stock")]
-    options = ["--arm", "ngram-mod", "--workloads", "prose", "--temperatures", "0", "--launches", "1"]
+    options = ["--arm", "ngram-mod", "--arm", "none", "--workloads", "prose", "--temperatures", "0", "--launches", "1"]
     monkeypatch.setattr(sys, "argv", ["stock_drafters.py", *servers, *options])
     runpy.run_path(str(BENCHMARKS / "stock_drafters.py"), run_name="__main__")
     assert [flags_given_to(lab, name)[0].drafters for name in ("ours", "stock")] == [["suffix"], ["ngram-mod"]]
-    assert float(capsys.readouterr().out.split("|")[-2]) == pytest.approx(2, rel=0.02)
+    names, _, ratios = (row.strip("| ").split(" | ")[3:] for row in capsys.readouterr().out.splitlines())
+    assert names == ["over ngram-mod", "over none", "none over ngram-mod"]
+    assert [float(ratio) for ratio in ratios] == pytest.approx([2, 2, 1], rel=0.02)
