@@ -26,6 +26,8 @@ class CostProfile(Strict):
     rollback_window: Annotated[int, Field(ge=0, le=1024)] | None = None  # None: any rollback is free
     checkpoint_ms: _Duration = 0
     restore_ms: _Duration = 0
+    switch_ms: _Duration = 0  # for a pass of another shape than the one before
+    head_trip_ms: _Duration = 0  # for an MTP call with the short head
     # These three give MTP a confidence.
     mtp_right_new: Annotated[float, Field(gt=0, le=1)] | None = None
     mtp_decay: Annotated[float, Field(ge=0, le=100)] | None = None

@@ -27,6 +27,7 @@ Drafter = Literal["baseline", "ngram-mod", "tuned-stock", "suffix"]
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
     seed: int = 1
+    slots: int = 1  # so many clients each take the next conversation
     policy: Policy = "cost"
     cache: bool = True  # of earlier replies
     suffix_window: int | None = None  # None: the server's default
@@ -40,8 +41,10 @@ class Conditions:
 
 @dataclass(frozen=True)
 class Simulation:
-    request_ms: list[float]
+    request_ms: list[float]  # the requests of a step share its time
     steps: int
+    passes: int  # over the weights
+    switches: int  # passes of another shape than the one before
     own_ms: float  # real time spent simulating and drafting
     flags: str  # of tuned stock
     statistics: dict[str, Any] | None
@@ -60,7 +63,7 @@ class LoadedTrace:
 
     def run(self, drafter: Drafter, profile: CostProfile, conditions: Conditions) -> Simulation:
         settings = {
-            **profile.model_dump(include={"mtp_tokens", "mtp_draft_ms", "checkpoint_ms", "restore_ms"}),
+            **profile.model_dump(exclude={"what"}),
             **asdict(conditions),
             "drafter": drafter,
             "mtp_right_new": profile.mtp_right_new or 0,

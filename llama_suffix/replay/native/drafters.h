@@ -19,22 +19,34 @@ constexpr bool IS_WINDOW_STRICT = false;
 
 using token_list = std::vector<int32_t>;
 
+// A slot that needs a draft.
+struct draft_request {
+    int32_t            slot;
+    const token_list * context;  // without the last token
+    int32_t            last;
+    token_list *       result;
+
+    bool is_taken = false;  // by the drafter under test; if not, MTP drafts
+};
+
 // A drafter under test, driven by the calls that llama-server makes, in their order.
 struct replay_drafter {
     virtual ~replay_drafter() = default;
 
-    virtual void begin(const token_list & /*prompt*/, bool /*is_sampled*/) {}
+    virtual void begin(int32_t /*slot*/, const token_list & /*prompt*/, bool /*is_sampled*/) {}
 
-    // Returns whether it takes the step. If not, MTP gets it.
-    virtual bool draft(const token_list & /*context*/, int32_t /*last*/, token_list & /*result*/) { return false; }
+    virtual void draft(std::vector<draft_request> & /*requests*/) {}
 
     // MTP is about to draft. Returns the size of its head, as a share of the output matrix.
     virtual double choose_head() { return 1.0; }
 
     virtual bool head_has(int32_t /*token*/) const { return true; }
 
-    // MTP is about to append this token to the result. Returns whether MTP is to go on.
-    virtual bool steer(int32_t & /*token*/, float /*confidence*/) { return true; }
+    // MTP is about to append this token to the result of a request. Returns whether it is to go on there.
+    virtual bool steer(size_t /*request*/, int32_t & /*token*/, float /*confidence*/) { return true; }
+
+    // After a call of MTP, which has a token for each request.
+    virtual bool asks_again() { return true; }
 
     virtual void lengthen() {}
 
@@ -42,11 +54,11 @@ struct replay_drafter {
 
     virtual void decoded(int32_t /*n_tokens*/) {}
 
-    virtual void accept(int32_t /*n_accepted*/, bool /*is_other*/) {}
+    virtual void accept(int32_t /*slot*/, int32_t /*n_accepted*/, bool /*is_other*/) {}
 
-    virtual void emit(int32_t /*token*/) {}
+    virtual void emit(int32_t /*slot*/, int32_t /*token*/) {}
 
-    virtual void end() {}
+    virtual void end(int32_t /*slot*/) {}
 
     virtual std::string statistics() const { return "null"; }
 };
@@ -57,11 +69,12 @@ struct ngram_mod_flags {
 };
 
 // Upstream's ngram-mod, with these flags or its defaults.
-std::unique_ptr<replay_drafter> make_ngram_mod(std::optional<ngram_mod_flags> flags = {});
+std::unique_ptr<replay_drafter> make_ngram_mod(int32_t n_slots, std::optional<ngram_mod_flags> flags = {});
 
 struct suffix_setup {
     std::string policy;
 
+    int32_t n_slots;
     int32_t n_vocab;
     int32_t end_token;
     bool    has_cache;

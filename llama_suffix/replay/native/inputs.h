@@ -74,6 +74,8 @@ struct cost_profile {
     double  mtp_draft_ms;
     double  checkpoint_ms;
     double  restore_ms;
+    double  switch_ms;
+    double  head_trip_ms;
     double  mtp_right_new;  // zero where MTP has no confidence
     double  mtp_decay;
     double  mtp_head_share;
@@ -85,6 +87,8 @@ struct cost_profile {
         mtp_draft_ms(args.number("mtp_draft_ms")),
         checkpoint_ms(args.number("checkpoint_ms")),
         restore_ms(args.number("restore_ms")),
+        switch_ms(args.number("switch_ms")),
+        head_trip_ms(args.number("head_trip_ms")),
         mtp_right_new(args.number("mtp_right_new")),
         mtp_decay(args.number("mtp_decay")),
         mtp_head_share(args.number("mtp_head_share")),
@@ -113,7 +117,8 @@ struct cost_profile {
 
     // With a head that has this share of the output matrix's rows.
     double mtp_call_ms(double row_share) const {
-        return mtp_draft_ms / mtp_tokens * (1.0 - mtp_head_share * (1.0 - row_share));
+        return mtp_draft_ms / mtp_tokens * (1.0 - mtp_head_share * (1.0 - row_share)) +
+               (row_share < 1.0) * head_trip_ms;
     }
 
     bool has_confidence() const { return mtp_right_new > 0.0; }

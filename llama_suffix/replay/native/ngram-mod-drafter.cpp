@@ -22,31 +22,36 @@ namespace {
 struct ngram_mod_drafter : replay_drafter {
     common_speculative_impl_ngram_mod impl;
 
-    explicit ngram_mod_drafter(const common_params_speculative & params) : impl(params, 1) {}
+    ngram_mod_drafter(const common_params_speculative & params, int32_t n_slots) : impl(params, n_slots) {}
 
-    void begin(const token_list & prompt, bool /*is_sampled*/) override { impl.begin(0, prompt); }
+    void begin(int32_t slot, const token_list & prompt, bool /*is_sampled*/) override { impl.begin(slot, prompt); }
 
-    bool draft(const token_list & context, int32_t last, token_list & result) override {
-        common_speculative_draft_params_vec params(1);
-
-        params[0].drafting = true;
-        params[0].id_last  = last;
-        params[0].prompt   = &context;
-        params[0].result   = &result;
+    void draft(std::vector<draft_request> & requests) override {
+        common_speculative_draft_params_vec params(impl.n_seq);
+        for (const auto & request : requests) {
+            params[request.slot].drafting = true;
+            params[request.slot].id_last  = request.last;
+            params[request.slot].prompt   = request.context;
+            params[request.slot].result   = request.result;
+        }
         impl.draft(params);
-        return !result.empty();
+        for (auto & request : requests) {
+            request.is_taken = !request.result->empty();
+        }
     }
 
-    void accept(int32_t n_accepted, bool is_other) override { impl.accept(0, (uint16_t) n_accepted, is_other); }
+    void accept(int32_t slot, int32_t n_accepted, bool is_other) override {
+        impl.accept(slot, (uint16_t) n_accepted, is_other);
+    }
 };
 
 }  // namespace
 
-std::unique_ptr<replay_drafter> make_ngram_mod(std::optional<ngram_mod_flags> flags) {
+std::unique_ptr<replay_drafter> make_ngram_mod(int32_t n_slots, std::optional<ngram_mod_flags> flags) {
     common_params_speculative params;
     if (flags) {
         params.ngram_mod.n_match = flags->n_match;
         params.ngram_mod.n_min = params.ngram_mod.n_max = flags->n_draft;
     }
-    return std::make_unique<ngram_mod_drafter>(params);
+    return std::make_unique<ngram_mod_drafter>(params, n_slots);
 }

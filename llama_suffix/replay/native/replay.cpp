@@ -1,12 +1,12 @@
 // Runs tokenized conversations through a drafter and charges each step by a cost profile.
 //
-// usage: replay TRACE key=value...
-//
-// The result is one JSON object on stdout.
+// usage: replay TRACE key=value...     prints one JSON object
+//        replay --passes WINDOW N...   prints the size of each pass, for a batch whose slots have N tokens
 
 #include "simulated-server.h"
 
 #include <chrono>
+#include <deque>
 #include <iostream>
 #include <numeric>
 
@@ -16,16 +16,19 @@ constexpr size_t REHEARSAL_TOKENS = 20000;
 
 // Tuned stock is the best of all combinations of these.
 const std::vector<int32_t> TUNED_N_MAX   = { 3, 4, 5, 7, 10, 15 };
+const std::vector<int32_t> SHARED_N_MAX  = { 1, 2, 3, 4, 5, 7, 10, 15 };  // where slots share a batch
 const std::vector<double>  TUNED_P_MIN   = { 0.0, 0.3, 0.5, 0.7 };
 const std::vector<int32_t> TUNED_N_MATCH = { 8, 16, 24 };
 
 struct outcome {
     std::vector<double> request_ms;
 
-    size_t      n_steps = 0;
-    double      own_ms  = 0.0;
+    size_t      n_steps;
+    size_t      n_passes;
+    size_t      n_switches;
+    double      own_ms;
     std::string statistics;
-    std::string flags;
+    std::string flags = "";
 
     double total_ms() const { return std::accumulate(request_ms.begin(), request_ms.end(), 0.0); }
 };
@@ -36,6 +39,7 @@ class experiment {
     const cost_profile costs;
     const uint64_t     seed;
     const bool         misled;
+    const int32_t      n_slots;
 
     std::vector<mtp_stand_in> mtp;  // for each conversation
 
@@ -44,45 +48,46 @@ class experiment {
     draft_limits limits_of_the_profile() const { return { costs.mtp_tokens, 0.0, costs.window }; }
 
     // Serves the beginning of the trace with every token renamed, which teaches a drafter all but the text itself.
-    void rehearse(simulated_server & server) const {
+    void rehearse(simulated_server server) const {
         random_source random{ ~seed };
 
-        size_t n_generated = 0;
-        for (auto each : input.conversations) {
-            for (auto & token : each.tokens) {
+        std::deque<conversation> chats;
+        std::deque<mtp_stand_in> stand_ins;
+        std::vector<job>         jobs;
+
+        for (size_t n_generated = 0; n_generated <= REHEARSAL_TOKENS && chats.size() < mtp.size();) {
+            auto & chat = chats.emplace_back(input.conversations[chats.size()]);
+            for (auto & token : chat.tokens) {
                 token += token == input.end_token ? 0 : input.n_vocab;
             }
-            const mtp_stand_in renamed(each.tokens, 2 * input.n_vocab, costs, misled, random);
-            for (size_t i = 0; i < each.n_replies(); ++i) {
-                server.reply(each, renamed, i);
 
-                n_generated += each.reply_bounds[2 * i + 1] - each.reply_bounds[2 * i];
-                if (n_generated > REHEARSAL_TOKENS) {
-                    return;
-                }
+            size_t n_replies = 0;
+            for (; n_replies < chat.n_replies() && n_generated <= REHEARSAL_TOKENS; ++n_replies) {
+                n_generated += chat.reply_bounds[2 * n_replies + 1] - chat.reply_bounds[2 * n_replies];
             }
+            stand_ins.emplace_back(chat.tokens, 2 * input.n_vocab, costs, misled, random);
+            jobs.push_back({ &chat, &stand_ins.back(), n_replies });
         }
+        server.serve(jobs);
     }
 
     outcome serve(replay_drafter & drafter, const draft_limits & limits, simulated_clock & clock) const {
-        simulated_server server{ costs, limits, clock, drafter };
+        simulated_server server(costs, limits, clock, drafter, n_slots);
         if (args.number("rehearsed") != 0) {
             rehearse(server);
-            server.n_steps = 0;
+        }
+
+        std::vector<job> jobs;
+        for (size_t i = 0; i < mtp.size(); ++i) {
+            jobs.push_back({ &input.conversations[i], &mtp[i], input.conversations[i].n_replies() });
         }
 
         const auto started = std::chrono::steady_clock::now();
+        server.serve(jobs);
 
-        outcome result;
-        for (size_t chat = 0; chat < mtp.size(); ++chat) {
-            for (size_t i = 0; i < input.conversations[chat].n_replies(); ++i) {
-                result.request_ms.push_back(server.reply(input.conversations[chat], mtp[chat], i));
-            }
-        }
-        result.own_ms  = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - started).count();
-        result.n_steps = server.n_steps;
-        result.statistics = drafter.statistics();
-        return result;
+        const std::chrono::duration<double, std::milli> own = std::chrono::steady_clock::now() - started;
+        return { server.request_ms, server.n_steps, server.n_passes,
+                 server.n_switches, own.count(),    drafter.statistics() };
     }
 
     outcome stock(std::unique_ptr<replay_drafter> drafter, const draft_limits & limits) const {
@@ -95,6 +100,7 @@ class experiment {
         auto limits = limits_of_the_profile();
 
         const suffix_setup setup{ args.text("policy"),
+                                  n_slots,
                                   input.n_vocab,
                                   input.end_token,
                                   args.number("cache") != 0,
@@ -109,13 +115,15 @@ class experiment {
         return serve(*drafter, limits, clock);
     }
 
+    const std::vector<int32_t> & tunable_lengths() const { return n_slots > 1 ? SHARED_N_MAX : TUNED_N_MAX; }
+
     // MTP's length and confidence can be tuned only where the profile says what they change.
     std::vector<draft_limits> tunable_limits() const {
         if (!costs.has_confidence()) {
             return { limits_of_the_profile() };
         }
         std::vector<draft_limits> all;
-        for (const int32_t n_max : TUNED_N_MAX) {
+        for (const int32_t n_max : tunable_lengths()) {
             for (const double p_min : TUNED_P_MIN) {
                 all.push_back({ n_max, p_min, costs.window < 0 ? -1 : n_max });
             }
@@ -149,7 +157,8 @@ class experiment {
 
         const auto attempt = [&](const draft_limits & limits, bool has_ngram_mod,
                                  std::optional<ngram_mod_flags> ngram) {
-            auto result = stock(has_ngram_mod ? make_ngram_mod(ngram) : std::make_unique<replay_drafter>(), limits);
+            auto result =
+                stock(has_ngram_mod ? make_ngram_mod(n_slots, ngram) : std::make_unique<replay_drafter>(), limits);
             if (!best || result.total_ms() < best->total_ms()) {
                 result.flags = flags_of(limits, has_ngram_mod, ngram);
                 best         = std::move(result);
@@ -158,7 +167,8 @@ class experiment {
         for (const auto & limits : tunable_limits()) {
             attempt(limits, false, {});
             attempt(limits, true, {});
-            for (const int32_t n_draft : costs.has_confidence() ? std::vector<int32_t>{ limits.n_max } : TUNED_N_MAX) {
+            for (const int32_t n_draft :
+                 costs.has_confidence() ? std::vector<int32_t>{ limits.n_max } : tunable_lengths()) {
                 for (const int32_t n_match : TUNED_N_MATCH) {
                     attempt(limits, true, ngram_mod_flags{ n_match, n_draft });
                 }
@@ -173,7 +183,8 @@ class experiment {
         input(path),
         costs(args),
         seed((uint64_t) args.number("seed")),
-        misled(args.number("misled") != 0) {
+        misled(args.number("misled") != 0),
+        n_slots((int32_t) args.number("slots")) {
         random_source random{ 2 * seed };
         for (const auto & each : input.conversations) {
             mtp.emplace_back(each.tokens, input.n_vocab, costs, misled, random);
@@ -188,7 +199,7 @@ class experiment {
         if (name == "tuned-stock") {
             return tuned_stock();
         }
-        return stock(name == "ngram-mod" ? make_ngram_mod() : std::make_unique<replay_drafter>(),
+        return stock(name == "ngram-mod" ? make_ngram_mod(n_slots) : std::make_unique<replay_drafter>(),
                      limits_of_the_profile());
     }
 };
@@ -201,16 +212,32 @@ void print(const outcome & result) {
         std::cout << separator << ms;
         separator = ",";
     }
-    std::cout << "],\"steps\":" << result.n_steps << ",\"own_ms\":" << result.own_ms << ",\"flags\":\"" << result.flags
-              << "\",\"statistics\":" << result.statistics << "}\n";
+    std::cout << "],\"steps\":" << result.n_steps << ",\"passes\":" << result.n_passes
+              << ",\"switches\":" << result.n_switches << ",\"own_ms\":" << result.own_ms << ",\"flags\":\""
+              << result.flags << "\",\"statistics\":" << result.statistics << "}\n";
+}
+
+void print_passes(const std::vector<std::string> & numbers) {
+    std::vector<int32_t> sizes;
+    for (size_t i = 1; i < numbers.size(); ++i) {
+        sizes.push_back(std::stoi(numbers[i]));
+    }
+    for (const pass & each : split_into_passes(sizes, std::stoi(numbers[0]))) {
+        std::cout << each.n_tokens << ' ';
+    }
+    std::cout << '\n';
 }
 
 }  // namespace
 
 int main(int argc, char ** argv) {
     try {
-        if (argc < 2) {
+        if (argc < 3) {
             throw std::invalid_argument("usage: replay TRACE key=value...");
+        }
+        if (argv[1] == std::string("--passes")) {
+            print_passes({ argv + 2, argv + argc });
+            return 0;
         }
         settings args;
         for (int i = 2; i < argc; ++i) {

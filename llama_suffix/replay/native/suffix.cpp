@@ -10,6 +10,9 @@
 #if __has_include("suffix-arbiter.h")
 #    define CAN_STEER
 #endif
+#if __has_include("suffix-chain.h")
+#    define PLANS_SLOTS_TOGETHER
+#endif
 #if __has_include("draft-head-rows.h")
 #    include "draft-head-rows.h"
 #    define HAS_SHORT_HEAD
@@ -19,44 +22,69 @@ namespace {
 
 struct suffix_drafter : replay_drafter {
     common_suffix_drafter drafter;
-    common_suffix_request request;
+    common_suffix_request limits;
+
+    std::vector<common_suffix_request> requests;
 
     suffix_drafter(const common_params_speculative_suffix & params, const common_suffix_host & host) :
         drafter(params, host) {
-        request.n_max = INT32_MAX;
+        limits.n_max = INT32_MAX;
     }
 
 #ifdef CAN_STEER
-    void begin(const token_list & prompt, bool is_sampled) override { drafter.begin(0, prompt, is_sampled); }
-
-    bool steer(int32_t & token, float confidence) override {
-        return request.n_calls_max == 0 || drafter.steer(request, token, confidence);
+    void begin(int32_t slot, const token_list & prompt, bool is_sampled) override {
+        drafter.begin(slot, prompt, is_sampled);
     }
 
-    bool has_taken_step() const { return drafter.is_decided(0); }
+    bool has_taken(const draft_request & request) const { return drafter.is_decided(request.slot); }
 #else
-    void begin(const token_list & prompt, bool /*is_sampled*/) override { drafter.begin(0, prompt); }
+    void begin(int32_t slot, const token_list & prompt, bool /*is_sampled*/) override { drafter.begin(slot, prompt); }
 
-    bool has_taken_step() const { return !request.result->empty(); }
+    bool has_taken(const draft_request & request) const { return !request.result->empty(); }
 #endif
 
-    bool draft(const token_list & context, int32_t last, token_list & result) override {
-        request.context = &context;
-        request.last    = last;
-        request.result  = &result;
-        drafter.draft({ request });
-        return has_taken_step();
+#if defined(PLANS_SLOTS_TOGETHER)
+    bool steer(size_t request, int32_t & token, float confidence) override {
+        if (limits.n_calls_max > 0) {
+            token = drafter.steer(requests[request].slot, token, confidence);
+        }
+        return true;
     }
 
-    void lengthen() override { drafter.lengthen({ request }); }
+    bool asks_again() override { return limits.n_calls_max == 0 || drafter.asks_again(); }
+
+    void lengthen() override { drafter.lengthen(); }
+#else
+#    ifdef CAN_STEER
+    bool steer(size_t request, int32_t & token, float confidence) override {
+        return limits.n_calls_max == 0 || drafter.steer(requests[request], token, confidence);
+    }
+#    endif
+
+    void lengthen() override { drafter.lengthen(requests); }
+#endif
+
+    void draft(std::vector<draft_request> & wanted) override {
+        requests.assign(wanted.size(), limits);
+        for (size_t i = 0; i < wanted.size(); ++i) {
+            requests[i].slot    = wanted[i].slot;
+            requests[i].context = wanted[i].context;
+            requests[i].last    = wanted[i].last;
+            requests[i].result  = wanted[i].result;
+        }
+        drafter.draft(requests);
+        for (auto & request : wanted) {
+            request.is_taken = has_taken(request);
+        }
+    }
 
     void submitted() override { drafter.submitted(); }
 
     void decoded(int32_t n_tokens) override { drafter.decoded(n_tokens); }
 
-    void emit(int32_t token) override { drafter.emit(0, token); }
+    void emit(int32_t slot, int32_t token) override { drafter.emit(slot, token); }
 
-    void end() override { drafter.end(0); }
+    void end(int32_t slot) override { drafter.end(slot); }
 
     std::string statistics() const override { return drafter.statistics(); }
 };
@@ -75,7 +103,9 @@ struct suffix_drafter_with_head : suffix_drafter {
                              const common_suffix_host &               host,
                              const suffix_setup &                     setup) :
         suffix_drafter(params, host),
-        rows(setup.n_vocab, setup.head_percent < 0 ? common_draft_head_rows::USUAL_PERCENT : setup.head_percent, 1),
+        rows(setup.n_vocab,
+             setup.head_percent < 0 ? common_draft_head_rows::USUAL_PERCENT : setup.head_percent,
+             setup.n_slots),
         now_us(setup.now_us) {
         rows.costs = { (float) setup.call_ms(row_share(1)), (float) setup.call_ms(row_share(rows.N_PARTS)),
                        (float) setup.call_ms(1.0) };
@@ -85,13 +115,17 @@ struct suffix_drafter_with_head : suffix_drafter {
         return n == rows.WHOLE ? 1.0 : (n * rows.n_part_rows + RECENT_ROW_COST * rows.n_recent_used()) / rows.n_vocab;
     }
 
-    void begin(const token_list & prompt, bool is_sampled) override {
-        suffix_drafter::begin(prompt, is_sampled);
-        rows.begin(0, prompt);
+    void begin(int32_t slot, const token_list & prompt, bool is_sampled) override {
+        suffix_drafter::begin(slot, prompt, is_sampled);
+        rows.begin(slot, prompt);
     }
 
     double choose_head() override {
-        rows.follow(0, *request.context, request.last, now_us());
+        for (const auto & request : requests) {
+            if (!drafter.is_decided(request.slot)) {
+                rows.follow(request.slot, *request.context, request.last, now_us());
+            }
+        }
         n_parts = rows.n_parts();
         return row_share(n_parts);
     }
@@ -121,6 +155,10 @@ std::unique_ptr<replay_drafter> make_suffix(const suffix_setup & setup,
 #else
     host.has_fallback = mtp_n_max > 0;
 #endif
+#ifdef PLANS_SLOTS_TOGETHER
+    host.split = window < 0 ? common_suffix_split::NEVER : common_suffix_split::AT_LENGTHS;
+#endif
+    host.n_slots = setup.n_slots;
     host.window  = window;
     host.n_vocab = setup.n_vocab;
     host.is_end  = [end = setup.end_token](int32_t token) {
@@ -139,7 +177,7 @@ std::unique_ptr<replay_drafter> make_suffix(const suffix_setup & setup,
             result = std::make_unique<suffix_drafter_with_head>(params, host, setup);
         }
 #    endif
-        result->request.n_calls_max = mtp_n_max = params.n_max;
+        result->limits.n_calls_max = mtp_n_max = params.n_max;
     }
 #endif
     return result;
