@@ -13,7 +13,6 @@ from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Strict, parse_json, read_text, validate
 
 _VERSION = 1
-_CONFIDENCE_KEYS = ("mtp_right_new", "mtp_decay", "mtp_head_share")
 
 _Duration = Annotated[float, Field(ge=0, le=1e6)]
 
@@ -27,25 +26,31 @@ class CostProfile(Strict):
     checkpoint_ms: _Duration = 0
     restore_ms: _Duration = 0
     switch_ms: _Duration = 0  # for a pass of another shape than the one before
-    head_trip_ms: _Duration = 0  # for an MTP call with the short head
-    # These three give MTP a confidence.
+    # These two give MTP a confidence.
     mtp_right_new: Annotated[float, Field(gt=0, le=1)] | None = None
     mtp_decay: Annotated[float, Field(ge=0, le=100)] | None = None
-    mtp_head_share: Annotated[float, Field(ge=0, le=1)] | None = None
+    mtp_head_share: Annotated[float, Field(ge=0, le=1)] | None = None  # None: there is no short head
+    head_trip_ms: _Duration = 0  # for an MTP call with the short head
 
     @model_validator(mode="after")
     def _check_confidence(self) -> Self:
-        given = [getattr(self, key) is not None for key in _CONFIDENCE_KEYS]
+        given = [self.mtp_right_new is not None, self.mtp_decay is not None]
         if any(given) and not (all(given) and self.mtp_tokens):
-            raise ValueError(f"{', '.join(_CONFIDENCE_KEYS)} go together, and need mtp_tokens")
+            raise ValueError("mtp_right_new and mtp_decay go together, and need mtp_tokens")
+        if self.has_short_head and not self.has_confidence:
+            raise ValueError("mtp_head_share needs mtp_right_new and mtp_decay")
         return self
 
     @property
     def has_confidence(self) -> bool:
         return self.mtp_right_new is not None
 
+    @property
+    def has_short_head(self) -> bool:
+        return self.mtp_head_share is not None
+
     def as_stored(self) -> dict[str, Any]:
-        return self.model_dump(exclude=None if self.has_confidence else set(_CONFIDENCE_KEYS))
+        return self.model_dump(exclude_none=True) | {"rollback_window": self.rollback_window}
 
     @field_validator("verify_ms")
     @classmethod

@@ -26,21 +26,26 @@ def replay(
     json: bool = JSON,
     head_percent: str | None = flag("The size of MTP's short head, as --spec-draft-head-percent sets it."),
     max_tokens: str = flag("How much of the log to replay, prompts included.", "1000000"),
+    slots: str = flag("How many conversations are served at once.", "1"),
+    short_head: bool = flag("With --no-short-head, MTP drafts from the whole output matrix, as in stock.", True),
 ) -> None:
     """Predict the gain of suffix over the best stock flags on recorded conversations, with no model."""
     from llama_suffix.chats.conversations import LogSummary, read_conversations
     from llama_suffix.replay.cost_profiles import choose_profile, costs_with, profile_for_pin, shipped_costs
-    from llama_suffix.replay.prediction import predict
+    from llama_suffix.replay.prediction import NO_SHORT_HEAD, predict
     from llama_suffix.replay.simulator import Conditions, Policy, Simulator
     from llama_suffix.replay.trace import MAX_TOKENS
 
     project = upstream.project()
     policies: tuple[Policy, ...] = ("cost", "fixed")
+    if head_percent is not None and not short_head:
+        raise Failure("--head-percent gives a size to the head that --no-short-head turns off.", "Leave one out.")
     conditions = Conditions(
+        slots=number("--slots", slots, between(1, 16)),
         seed=number("--seed", seed, between(0, 2**31)),
         policy=one_of("--policy", policy, policies),
         suffix_window=number("--window", window, between(0, 64)),
-        head_percent=number("--head-percent", head_percent, between(1, 100)),
+        head_percent=number("--head-percent", head_percent, between(1, 100)) if short_head else NO_SHORT_HEAD,
     )
     limit = number("--max-tokens", max_tokens, between(1, MAX_TOKENS))
     file = Path(costs).expanduser() if costs else costs_with(project, cost_profile)
@@ -54,6 +59,8 @@ def replay(
             fitting, reason = profile_for_pin(project)
             name, profile = choose_profile(file, fitting)
             console.note(f"Using the cost profile {name}, since {reason}.")
+        if conditions.head_percent not in (None, NO_SHORT_HEAD) and not profile.has_short_head:
+            console.warn(f"--head-percent has no effect, as the cost profile {name} has no mtp_head_share.")
         summary = LogSummary(log.name)
         tokens = simulator.read(log, summary, limit)
         del simulator.tokenizer  # it takes more memory than all the rest
@@ -68,21 +75,25 @@ def replay(
     is_tunable = profile.has_confidence or not profile.mtp_tokens
     rival = "the best-tuned stock server" if is_tunable else f"stock with MTP at {profile.mtp_tokens} tokens"
     console.out.print(f"In this simulation, suffix runs at {result.over_tuned_stock:.2f} times the speed of {rival}.")
-    console.out.print(f"{log.name} under {name}: {result.requests} requests, {result.tokens} tokens")
+    setting = f" in {result.slots} slots" if result.slots > 1 else ""
+    setting += ", with no short head" if profile.has_confidence and not result.short_head else ""
+    console.out.print(f"{log.name} under {name}: {result.requests} requests, {result.tokens} tokens{setting}")
     for drafter, speed in result.tokens_per_second.items():
         label, ratio = (drafter, result.speedup[drafter]) if drafter in result.speedup else (result.baseline, 1)
-        console.out.print(f"  {label:<12}{speed:9.1f} t/s {ratio:6.2f}x")
+        passes = f" {result.passes_per_step[drafter]:6.2f} passes a step" if result.slots > 1 else ""
+        console.out.print(f"  {label:<12}{speed:9.1f} t/s {ratio:6.2f}x{passes}")
     console.out.print(f"The best stock flags were: {result.tuned_stock_flags}")
     if not is_tunable:
         console.out.print(
             "MTP's flags cannot be tuned under this cost profile, and would get much of that gain. "
             "The shipped profile b70-b10488 can tune them."
         )
-    first = result.learning
-    console.out.print(
-        f"On the first {first.requests} requests suffix gives {first.new_server:.2f}x in a new server, "
-        f"and {first.experienced_server:.2f}x in one that has learned its costs."
-    )
+    if result.slots == 1:
+        first = result.learning
+        console.out.print(
+            f"On the first {first.requests} requests suffix gives {first.new_server:.2f}x in a new server, "
+            f"and {first.experienced_server:.2f}x in one that has learned its costs."
+        )
 
 
 @command()
@@ -115,6 +126,12 @@ def costs(
     store_profile(path, name, profile)
     rows = "".join(f"{size:5}{ms:8.1f}\n" for size, ms in profile.verify_ms.items())
     next_step = [*PROGRAM.split(), "replay", "--trace", "LOG.jsonl", "--costs", str(path), "--cost-profile", name]
+    rows += f"A change of batch size adds {profile.switch_ms:.2f} ms.\n"
+    if profile.has_short_head:
+        rows += (
+            f"The output matrix is {profile.mtp_head_share:.0%} of an MTP call, "
+            f"and the short head's trip adds {profile.head_trip_ms:.2f} ms.\n"
+        )
     text = f"batch      ms\n{rows}Replay a log with it:\n  {for_shell(next_step)}"
     console.result(text, {"path": path, "name": name, "profile": profile.as_stored()}, as_json=json)
 

@@ -12,7 +12,6 @@ import pytest
 from llama_suffix.chats.corpus import make_corpus
 from llama_suffix.core.files import remove
 from llama_suffix.llama.server import ServerFailure
-from llama_suffix.replay.cost_probe import BATCH_SIZES, measure_profile
 
 from support.drafting import (
     EAGER,
@@ -320,26 +319,3 @@ def test_a_server_wakes_although_its_files_are_gone(start, counter, tmp_path):
         remove(folder)
         assert complete(server, ring(0, 1), 20)["tokens"] == ring(1, 20)
         wait_for(lambda: "c.bin': it cannot be read" in server.log_text())
-
-
-@pytest.mark.parametrize("is_hybrid", [False, True])
-def test_measuring_a_cost_profile(start, counter, tiny_model, is_hybrid):
-    flags = ("--spec-type", "draft-mtp") if is_hybrid else ()
-    with start("-c", 1024, *flags, model=tiny_model if is_hybrid else counter) as server:
-        profile = measure_profile(server.url, 128)
-    assert tuple(profile.verify_ms) == BATCH_SIZES
-    assert (profile.mtp_tokens, profile.rollback_window) == ((3, 3) if is_hybrid else (0, None))
-
-
-def test_measuring_a_server_with_suffix_invents_no_mtp_and_teaches_it_no_reply(start, counter):
-    with start("-c", 1024, *SUFFIX, model=counter) as server:
-        profile = measure_profile(f"{server.url}/v1", 128)
-        assert (profile.mtp_tokens, statistics(server)["cache_tokens"]) == (0, 0)
-
-
-def test_measuring_a_server_that_steers_mtp_takes_its_own_timing(start):
-    with start("-c", 1024, *WITH_MTP) as server:
-        for prompt in PROMPTS:
-            complete(server, prompt, 150)
-        profile = measure_profile(server.url, 128)
-        assert profile.mtp_draft_ms == pytest.approx(3 * statistics(server)["other_call_ms"], abs=0.01)

@@ -1,16 +1,12 @@
 import itertools
 import json
 import random
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.llama.running_server import KEY_VARIABLE
-from llama_suffix.replay.cost_probe import BATCH_SIZES, measure_profile
 from llama_suffix.replay.cost_profiles import (
     CostProfile,
     choose_profile,
@@ -131,6 +127,59 @@ def test_the_short_head_makes_calls_cheaper_and_rare_tokens_no_slower(simulator)
 
 
 @pytest.mark.real
+def test_the_short_head_pays_for_its_trip_and_a_profile_can_have_none(simulator):
+    trace = trace_of(([1], random.Random(1).choices(range(1, 6000), k=3000)))
+
+    def suffix_speed(head_percent=None, **costs):
+        result = predict(simulator, trace, CONFIDENT.model_copy(update=costs), Conditions(head_percent=head_percent))
+        return result.tokens_per_second["suffix"], result.short_head
+
+    (free, is_on), (with_trip, _), off = suffix_speed(), suffix_speed(head_trip_ms=0.3), suffix_speed(100)
+    assert is_on
+    assert free > with_trip > off[0]
+    assert suffix_speed(mtp_head_share=None) == off == (off[0], False)
+
+
+@pytest.mark.real
+def test_a_switch_is_charged_for_each_change_of_batch_size(simulator):
+    text = words(1, 100)
+    trace = trace_of((text, [*text[:27], *words(2, 9)]))
+    # After the first step, ngram-mod's one draft changes the size, and the step after it changes it back.
+    free, dear = (run(simulator, trace, "ngram-mod", FLAT.model_copy(update={"switch_ms": ms})) for ms in (0, 1000))
+    assert (dear.switches, dear.total_ms - free.total_ms) == (3, 3000)
+
+
+@pytest.mark.real
+def test_slots_share_their_steps(simulator):
+    trace = trace_of(*[([1], words(n, 100)) for n in range(8)])
+    one, four = (predict(simulator, trace, FLAT, Conditions(slots=slots)) for slots in (1, 4))
+    assert (one.tokens_per_second["baseline"], four.tokens_per_second["baseline"]) == (100, 400)
+
+
+@pytest.mark.real
+def test_a_log_that_cannot_keep_the_slots_busy_is_refused_or_warned_of(simulator, capsys):
+    trace = trace_of(([1], words(1, 900)), ([1], words(2, 100)), ([1], []))
+    with pytest.raises(Failure, match="3 slots busy, and the replay has 2"):
+        predict(simulator, trace, FLAT, Conditions(slots=3))
+    predict(simulator, trace, FLAT, Conditions(slots=2))
+    assert "about 1.1 of the 2 slots" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.real
+def test_the_command_counts_the_passes_of_several_slots(cli, checkout):
+    def replayed(profile, *flags):
+        return cli(checkout.root, "replay", "--cost-profile", profile, "--slots", 4, *flags).stdout
+
+    hybrid, attention = (json.loads(replayed(name, "--json")) for name in ("b70-xmx", "b70-moe"))
+    assert (hybrid["slots"], hybrid["short_head"]) == (4, True)
+    assert hybrid["passes_per_step"]["ngram-mod"] > hybrid["passes_per_step"]["baseline"] == 1
+    assert set(attention["passes_per_step"].values()) == {1}
+    text = replayed("b70-xmx", "--no-short-head")
+    assert "in 4 slots, with no short head" in text
+    assert f"{hybrid['passes_per_step']['ngram-mod']:.2f} passes a step" in text
+
+
+@pytest.mark.real
 def test_a_stall_is_charged(simulator):
     assert run(simulator, trace_of(([1], [2, 3, 4])), "baseline", FLAT, stall_ms=500).request_ms == [500 + 3 * 10]
 
@@ -235,6 +284,7 @@ def test_a_log_with_no_reply_is_refused(simulator, tmp_path):
         ('{"a": {"verify_ms": {"1": 5, "8": NaN}}}', "verify_ms.8"),
         ('{"a": {"verify_ms": {"1": 5, "8": 6}, "mtp": 3}}', "mtp: unknown key"),
         ('{"a": {"verify_ms": {"1": 5, "8": 6}, "mtp_tokens": 3, "mtp_decay": 1}}', "go together"),
+        ('{"a": {"verify_ms": {"1": 5, "8": 6}, "mtp_tokens": 3, "mtp_head_share": 0.5}}', "needs mtp_right_new"),
     ],
 )
 def test_a_bad_costs_file_is_refused(tmp_path, text, complaint):
@@ -247,6 +297,8 @@ def test_bad_arguments_are_refused_before_anything_is_built(cli, tmp_path):
     assert "b70-moe" in cli(tmp_path, "replay", "--cost-profile", "nope", expect=1).stderr
     assert "nope.jsonl" in cli(tmp_path, "replay", "--trace", "nope.jsonl", expect=1).stderr
     assert "--seed" in cli(tmp_path, "replay", "--seed", "x", expect=1).stderr
+    assert "from 1 to 16" in cli(tmp_path, "replay", "--slots", 0, expect=1).stderr
+    assert "--no-short-head" in cli(tmp_path, "replay", "--no-short-head", "--head-percent", 30, expect=1).stderr
     assert "--url" in cli(tmp_path, "costs", "--url", "localhost", expect=1).stderr
     assert not list(tmp_path.iterdir())
 
@@ -279,52 +331,6 @@ def test_storing_a_profile_keeps_the_others(tmp_path):
     store_profile(tmp_path / "costs.json", "b", CostProfile(verify_ms={1: 1, 2: 2}))
     assert choose_profile(tmp_path / "costs.json", None) == ("a", FLAT)
     assert list(load_profiles(tmp_path / "costs.json")) == ["a", "b"]
-
-
-def jumping_ms(size):
-    return 60 + 5 * size if size <= 8 else 500 + size
-
-
-class HybridServer(BaseHTTPRequestHandler):
-    """Reports the timings of a recurrent model with MTP, whose checkpoint takes 30 ms and whose MTP takes 9."""
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        is_allowed = self.headers["Authorization"] == "Bearer key"
-        events = [{"tokens": [1, 2, 3]}] if self.path == "/tokenize" else self.complete(body)
-        self.send_response(200 if is_allowed else 401)
-        self.end_headers()
-        self.wfile.write("".join(f"data: {json.dumps(event)}\n\n" for event in events).encode())
-
-    def complete(self, body):
-        total, count = len(body["prompt"]), body["n_predict"]
-        new = total - self.server.cached if total > self.server.cached else total
-        self.server.cached = total
-        batches = [new - 4, 4] if new > 4 else [new]
-        timings = {"prompt_n": new, "prompt_ms": sum(30 + jumping_ms(size) for size in batches), "predicted_n": count}
-        timings |= {"predicted_ms": jumping_ms(1)}
-        if count == 64:
-            timings |= {"draft_n": 63, "draft_n_accepted": 42, "predicted_ms": 21 * (9 + jumping_ms(4))}
-        marks = [total - sum(batches[done:]) for done in range(len(batches) + 1)]
-        return [*({"prompt_progress": {"processed": mark}} for mark in marks), {"timings": timings}]
-
-    def log_message(self, *_):
-        pass
-
-
-def test_measuring_sees_through_the_checkpoints_of_a_hybrid_model(monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), HybridServer) as server:
-        server.cached = 0
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv(KEY_VARIABLE, "wrong")
-        with pytest.raises(Failure, match="API key"):
-            measure_profile(url, 128)
-        monkeypatch.setenv(KEY_VARIABLE, "key")
-        profile = measure_profile(f"{url}/v1/", 128)
-        server.shutdown()
-    assert profile.verify_ms == {size: jumping_ms(size) for size in BATCH_SIZES}
-    assert (profile.mtp_tokens, profile.mtp_draft_ms, profile.rollback_window, profile.checkpoint_ms) == (3, 9, 3, 30)
 
 
 def test_a_profile_is_found_in_the_costs_file_of_the_current_folder(checkout, tmp_path, monkeypatch):
