@@ -11,7 +11,7 @@ from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server_files import executable_name
 from llama_suffix.llama.tiny_model import tiny_model as write_tiny_model
 
-from support.drafting import EAGER, PROMPTS, SUFFIX, WITH_MTP, complete, token_file
+from support.drafting import EAGER, PROMPTS, SUFFIX, WITH_MTP, complete, statistics, token_file
 from support.tiny_variants import FIRST_WORD, LAST_WORD, ring, write_counter
 from support.windows_programs import ON_WINDOWS, compile_source
 
@@ -93,6 +93,32 @@ def test_busy_slots_whose_contexts_shift(start, counter, tmp_path):
 
     with_model = ("--spec-type", "suffix,draft-simple", "-md", counter)
     assert_like_plain_decoding(replies, {"fixed": DRAFTERS["fixed"], "cost": SUFFIX, "draft model": with_model})
+
+
+SAMPLERS_WITH_A_STATE = {
+    "adaptive_p": {"samplers": ["top_k", "temperature", "adaptive_p"], "adaptive_target": 0.6},
+    "xtc": {"xtc_probability": 0.2, "xtc_threshold": 0.01},
+    "mirostat": {"mirostat": 1},
+    "mirostat 2": {"mirostat": 2},
+    "penalties": {"repeat_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5},
+    "dry": {"dry_multiplier": 0.8, "dry_allowed_length": 1},
+    "on the back end": {"backend_sampling": True},
+}
+
+
+def test_seeded_samplers_go_on_after_a_restore_as_if_there_were_none(start):
+    def replies(server, options):
+        options = options | {"temperature": 1.0, "logit_bias": [[token, False] for token in range(FIRST_WORD)]}
+        return [complete(server, PROMPTS[0], 25, seed=seed, **options)["tokens"] for seed in range(12)]
+
+    with start(*EXACT) as server:
+        plain = {name: replies(server, options) for name, options in SAMPLERS_WITH_A_STATE.items()}
+    with start(*EXACT, *SUFFIX, *EAGER, "--spec-suffix-window", 0, "--spec-suffix-n-max", 12) as server:
+        assert [
+            name for name, options in SAMPLERS_WITH_A_STATE.items() if replies(server, options) != plain[name]
+        ] == []
+        assert "restore_ms" in statistics(server)
+    assert all(len(set(map(tuple, each))) > 6 for each in plain.values())
 
 
 def test_a_hybrid_draft_model_that_errs(start, plain):

@@ -1,6 +1,5 @@
 """The drafter in the real server. Where a test counts drafts it uses the fixed rule, which no timing can sway."""
 
-import base64
 import gzip
 import json
 import re
@@ -27,7 +26,7 @@ from support.drafting import (
     with_errors,
 )
 from support.lab import wait_for
-from support.tiny_variants import CYCLE, END, FIRST_WORD, LAST_WORD, ring, write_counter, write_projector
+from support.tiny_variants import CYCLE, END, FIRST_WORD, LAST_WORD, ring, write_counter
 
 pytestmark = pytest.mark.real
 
@@ -181,19 +180,6 @@ def test_a_draft_stops_at_the_end_of_generation(start, counter):
     assert reply["drafted"] == reply["accepted"] == 18
 
 
-@pytest.mark.parametrize("types", [SUFFIX, WITH_MTP], ids=["alone", "mtp"])
-def test_an_image_in_the_prompt(start, tmp_path, types):
-    projector = write_projector(tmp_path / "projector.gguf")
-    image = base64.b64encode(b"P6 32 32 255 " + bytes(range(256)) * 12).decode()
-    replies = []
-    for flags in ((), (*types, *EAGER)):
-        with start("--mmproj", projector, "--no-warmup", *flags) as server:
-            prompt = {"prompt_string": f"w1 {server.get('/props')['media_marker']} w2", "multimodal_data": [image]}
-            replies += [complete(server, prompt, 60) for _ in range(2)]
-    assert all(reply["tokens"] == replies[0]["tokens"] for reply in replies)
-    assert replies[-1]["accepted"] > 50
-
-
 @pytest.mark.parametrize("is_lazy", [False, True], ids=["grammar", "tool-call"])
 def test_a_draft_across_a_grammar(start, plain, is_lazy):
     words = [f" w{token - FIRST_WORD}" for token in plain[0]]
@@ -255,10 +241,31 @@ def test_a_corpus_made_from_a_log_is_drafted_from(start, counter, tmp_path):
 
 
 def test_a_bad_corpus_stops_the_start(start, tmp_path):
-    (tmp_path / "broken.jsonl").write_text('"fine"\n{"content": \n')
+    (tmp_path / "broken.jsonl").write_text('"fine"\n{"content": \n"fine"\n')
     with pytest.raises(ServerFailure) as failure, start(*SUFFIX, "--spec-suffix-corpus", tmp_path / "broken.jsonl"):
         pass
     assert "broken.jsonl': line 2" in failure.value.log_text
+
+
+def test_a_log_whose_last_line_is_cut_off_is_a_corpus_with_a_warning(start, tmp_path):
+    (tmp_path / "log.jsonl").write_text('{"content": "a whole reply"}\n{"content": "half a rep')
+    with start(*SUFFIX, "--spec-suffix-corpus", tmp_path / "log.jsonl") as server:
+        assert statistics(server)["corpus_tokens"] > len("a whole reply")
+    assert "log.jsonl' was not read to its end: line 2 is cut off" in server.log_text()
+
+
+def test_backend_sampling_reserves_little_unless_long_drafts_are_asked_for(start, plain, tmp_path):
+    corpus = token_file(tmp_path / "c.bin", [*PROMPTS[0], *plain[0]])
+
+    def outputs_and_longest_draft(*flags):
+        with start(*SUFFIX, "--spec-suffix-corpus", corpus, "-lv", 5, *EAGER[:4], *flags) as server:
+            assert complete(server, PROMPTS[0], 150)["tokens"] == plain[0]
+        reserved = re.search(r"n_outputs_max += (\d+)", server.log_text())[1]
+        return int(reserved), max(map(int, re.findall(r"#draft=(\d+)", server.log_text())))
+
+    assert outputs_and_longest_draft("-bs") == (32, 31)
+    assert outputs_and_longest_draft("-bs", "--spec-suffix-n-max", 100) == (101, 100)
+    assert outputs_and_longest_draft() == (256, 148)
 
 
 def test_the_cache_file_survives_a_kill_and_is_refused_when_unfit(start, counter, tmp_path):

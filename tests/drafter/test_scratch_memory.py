@@ -99,3 +99,34 @@ def test_the_short_head_goes_to_the_card_only_if_there_is_room(on_a_card, tmp_pa
     with on_a_card(env, "-np", 1, model=tmp_path / "wide.gguf") as server:
         assert complete(server, PROMPTS[0], 60)["accepted"] > 5
     assert re.search(f"short draft head: {line}", server.log_text())
+
+
+SPLIT = ("-sm", "tensor", "-fa", "on")
+TWO_CARDS = {"STAND_IN_CARDS": "2"}
+
+
+@pytest.mark.parametrize(("flags", "card"), [((), "SYCL[01]"), (("-dev", "SYCL0"), "SYCL0")], ids=["both", "one"])
+def test_the_short_head_goes_to_a_card_of_a_tensor_split(on_a_card, tmp_path, flags, card):
+    write_model(tmp_path / "wide.gguf", "Q8_0", Shape(vocabulary=60_000))
+    slow = TWO_CARDS | {"STAND_IN_OUTPUT_MS": "50"}
+    with on_a_card(slow, *SPLIT, *flags, "-np", 1, model=tmp_path / "wide.gguf") as server:
+        complete(server, PROMPTS[0], 40)
+        assert statistics(server)["other"]["accepted"] > 5
+    assert re.search(rf"short draft head: \d+ MiB on {card}", server.log_text())
+    assert re.search(r"short draft head: \d+ of 60000 rows", server.log_text())
+
+
+def test_only_the_cards_of_a_tensor_split_need_room(on_a_card):
+    with on_a_card(TWO_CARDS | FULL, *SPLIT, "-dev", "SYCL1", "-np", 1) as server:
+        assert re.findall(r"drafts are limited .* on (\w+)", server.log_text()) == ["SYCL1"]
+
+
+def test_busy_slots_on_a_tensor_split_answer_as_with_no_drafter(on_a_card):
+    # The stand-in rounds nothing while it is slowed down.
+    exact, replies = TWO_CARDS | {"STAND_IN_STEP_MS": "1"}, []
+    prompts = [[*prompt, *[400] * number] for number in (0, 9, 2) for prompt in PROMPTS]
+    for flags in (("--spec-suffix-n-min", 255, "--spec-draft-p-min", 1.1), EAGER):
+        with on_a_card(exact, *SPLIT, "-np", 4, "-kvu", "-ctk", "f32", "-ctv", "f32", *flags) as server:
+            replies.append(complete_all(server, prompts, 40))
+    assert [each["tokens"] for each in replies[1]] == [each["tokens"] for each in replies[0]]
+    assert sum(each["drafted"] for each in replies[0]) == 0 < min(each["accepted"] for each in replies[1])

@@ -52,6 +52,7 @@ def test_at_the_tested_commit_it_builds_without_the_patches_that_upstream_has(ch
     assert subjects(checkout) - subjects(tested) == {
         "graph : write no convolution snapshots beyond the ubatch",
         "server : give the tokens of a suffix draft their probabilities",
+        "server : draft from the position after an image, not from a token count",
     }
     manifest = build(tested, BuildRequest(profile="cpu")).manifest
     assert manifest.commit == tested.pin.commit != checkout.pin.commit

@@ -6,6 +6,8 @@
 //   STAND_IN_FREE_MIB=900      it has this much free memory, and so ends where the output matrix needs scratch memory
 //   STAND_IN_DIRECT=80         a product needs scratch memory above this many tokens, as on SYCL; the default is 8
 //   STAND_IN_STEP_MS=15        it computes as the CPU does, but a batch of any size takes this much longer
+//   STAND_IN_OUTPUT_MS=50      a product with the whole output matrix takes this much longer
+//   STAND_IN_CARDS=2           there are two such cards, over which a model can be split
 
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
@@ -20,12 +22,14 @@
 #include <string>
 
 static ggml_backend_dev_t       cpu;
-static ggml_backend_device      card;
-static ggml_backend_buffer_type memory;
+static ggml_backend_device      cards[2];
+static ggml_backend_buffer_type memories[2];
 static ggml_backend_reg         registry;
 
 static ggml_status (*compute_on_cpu)(ggml_backend_t, ggml_cgraph *);
 static void (*free_on_cpu)(ggml_backend_t);
+
+static const char * const names[] = { "SYCL0", "SYCL1" };
 
 static size_t scratch_bytes;
 
@@ -81,6 +85,9 @@ static ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
             compute_on_cpu(backend, &part);
             first = i + 1;
         }
+        if (is_product && node->ne[1] > 0 && strcmp(node->src[0]->name, "output.weight") == 0) {
+            usleep(1000 * setting("STAND_IN_OUTPUT_MS"));
+        }
         if (is_product && setting("STAND_IN_STEP_MS") > 0) {
             if (strcmp(node->src[0]->name, "blk.0.ffn_down.weight") == 0) {
                 usleep(1000 * setting("STAND_IN_STEP_MS"));
@@ -101,11 +108,11 @@ static ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
     return GGML_STATUS_SUCCESS;
 }
 
-static ggml_backend_t start(ggml_backend_dev_t, const char * params) {
+static ggml_backend_t start(ggml_backend_dev_t card, const char * params) {
     ggml_backend_t backend       = ggml_backend_dev_init(cpu, params);
     compute_on_cpu               = backend->iface.graph_compute;
     backend->iface.graph_compute = compute;
-    backend->device              = &card;
+    backend->device              = card;
 
     free_on_cpu         = backend->iface.free;
     backend->iface.free = [](ggml_backend_t ended) {
@@ -115,26 +122,49 @@ static ggml_backend_t start(ggml_backend_dev_t, const char * params) {
     return backend;
 }
 
-static ggml_backend_buffer_t on_the_card(ggml_backend_buffer_t buffer) {
-    buffer->buft = &memory;
+static ggml_backend_buffer_type_t memory_of(ggml_backend_dev_t card) {
+    return &memories[card - cards];
+}
+
+static ggml_backend_buffer_t in(ggml_backend_buffer_type_t memory, ggml_backend_buffer_t buffer) {
+    buffer->buft = memory;
     return buffer;
 }
 
 // The server tells that weights are on a card by their memory not being the host's.
-static void give_the_card_its_own_memory() {
+static void give_its_own_memory(ggml_backend_device & card) {
+    auto & memory             = *memory_of(&card);
     memory                    = *ggml_backend_cpu_buffer_type();
     memory.device             = &card;
-    memory.iface.get_name     = [](ggml_backend_buffer_type_t) { return "SYCL0"; };
+    memory.iface.get_name     = [](ggml_backend_buffer_type_t type) { return names[type - memories]; };
     memory.iface.is_host      = nullptr;
-    memory.iface.alloc_buffer = [](ggml_backend_buffer_type_t, size_t size) {
-        return on_the_card(ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), size));
+    memory.iface.alloc_buffer = [](ggml_backend_buffer_type_t type, size_t size) {
+        return in(type, ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), size));
     };
 
-    card.iface.get_buffer_type      = [](ggml_backend_dev_t) { return &memory; };
-    card.iface.supports_buft        = [](ggml_backend_dev_t, ggml_backend_buffer_type_t type) { return type == &memory; };
-    card.iface.buffer_from_host_ptr = [](ggml_backend_dev_t, void * start, size_t size, size_t) {
-        return on_the_card(ggml_backend_cpu_buffer_from_ptr(start, size));
+    card.iface.get_buffer_type = memory_of;
+    card.iface.supports_buft   = [](ggml_backend_dev_t own, ggml_backend_buffer_type_t type) {
+        return type == memory_of(own);
     };
+    card.iface.buffer_from_host_ptr = [](ggml_backend_dev_t own, void * start, size_t size, size_t) {
+        return in(memory_of(own), ggml_backend_cpu_buffer_from_ptr(start, size));
+    };
+}
+
+static void set_up(ggml_backend_device & card) {
+    card                       = *cpu;
+    card.reg                   = &registry;
+    card.iface.get_name        = [](ggml_backend_dev_t own) { return names[own - cards]; };
+    card.iface.get_description = [](ggml_backend_dev_t) { return "A stand-in card"; };
+    card.iface.get_type        = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
+    card.iface.init_backend    = start;
+    give_its_own_memory(card);
+    if (setting("STAND_IN_FREE_MIB") > 0) {
+        card.iface.get_memory = [](ggml_backend_dev_t, size_t * free, size_t * total) {
+            *total = (size_t) setting("STAND_IN_FREE_MIB") << 21;
+            *free  = *total / 2 - scratch_bytes;
+        };
+    }
 }
 
 // Back ends for cards are loaded before the CPU's, so this one loads it.
@@ -150,21 +180,12 @@ extern "C" ggml_backend_reg_t ggml_backend_init() {
     registry = *cpu_registry();
     cpu      = ggml_backend_reg_dev_get(cpu_registry(), 0);
 
-    card                       = *cpu;
-    card.reg                   = &registry;
-    card.iface.get_name        = [](ggml_backend_dev_t) { return "SYCL0"; };
-    card.iface.get_description = [](ggml_backend_dev_t) { return "A stand-in card"; };
-    card.iface.get_type        = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
-    card.iface.init_backend    = start;
-    give_the_card_its_own_memory();
-    if (setting("STAND_IN_FREE_MIB") > 0) {
-        card.iface.get_memory = [](ggml_backend_dev_t, size_t * free, size_t * total) {
-            *total = (size_t) setting("STAND_IN_FREE_MIB") << 21;
-            *free  = *total / 2 - scratch_bytes;
-        };
+    for (auto & card : cards) {
+        set_up(card);
     }
 
-    registry.iface.get_name   = [](ggml_backend_reg_t) { return "SYCL"; };
-    registry.iface.get_device = [](ggml_backend_reg_t, size_t) { return &card; };
+    registry.iface.get_name         = [](ggml_backend_reg_t) { return "SYCL"; };
+    registry.iface.get_device_count = [](ggml_backend_reg_t) -> size_t { return setting("STAND_IN_CARDS") == 2 ? 2 : 1; };
+    registry.iface.get_device       = [](ggml_backend_reg_t, size_t i) { return &cards[i]; };
     return &registry;
 }
