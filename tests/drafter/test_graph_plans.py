@@ -33,6 +33,11 @@ def plans(server):
     return [int(nodes) for nodes, allocator in found if allocator == found[0][1]]
 
 
+def plans_at_start(server):
+    complete(server, [FIRST_WORD], 1)  # f5e6915c2 makes its last plans at the first request
+    return plans(server)
+
+
 def words(chance, count):
     return [chance.randrange(FIRST_WORD, LAST_WORD) for _ in range(count)]
 
@@ -41,7 +46,7 @@ def words(chance, count):
 def test_prompts_and_drafts_need_no_new_plan(counted, flags):
     chance = random.Random(1)
     with counted(*flags, "--fit", "off", "-ub", 128) as server:
-        at_start = plans(server)
+        at_start = plans_at_start(server)
         for length in (3, 1100, 1100):
             assert complete(server, words(chance, length), 30)["drafted"] > 0
     assert plans(server) == at_start != []
@@ -52,9 +57,9 @@ def test_slots_that_displace_each_other_keep_the_topology(served_project, counte
     chance = random.Random(2)
     body = {"prompt": [words(chance, chance.choice([3, 20, 60])) for _ in range(24)], "n_predict": 40, "temperature": 0}
     with counted(*flags, "--fit", "off", "-np", 4, "-kvu") as server:
-        at_start = plans(server)
+        at_start = plans_at_start(server)
         assert server.session.post(f"{server.url}/completion", json=body | {"stop": ["77", "31 "]}, timeout=120).ok
-    assert set(plans(server)) == {at_start[-1]}
+    assert set(plans(server)[len(at_start) - 1 :]) == {at_start[-1]}
     # Stock b10488 reserves too little for the states that it moves itself, and so plans again as they grow.
     if "s_copy_extra" not in (served_project.workspace.tree / "src/llama-graph.h").read_text():
         assert plans(server) == at_start

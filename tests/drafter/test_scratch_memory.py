@@ -121,12 +121,16 @@ def test_only_the_cards_of_a_tensor_split_need_room(on_a_card):
         assert re.findall(r"drafts are limited .* on (\w+)", server.log_text()) == ["SYCL1"]
 
 
-def test_busy_slots_on_a_tensor_split_answer_as_with_no_drafter(on_a_card):
+def test_busy_slots_on_a_tensor_split_answer_as_with_no_drafter(on_a_card, tmp_path, monkeypatch):
+    # The tiny model's recurrent layers are too narrow for llama.cpp to divide them.
+    monkeypatch.setattr("llama_suffix.llama.tiny_model.INNER", 512)
+    monkeypatch.setattr("llama_suffix.llama.tiny_model.STATE", 128)
+    write_model(model := tmp_path / "divisible.gguf", "F32", Shape())
     # The stand-in rounds nothing while it is slowed down.
     exact, replies = TWO_CARDS | {"STAND_IN_STEP_MS": "1"}, []
     prompts = [[*prompt, *[400] * number] for number in (0, 9, 2) for prompt in PROMPTS]
     for flags in (("--spec-suffix-n-min", 255, "--spec-draft-p-min", 1.1), EAGER):
-        with on_a_card(exact, *SPLIT, "-np", 4, "-kvu", "-ctk", "f32", "-ctv", "f32", *flags) as server:
+        with on_a_card(exact, *SPLIT, "-np", 4, "-kvu", "-ctk", "f32", "-ctv", "f32", *flags, model=model) as server:
             replies.append(complete_all(server, prompts, 40))
     assert [each["tokens"] for each in replies[1]] == [each["tokens"] for each in replies[0]]
     assert sum(each["drafted"] for each in replies[0]) == 0 < min(each["accepted"] for each in replies[1])
