@@ -12,6 +12,7 @@ import pytest
 from llama_suffix.core.errors import Failure
 from llama_suffix.llama.running_server import KEY_VARIABLE
 from llama_suffix.llama.server import serve
+from llama_suffix.llama.tiny_model import Shape, write_model
 from llama_suffix.replay import cost_probe
 from llama_suffix.replay.cost_probe import BATCH_SIZES, measure_profile
 from llama_suffix.replay.cost_profiles import choose_profile, store_profile
@@ -196,3 +197,19 @@ def test_a_server_that_steers_mtp_with_no_short_head_gives_its_own_timing(start,
         profile = measure_profile(server.url, 128)
         assert profile.mtp_draft_ms == pytest.approx(3 * statistics(server)["other_call_ms"], abs=0.01)
     assert (profile.has_confidence, profile.has_short_head) == (True, False)
+
+
+@pytest.mark.real
+def test_a_server_with_a_short_head_gives_its_timings(start, tmp_path):
+    write_model(tmp_path / "wide.gguf", "Q8_0", Shape(vocabulary=60_000))
+    with start(tmp_path / "wide.gguf", *WITH_MTP) as server:
+        profile = measure_profile(server.url, 128)
+        head = statistics(server)["short_head"]
+    assert 0 < head["one_part_share"] < head["all_parts_share"] < 0.45
+    assert profile.has_short_head
+
+    # At the middle of the two sizes, replay saves what the server saved.
+    missing = 1 - (head["one_part_share"] + head["all_parts_share"]) / 2
+    saved_ms = profile.mtp_draft_ms / profile.mtp_tokens * profile.mtp_head_share * missing - profile.head_trip_ms
+    measured_ms = head["whole_ms"] - (head["one_part_ms"] + head["all_parts_ms"]) / 2
+    assert saved_ms == pytest.approx(min(measured_ms, head["whole_ms"] * missing), abs=0.01 * profile.mtp_draft_ms)
