@@ -11,6 +11,7 @@ from llama_suffix.replay.native_programs import compile_against_tree
 pytestmark = pytest.mark.real
 
 PARTS = ["tree", "cache", "corpus", "predictor", "costs", "policy", "timer", "arbiter", "comparison", "drafter"]
+PARTS += ["memory"]
 PROGRAMS = [*(f"test-suffix-{part}" for part in PARTS), "test-draft-head-rows"]
 
 
