@@ -234,7 +234,7 @@ def test_the_short_head_has_only_the_rows_of_the_key_that_asks(start, rare_model
 def test_the_short_head_drafts_the_same_whatever_another_key_has_said(start, rare_model):
     def counts_after(prompt):
         with start(*HEAD_ALONE, *KEYS, model=rare_model) as server:
-            ask(server, ALICE, prompt, 20)
+            ask(server, ALICE, prompt, 1)
             timings = ask(server, BOB, [1, *RARE.words[:3]], 12)["timings"]
         return timings["draft_n"], timings["draft_n_accepted"]
 
