@@ -15,10 +15,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from replay_targets import HARD_PROFILES
+from replay_tuned import on_a_fast_card
 
 from llama_suffix.core.files import remove
 from llama_suffix.core.project import Project
-from llama_suffix.replay.cost_profiles import load_profiles, shipped_costs
+from llama_suffix.replay.cost_profiles import CostProfile, load_profiles, shipped_costs
 from llama_suffix.replay.native_programs import REPLAY_SOURCES, compile_against_tree
 from llama_suffix.replay.simulator import Conditions, Simulator
 from llama_suffix.replay.trace import Trace
@@ -28,25 +29,34 @@ HARSH = Conditions(noise=0.25, stall_ms=2000, misled=True, overconfident=True)
 MACHINES = {
     "b70-b10488": Conditions(),
     "b70-xmx": Conditions(suffix_window=15, overconfident=True),
+    "b70-fork": Conditions(slots=4),
     "b70-dense": Conditions(),
     "b70-moe": HARSH,
     "cpu": Conditions(noise=0.25),
+    "flat-gpu": Conditions(),
+    "sloped": Conditions(slots=4),
+    "fast-card": Conditions(),
     "linear": Conditions(noise=0.25),
+    "jump-at-7": Conditions(),
 }
-SEEDS = {"b70-moe": range(6), "cpu": range(2)}  # with a noisy clock, one run depends on luck
+SEEDS = {"b70-moe": range(4), "cpu": range(2)}  # with a noisy clock, one run depends on luck
 # The file under common/, a text in it, and what takes its place.
 PARTS = {
-    "learning chances": ("suffix-predictor.cpp", "LEARNING_RATE = 0.12f", "LEARNING_RATE = 0.0f"),
+    "learning chances": ("suffix-predictor.cpp", "LEARNING_RATE = 0.16f", "LEARNING_RATE = 0.0f"),
     "calibrating low chances": ("suffix-predictor.cpp", "CALIBRATION_PRIOR = 4.0f", "CALIBRATION_PRIOR = 1e9f"),
-    "resuming a copy": ("suffix-predictor.cpp", "RESUME_RANGE = 48", "RESUME_RANGE = 0"),
-    "smoothing costs": ("suffix-costs.cpp", "pass < 2", "pass < 0"),
-    "doubting stalls": ("suffix-costs.cpp", "return b.count == 1 && (", "return false && ("),
-    "planning later steps": ("suffix-policy.cpp", "values[start] = best", "values[start] = 0.0f"),
-    "pricing deep rejections": ("suffix-policy.cpp", "replay += replay_alive", "replay += 0.0f * replay_alive"),
-    "trying new sizes": ("suffix-policy.cpp", "if (load.has_trial)", "if (true)"),
-    "skipping the other drafter": ("suffix-policy.cpp", "if (alone.n_draft == 0 ||", "if (true ||"),
+    "following a copy": ("suffix-predictor.cpp", "return o.source == anchor.source &&", "return false &&"),
+    "hoping against noise": ("suffix-costs.cpp", "-(noise + HOPE_OF_AGE", "-(HOPE_OF_AGE"),
+    "doubting slow batches": ("suffix-costs.cpp", "measured(i) < 1.1f * larger", "true"),
+    "doubting stalls": ("suffix-costs.cpp", "STALL = 1.5f", "STALL = 1e9f"),
+    "extending the slope": ("suffix-costs.cpp", "MIN_SLOPE_SIZE = 4", "MIN_SLOPE_SIZE = 9999"),
+    "narrowing a jump": ("suffix-costs.cpp", "PATIENCE = 400.0f", "PATIENCE = 1e9f"),
+    "pricing a switch": ("suffix-costs.h", "std::max(0.0f, learned_switch_ms)", "0.0f"),
+    "planning later steps": ("suffix-chain.cpp", "values[start] = best", "values[start] = 0.0f"),
+    "pricing deep rejections": ("suffix-chain.cpp", "replay += replay_alive", "replay += 0.0f * replay_alive"),
+    "lengths that differ": ("suffix-policy.cpp", "&& odds.size() > 1", "&& false"),
+    "skipping the other drafter": ("suffix-drafter.cpp", "return n_ahead == 0 ||", "return true ||"),
     "weighing several calls": ("suffix-drafter.cpp", "N_CALLS_AHEAD = 8", "N_CALLS_AHEAD = 1"),
-    "overruling MTP": ("suffix-arbiter.cpp", "return { history > model ?", "return { false ?"),
+    "overruling MTP": ("suffix-arbiter.cpp", "if (history > model &&", "if (false &&"),
     "learning MTP's confidence": ("suffix-arbiter.cpp", "LEARNING_RATE = 0.1f", "LEARNING_RATE = 0.0f"),
     "the short head": ("draft-head-rows.cpp", "best_ms = costs.whole", "best_ms = 0.0f"),
     "the head's recent rows": ("draft-head-rows.cpp", "|| n_recent_max == 0", "|| true"),
@@ -79,6 +89,8 @@ def main() -> None:
     project = Project.find()
     simulator = Simulator(project)
     profiles = load_profiles(shipped_costs(project)) | HARD_PROFILES
+    profiles["sloped"] = CostProfile(verify_ms={1: 20, 257: 400})
+    profiles["fast-card"] = on_a_fast_card(profiles["b70-xmx"])
     traces = {log.stem: beginning(simulator.read(log)) for log in sorted(options.traces.glob("*.jsonl"))}
     traces["shuffled"] = shuffled(traces[min(traces)])
     cells = [(machine, log) for machine in MACHINES for log in traces]

@@ -35,6 +35,7 @@ HARD_PROFILES = {
     "linear": CostProfile(verify_ms={1: 20, 257: 5140}),
     "never-pays": CostProfile(verify_ms={1: 20, 2: 80, 257: 5200}),
     "jump-at-2": CostProfile(verify_ms={1: 20, 2: 200, 257: 300}),
+    "jump-at-7": CostProfile(verify_ms={1: 50, 6: 70, 7: 400, 257: 650}),
     "jump-at-17": CostProfile(verify_ms={1: 10, 16: 14, 17: 150, 257: 200}),
     "jump-after-mtp": CostProfile(
         verify_ms={1: 30, 4: 36, 5: 300, 257: 500}, mtp_tokens=3, mtp_draft_ms=4, rollback_window=3

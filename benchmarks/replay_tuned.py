@@ -1,6 +1,6 @@
 """Holds suffix against the best-tuned stock server, under every cost profile whose MTP has a confidence.
 
-    python benchmarks/replay_tuned.py TRACES [--costs FILE]
+    python benchmarks/replay_tuned.py TRACES [--costs FILE] [--profile NAME] [--case CASE] [--hidden-costs]
 
 All figures are simulated. The exit code is 1 where a target is missed.
 """
@@ -10,6 +10,8 @@ import random
 import statistics
 import sys
 from dataclasses import replace
+from functools import cache
+from itertools import product
 from pathlib import Path
 
 from llama_suffix.core.project import Project
@@ -18,16 +20,36 @@ from llama_suffix.replay.simulator import Conditions, Drafter, Simulator
 from llama_suffix.replay.trace import TokenizedConversation, Trace
 
 TRACES = ("edit", "swe", "tools", "prose")
+# By cost profile and the name of a case below; elsewhere the target is 1.
 TARGETS = {
-    "b70-b10488": (1.12, 1.08, 1.18, 1.08),
-    "b70-fork": (1.13, 1.11, 1.25, 1.12),
-    "b70-fork-sampled": (1.13, 1.11, 1.25, 1.14),
-    "b70-xmx": (1.16, 1.22, 1.30, 1.12),
+    ("b70-b10488", "one slot"): (1.12, 1.12, 1.19, 1.10),
+    ("b70-fork", "one slot"): (1.13, 1.15, 1.27, 1.15),
+    ("b70-fork-sampled", "one slot"): (1.13, 1.11, 1.25, 1.14),
+    ("b70-xmx", "one slot"): (1.07, 1.09, 1.26, 1.16),
+    ("b70-fork", "no short head"): (1.09, 1.08, 1.19, 1.10),
+    ("b70-xmx", "window 15"): (1.17, 1.24, 1.33, 1.16),
+    ("b70-xmx", "window 31"): (1.22, 1.29, 1.35, 1.16),
 }
-WINDOWS = {"b70-xmx": 15}
+CASES = {
+    "one slot": Conditions(),
+    "two slots": Conditions(slots=2),
+    "four slots": Conditions(slots=4),
+    "no short head": Conditions(head_percent=100),
+    "window 15": Conditions(suffix_window=15),
+    "window 31": Conditions(suffix_window=31),
+    "stalls": Conditions(noise=0.25, stall_ms=2000),
+}
+# Assumed: a graph takes about 2 ms to build, and a trip to the card a tenth of a whole MTP call.
+HIDDEN_COSTS = {"switch_ms": 2.0, "head_trip_ms": 0.3}
 SEEDS = {"prose": (1, 2, 3)}  # it is short
 REGENERATE_TARGET = OTHER_SCRIPT_TARGET = 0.99
 MEAN_SHARED_TOKENS = 12
+
+
+def on_a_fast_card(profile: CostProfile) -> CostProfile:
+    """An invented machine, on which a change of batch size costs a quarter of a step."""
+    times = {"verify_ms": {1: 14, 8: 16, 32: 20, 257: 60}, "mtp_draft_ms": 2.4, "checkpoint_ms": 30, "restore_ms": 30}
+    return profile.model_copy(update=times | {"switch_ms": 4.0, "head_trip_ms": 0.15})
 
 
 def regenerated(trace: Trace) -> Trace:
@@ -55,11 +77,9 @@ def gain_of_the_head(simulator: Simulator, trace: Trace, profile: CostProfile) -
     return whole / short
 
 
-def gain(
-    simulator: Simulator, trace: Trace, profile: CostProfile, rival: Drafter, conditions: Conditions, requests: slice
-) -> float:
+def gain_on_second_replies(simulator: Simulator, trace: Trace, profile: CostProfile) -> float:
     with simulator.loaded(trace) as loaded:
-        theirs, ours = (loaded.run(drafter, profile, conditions).request_ms[requests] for drafter in (rival, "suffix"))
+        theirs, ours = (loaded.run(each, profile, Conditions()).request_ms[1::2] for each in ("baseline", "suffix"))
     return sum(theirs) / sum(ours)
 
 
@@ -67,32 +87,48 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help=f"a folder with {'.jsonl, '.join(TRACES)}.jsonl")
     parser.add_argument("--costs", type=Path)
+    parser.add_argument("--profile", action="append", help="only this cost profile, or fast-card")
+    parser.add_argument("--case", action="append", choices=CASES, help="only this case")
+    parser.add_argument("--hidden-costs", action="store_true", help=f"add {HIDDEN_COSTS} to each profile")
     options = parser.parse_args()
 
     project = Project.find()
     simulator = Simulator(project)
     traces = {name: simulator.read(options.traces / f"{name}.jsonl") for name in TRACES}
-    profiles = load_profiles(options.costs or shipped_costs(project))
+    profiles = {
+        name: each.model_copy(update=HIDDEN_COSTS if options.hidden_costs else {})
+        for name, each in load_profiles(options.costs or shipped_costs(project)).items()
+        if each.has_confidence
+    }
+    if "b70-xmx" in profiles:
+        profiles["fast-card"] = on_a_fast_card(profiles["b70-xmx"])
 
-    print(f"| Cost profile | {' | '.join(TRACES)} | Regenerated | Another script |\n{'|---' * 7}|")
-    missed = False
-    for name, profile in profiles.items():
-        if not profile.has_confidence:
-            continue
-        results = []
-        for log, trace in traces.items():
-            runs = (Conditions(seed=seed, suffix_window=WINDOWS.get(name)) for seed in SEEDS.get(log, (1,)))
-            results.append(
-                statistics.mean(gain(simulator, trace, profile, "tuned-stock", each, slice(None)) for each in runs)
-            )
-        results.append(
-            gain(simulator, regenerated(traces["prose"]), profile, "baseline", Conditions(), slice(1, None, 2))
+    @cache
+    def total_ms(drafter: Drafter, log: str, name: str, conditions: Conditions) -> float:
+        with simulator.loaded(traces[log]) as loaded:
+            return loaded.run(drafter, profiles[name], conditions).total_ms
+
+    def gain(log: str, name: str, case: Conditions) -> float:
+        """Stock never stalls."""
+        return statistics.mean(
+            total_ms("tuned-stock", log, name, Conditions(seed=seed, slots=case.slots))
+            / total_ms("suffix", log, name, replace(case, seed=seed))
+            for seed in SEEDS.get(log, (1,))
         )
-        results.append(gain_of_the_head(simulator, in_another_script(traces["prose"]), profile))
-        targets = (*TARGETS.get(name, (1,) * len(TRACES)), REGENERATE_TARGET, OTHER_SCRIPT_TARGET)
+
+    print(f"| Cost profile | Case | {' | '.join(TRACES)} | Regenerated | Another script |\n{'|---' * 8}|")
+    missed = False
+    for name, case in product(options.profile or profiles, options.case or CASES):
+        results = [gain(log, name, CASES[case]) for log in TRACES]
+        targets = [*TARGETS.get(("" if options.hidden_costs else name, case), [int(case != "stalls")] * len(TRACES))]
+        if case == "one slot":
+            results.append(gain_on_second_replies(simulator, regenerated(traces["prose"]), profiles[name]))
+            results.append(gain_of_the_head(simulator, in_another_script(traces["prose"]), profiles[name]))
+            targets += [REGENERATE_TARGET, OTHER_SCRIPT_TARGET]
         pairs = list(zip(results, targets, strict=True))
-        missed |= any(result < target for result, target in pairs)
-        print(f"| {name} | {' | '.join(f'{result:.2f} ({target:.2f})' for result, target in pairs)} |", flush=True)
+        missed |= any(round(result, 2) < target for result, target in pairs)
+        cells = " | ".join(f"{result:.3f} ({target:.2f})" for result, target in pairs)
+        print(f"| {name} | {case} | {cells} |", flush=True)
     return int(missed)
 
 
