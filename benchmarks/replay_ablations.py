@@ -45,9 +45,10 @@ PARTS = {
     "learning chances": ("suffix-predictor.cpp", "LEARNING_RATE = 0.16f", "LEARNING_RATE = 0.0f"),
     "calibrating low chances": ("suffix-predictor.cpp", "CALIBRATION_PRIOR = 4.0f", "CALIBRATION_PRIOR = 1e9f"),
     "following a copy": ("suffix-predictor.cpp", "return o.source == anchor.source &&", "return false &&"),
-    "hoping against noise": ("suffix-costs.cpp", "-(noise + HOPE_OF_AGE", "-(HOPE_OF_AGE"),
-    "doubting slow batches": ("suffix-costs.cpp", "measured(i) < 1.1f * larger", "true"),
-    "doubting stalls": ("suffix-costs.cpp", "STALL = 1.5f", "STALL = 1e9f"),
+    "hoping against noise": ("suffix-costs.cpp", "HOPE_OF_NOISE = 0.7f", "HOPE_OF_NOISE = 0.0f"),
+    "trying sizes in turn": ("suffix-costs.cpp", "4 * SIZES[i] - 1", "INT32_MAX"),
+    "doubting slow batches": ("suffix-costs.cpp", "measured(i) < STALL * larger", "true"),
+    "doubting stalls": ("suffix-costs.cpp", "if (own > (is_calm", "if (false && own > (is_calm"),
     "extending the slope": ("suffix-costs.cpp", "MIN_SLOPE_SIZE = 4", "MIN_SLOPE_SIZE = 9999"),
     "narrowing a jump": ("suffix-costs.cpp", "PATIENCE = 400.0f", "PATIENCE = 1e9f"),
     "pricing a switch": ("suffix-costs.h", "std::max(0.0f, learned_switch_ms)", "0.0f"),
@@ -114,7 +115,7 @@ def main() -> None:
             return list(pool.map(total_ms, cells))
 
     whole = times()
-    print("| Without | Mean | Worst | Where | Best |\n|---|---|---|---|---|")
+    print("| Without | Mean | Worst | Where | With stalls |\n|---|---|---|---|---|")
     for part in options.parts:
         name, old, new = PARTS[part]
         source = copy / "common" / name
@@ -124,9 +125,12 @@ def main() -> None:
         source.write_bytes(text.replace(old.encode(), new.encode()))
         ratios = [with_it / without for with_it, without in zip(whole, times(), strict=True)]
         source.write_bytes(text)
-        worst, where = min(zip(ratios, cells, strict=True))
-        mean = statistics.geometric_mean(ratios)
-        print(f"| {part} | {mean:.3f} | {worst:.2f} | {', '.join(where)} | {max(ratios):.2f} |", flush=True)
+        # One run with stalls depends too much on luck to be called the worst.
+        harsh = [ratio for ratio, (machine, _) in zip(ratios, cells, strict=True) if MACHINES[machine] is HARSH]
+        calm = {cell: ratio for ratio, cell in zip(ratios, cells, strict=True) if MACHINES[cell[0]] is not HARSH}
+        where = min(calm, key=calm.get)
+        mean, stalled = statistics.geometric_mean(calm.values()), statistics.geometric_mean(harsh)
+        print(f"| {part} | {mean:.3f} | {calm[where]:.2f} | {', '.join(where)} | {stalled:.2f} |", flush=True)
     remove(copy)
 
 
