@@ -2,6 +2,7 @@
 
 import json
 import random
+import secrets
 import time
 from collections.abc import Callable
 from statistics import fmean, median
@@ -47,11 +48,11 @@ class _Client:
         del self._prompt[self._context :]
         self.extend(32)
 
-    def extend(self, size: int, generate: int = 1) -> list[dict[str, Any]]:
+    def extend(self, size: int, generate: int = 1, **more: str) -> list[dict[str, Any]]:
         """Have `size` more tokens decoded after those of the last request. Returns the streamed events."""
         self._prompt += self._random.choices(self._words, k=size)
         options = {"temperature": 0, "ignore_eos": True, "cache_prompt": True, "stream": True, "return_progress": True}
-        return self._post("/completion", {"prompt": self._prompt, "n_predict": generate, **options})
+        return self._post("/completion", {"prompt": self._prompt, "n_predict": generate, **options, **more})
 
     def step_after(self, size: int) -> dict[str, float]:
         """The timings of a prompt batch of `size` tokens and of the plain step that follows it."""
@@ -61,9 +62,19 @@ class _Client:
         self._prompt += reply[:1]  # which that step has decoded
         return dict(events[-1]["timings"])
 
+    def drafted_reply(self) -> dict[str, float]:
+        """Its timings. The salt keeps it from all other requests."""
+        self.restart()
+        return dict(self.extend(1, 64, cache_salt=secrets.token_hex(16))[-1]["timings"])
+
     def suffix_statistics(self) -> dict[str, Any]:
         response = self._request("GET", "/slots")
-        return dict(response.json()[0]["speculative_suffix"]) if response.ok else {}
+        if not response.ok:
+            raise Failure(
+                f"Beside suffix, the draft model's time is read from /slots, which answers {response.status_code}.",
+                "Start the server without --no-slots, or measure one without suffix.",
+            )
+        return dict(response.json()[0]["speculative_suffix"])
 
     def _request(self, method: str, route: str, body: dict[str, Any] | None = None) -> requests.Response:
         for pause in (0, *_PAUSES):
@@ -93,6 +104,9 @@ def measure_profile(url: str, context: int, rollback_window: int | None = None) 
 
 
 def _measure(client: _Client, rollback_window: int | None) -> CostProfile:
+    has_model = any(name.startswith("draft-") for name in client.drafters)
+    timed = _timed_by_suffix(client) if has_model and "suffix" in client.drafters else {}
+
     client.restart()
     progress = {event["prompt_progress"]["processed"] for event in client.extend(16) if "prompt_progress" in event}
     is_split = max(progress) - _SPLIT_TAIL in progress
@@ -116,7 +130,7 @@ def _measure(client: _Client, rollback_window: int | None) -> CostProfile:
     for size in track(BATCH_SIZES[1:], "Measuring", console=console.err, disable=not console.err.is_terminal):
         verify_ms[size] = batch_ms(size)
 
-    mtp = _draft_model(client, batch_ms)
+    mtp = timed or (_timed_by_a_reply(client, batch_ms) if has_model else {})
     what = f"Measured on a running server: the median of {_SAMPLES} prompt batches of each size."
     if mtp and _STEERED.intersection(client.drafters):
         mtp |= _ASSUMED_CONFIDENCE
@@ -182,29 +196,37 @@ def _cache_lost() -> Failure:
     return Failure("The server keeps losing the cached prompt.", "Measure when it has no other traffic.")
 
 
-def _draft_model(client: _Client, batch_ms: Callable[[int], float]) -> dict[str, float]:
-    """The profile's keys for MTP or a draft model, if the server has one."""
-    if not any(name.startswith("draft-") for name in client.drafters):
-        return {}
-    if "suffix" in client.drafters:
-        # Suffix chooses each length itself, and would keep a long reply in its cache. It has timed the calls anyway.
-        return _timed_by_suffix(client.suffix_statistics())
-    client.restart()
-    timings = client.extend(1, 64)[-1]["timings"]
+def _timed_by_a_reply(client: _Client, batch_ms: Callable[[int], float]) -> dict[str, float]:
+    """The profile's keys for MTP or a draft model that nothing steers. A server does not report its n-max."""
+    timings = client.drafted_reply()
     steps = max(1, timings["predicted_n"] - 1 - timings.get("draft_n_accepted", 0))
-    if length := round(timings.get("draft_n", 0) / steps):
-        return {"mtp_tokens": length, "mtp_draft_ms": timings["predicted_ms"] / steps - batch_ms(length + 1)}
-    return {}
+    length = round(timings.get("draft_n", 0) / steps)
+    taken = "That is taken for n-max, and for a window that is not given" if length else "So the profile has no MTP"
+    console.warn(
+        f"The mean length of a draft was {length}. {taken}. "
+        "If the server has an ngram-* drafter or a --spec-draft-p-min, that is wrong, so measure without them."
+    )
+    if not length:
+        return {}
+    return {"mtp_tokens": length, "mtp_draft_ms": timings["predicted_ms"] / steps - batch_ms(length + 1)}
 
 
-def _timed_by_suffix(statistics: dict[str, Any]) -> dict[str, float]:
+def _timed_by_suffix(client: _Client) -> dict[str, float]:
+    """The same where suffix chooses each length itself, and times the calls. Nothing under its fixed rule."""
+    statistics = client.suffix_statistics()
+    if not statistics.keys() & {"other_call_ms", "short_head"}:
+        if statistics.get("policy") == "fixed":
+            return {}
+        for _ in range(_SAMPLES):
+            client.drafted_reply()
+        statistics = client.suffix_statistics()
     head = statistics.get("short_head", {})
     # The calls in requests may have used the short head, and those at start had no context: both can only be too low.
     call_ms = max(statistics.get("other_call_ms") or 0, head.get("whole_ms", 0))
     if not call_ms:
         raise Failure(
-            "The server has not timed its draft model yet, or it runs with --no-slots.",
-            "Send it a few requests first, or measure a server without suffix.",
+            f"The server timed no call of its draft model in {_SAMPLES} replies, so suffix does not steer that model.",
+            "Measure a server without suffix.",
         )
     console.warn(f"Suffix steers the draft model here; assumed that stock would draft {_STOCK_DRAFT} tokens.")
     keys: dict[str, float] = {"mtp_tokens": _STOCK_DRAFT, "mtp_draft_ms": _STOCK_DRAFT * call_ms}

@@ -39,6 +39,8 @@ class CostProfile(Strict):
             raise ValueError("mtp_right_new and mtp_decay go together, and need mtp_tokens")
         if self.has_short_head and not self.has_confidence:
             raise ValueError("mtp_head_share needs mtp_right_new and mtp_decay")
+        if self.head_trip_ms and not self.has_short_head:
+            raise ValueError("head_trip_ms needs mtp_head_share")
         return self
 
     @property

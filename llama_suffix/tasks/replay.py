@@ -84,8 +84,9 @@ def replay(
         console.out.print(f"  {label:<12}{speed:9.1f} t/s {ratio:6.2f}x{passes}")
     console.out.print(f"The best stock flags were: {result.tuned_stock_flags}")
     if not is_tunable:
+        caveat = ", and might get much of that gain" if round(result.over_tuned_stock, 2) > 1 else ""
         console.out.print(
-            "MTP's flags cannot be tuned under this cost profile, and would get much of that gain. "
+            f"MTP's flags cannot be tuned under this cost profile{caveat}. "
             "The shipped profile b70-b10488 can tune them."
         )
     if result.slots == 1:

@@ -17,7 +17,7 @@ from llama_suffix.replay import cost_probe
 from llama_suffix.replay.cost_probe import BATCH_SIZES, measure_profile
 from llama_suffix.replay.cost_profiles import choose_profile, store_profile
 
-from support.drafting import PROMPTS, SUFFIX, WITH_MTP, complete, statistics
+from support.drafting import SUFFIX, WITH_MTP, statistics
 from support.tiny_variants import write_counter
 
 SWITCH_MS, CHECKPOINT_MS, MTP_MS = 2, 30, 9
@@ -146,6 +146,11 @@ def test_the_short_heads_timings_give_its_share_and_its_trip(
     assert (profile.mtp_draft_ms / 3, profile.mtp_head_share, profile.head_trip_ms) == pytest.approx(expected)
 
 
+def test_the_guess_of_n_max_is_owned_up_to(measured, capsys):
+    measured(drafters="ngram-mod,draft-mtp")
+    assert "length of a draft was 3. That is taken for n-max" in " ".join(capsys.readouterr().err.split())
+
+
 def test_a_wrong_key_is_named(measured):
     with pytest.raises(Failure, match="API key"):
         measured(key="wrong")
@@ -190,13 +195,25 @@ def test_a_server_with_suffix_is_given_no_mtp_and_taught_no_reply(start, tmp_pat
 
 
 @pytest.mark.real
-def test_a_server_that_steers_mtp_with_no_short_head_gives_its_own_timing(start, tiny_model):
+def test_a_new_server_that_steers_mtp_with_no_short_head_gives_its_own_timing(start, tiny_model):
     with start(tiny_model, *WITH_MTP, "--spec-draft-head-percent", 100) as server:
-        for prompt in PROMPTS:
-            complete(server, prompt, 150)
         profile = measure_profile(server.url, 128)
         assert profile.mtp_draft_ms == pytest.approx(3 * statistics(server)["other_call_ms"], abs=0.01)
     assert (profile.has_confidence, profile.has_short_head) == (True, False)
+
+
+@pytest.mark.real
+def test_a_server_with_the_fixed_rule_is_measured_like_stock(start, tiny_model):
+    with start(tiny_model, *WITH_MTP, "--spec-suffix-policy", "fixed", "--spec-draft-n-max", 5) as server:
+        profile = measure_profile(server.url, 128)
+    assert (profile.mtp_tokens, profile.rollback_window) == (5, 5)
+
+
+@pytest.mark.real
+def test_a_server_that_hides_its_slots_is_refused_at_once(start, tiny_model):
+    with start(tiny_model, *WITH_MTP, "--no-slots") as server, pytest.raises(Failure, match="/slots, which answers"):
+        measure_profile(server.url, 128)
+    assert server.log_text().count("graphs reused") == 1
 
 
 @pytest.mark.real

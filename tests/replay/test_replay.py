@@ -266,6 +266,15 @@ def test_the_command_reads_a_windows_file_like_the_clean_one(cli, checkout, samp
 
 
 @pytest.mark.real
+def test_tuning_is_said_to_take_from_a_gain_only_where_there_is_one(cli, checkout, sample, tmp_path):
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good morning to you."}]
+    (short := tmp_path / "short.jsonl").write_text(json.dumps({"messages": turns}))
+    for log, has_gain in ((sample, True), (short, False)):
+        said = " ".join(cli(checkout.root, "replay", "--trace", log, "--cost-profile", "b70-dense").stdout.split())
+        assert ("cannot be tuned" in said, "that gain" in said) == (True, has_gain)
+
+
+@pytest.mark.real
 def test_a_log_with_no_reply_is_refused(simulator, tmp_path):
     (tmp_path / "log.jsonl").write_text('{"messages": [{"role": "user", "content": "Hello"}]}')
     with pytest.raises(Failure, match="no reply to replay"):
@@ -285,6 +294,7 @@ def test_a_log_with_no_reply_is_refused(simulator, tmp_path):
         ('{"a": {"verify_ms": {"1": 5, "8": 6}, "mtp": 3}}', "mtp: unknown key"),
         ('{"a": {"verify_ms": {"1": 5, "8": 6}, "mtp_tokens": 3, "mtp_decay": 1}}', "go together"),
         ('{"a": {"verify_ms": {"1": 5, "8": 6}, "mtp_tokens": 3, "mtp_head_share": 0.5}}', "needs mtp_right_new"),
+        ('{"a": {"verify_ms": {"1": 5, "8": 6}, "head_trip_ms": 0.5}}', "needs mtp_head_share"),
     ],
 )
 def test_a_bad_costs_file_is_refused(tmp_path, text, complaint):
