@@ -9,8 +9,9 @@ from llama_suffix.core import command_line, console, fingerprints
 from llama_suffix.core.console import URL_LOGIN
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.llama.flags import SECRET, SPEC_TYPE, Flags, long_name
+from llama_suffix.llama.flags import SECRET, SPEC_TYPE, SUFFIX_KEYS, Flags, long_name
 from llama_suffix.llama.removed_flags import notices_for, with_replacements
+from llama_suffix.llama.synonyms import flags_of
 from llama_suffix.llama.wrapper import own_libraries_first
 from llama_suffix.setups.drafters import with_inferred_drafter, with_suffix
 from llama_suffix.swap.command import ServerCommand
@@ -21,6 +22,8 @@ HIDDEN = "SAME-AS-PRODUCTION"
 CACHE_FILE = "--spec-suffix-cache-file"
 
 _TYPES_VARIABLE = "LLAMA_ARG_SPEC_TYPE="
+_KEY_FLAGS = {"--api-key", "--api-key-file", SUFFIX_KEYS}
+_KEY_VARIABLE = re.compile(r"(?i)LLAMA_(API_KEY|ARG_API_KEY_FILE|ARG_SPEC_SUFFIX_KEYS)=.")
 _SECRET_VARIABLE = re.compile(
     r"(?is)(\b\w*(?:KEY|TOKEN|SECRET|PASSW|AUTH|HEADERS|CONNECT_CODE|MCP_SERVERS_JSON|UI_CONFIG)\w*=)(?!\$\{env\.\w+\}$).*"
 )
@@ -57,6 +60,24 @@ class EntryCommand:
         for notice in notices_for(server, self.flags, self.production.variables):
             console.warn(notice)
         return replace(self, flags=with_replacements(server, self.flags))
+
+    def with_keys_apart(self, entry: Entry, server: Path, *, warns: bool = True) -> "EntryCommand":
+        """A server that checks no keys would give all of llama-swap's keys one memory."""
+        is_settled = _KEY_FLAGS.intersection(self.flags.names) or any(map(_KEY_VARIABLE.match, self.env))
+        is_needed = entry.has_several_keys and not is_settled
+        if not is_needed and SUFFIX_KEYS not in self.flags.names:
+            return self
+        known = flags_of(server)
+        if SUFFIX_KEYS in known or CACHE_FILE not in known:  # or its flags could not be read
+            return replace(self, flags=Flags((*self.flags.groups, (SUFFIX_KEYS, "proxy")))) if is_needed else self
+        cause = (
+            f"This llama-server is from before {SUFFIX_KEYS}, so all API keys would draft from each other's replies."
+        )
+        if not is_needed:
+            raise Failure(cause, "Use a newer build, or take that flag out of the entry and of --flags.")
+        if warns:
+            console.warn(f"{cause} A newer build keeps them apart.")
+        return self
 
     def with_cache_for(self, project: Project, id: str) -> "EntryCommand":
         """Without a file, the drafter would forget everything at each swap."""

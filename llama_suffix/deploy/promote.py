@@ -74,7 +74,8 @@ def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> 
     evidence = _evidence(project, binary, setup, skip_gate=request.skip_gate)
 
     folder = promotions.new_folder(project, binary.fingerprint)
-    command = _command(project, entry, folder / "server" / binary.path.name, extra).as_taken_by(binary.path)
+    command = _command(project, entry, folder / "server" / binary.path.name, extra)
+    command = command.as_taken_by(binary.path).with_keys_apart(entry, binary.path)
     fields = _changed_fields(entry, command)
     file.set_fields(entry.id, fields)
     result = PromoteResult(entry.id, "shown", _shown_change(entry, command))
@@ -145,7 +146,8 @@ def _serves_already(project: Project, entry: Entry, binary: TestedServer, extra:
     for each in promotions.in_effect(project):
         if (each.record.id, each.record.binary_fingerprint) == (entry.id, binary.fingerprint):
             now = Flags.parse(entry.command(filled=False).arguments)
-            return _command(project, entry, each.record.server, extra).flags.identity() == now.identity()
+            command = _command(project, entry, each.record.server, extra)
+            return command.with_keys_apart(entry, binary.path, warns=False).flags.identity() == now.identity()
     return False
 
 

@@ -46,7 +46,8 @@ def sibling_of(
     flags = command.flags.without((PRODUCTION_FILES | TUNNEL).__contains__).overridden_by(alias).overridden_by(extra)
     flags = Flags((("--host", LOOPBACK), ("--port", "${PORT}"), *flags.without(ADDRESS.__contains__).groups))
     env = [each for each in command.env if not _DROPPED_ENV.match(each)]
-    command = replace(command, flags=flags, env=env).as_taken_by(server).with_cache_for(project, id)
+    command = replace(command, flags=flags, env=env).as_taken_by(server)
+    command = command.with_keys_apart(production, server).with_cache_for(project, id)
     rest = {"proxy": f"http://{LOOPBACK}:${{PORT}}", "ttl": production.ttl or _IDLE_TTL, **_copied_fields(production)}
     return Sibling(id, command.fields() | rest, command.without_keys().fields() | rest)
 

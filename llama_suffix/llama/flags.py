@@ -13,6 +13,7 @@ MTP = "draft-mtp"
 SPEC_TYPE = "--spec-type"
 DRAFT_MODEL = "--spec-draft-model"
 DRAFT_SAMPLING = "--spec-draft-sampling"
+SUFFIX_KEYS = "--spec-suffix-keys"
 
 # The flags that this package acts on. A server's --help adds the others.
 _SYNONYMS = {
@@ -68,7 +69,7 @@ ADDRESS = frozenset({"--host", "--port", "--reuse-port"})
 _NOT_FOR_MEASURING = SECRET | PRODUCTION_FILES | ADDRESS | _OPENS_THE_MACHINE | {
     "--alias", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file", "--sleep-idle-seconds",
     "--log-disable", "--log-colors", "--log-jsonl", "--log-verbosity", "--verbose",
-    "--spec-suffix-compare", "--spec-suffix-compare-n-max", "--spec-suffix-compare-p-min",
+    "--spec-suffix-compare", "--spec-suffix-compare-n-max", "--spec-suffix-compare-p-min", SUFFIX_KEYS,
 }  # fmt: skip
 _DFLASH_HEADS = ("draft-dflash2", "draft-dspark", "draft-lilicorr")
 

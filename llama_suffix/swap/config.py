@@ -89,6 +89,7 @@ class Entry:
     cmd: str
     env: list[str]
     ttl: int = 0  # with globalTTL applied; 0 for none
+    has_several_keys: bool = False  # in llama-swap's apiKeys
 
     def filled(self, text: str) -> str:
         return with_environment(text.replace("${MODEL_ID}", self.id))
@@ -139,9 +140,11 @@ class SwapConfig:
     def expanded(self, text: object) -> str:
         return _expand(str(text), self.merged("macros"))
 
+    def _api_keys(self) -> list[str]:
+        return [self.expanded(key) for each in self.documents.values() for key in strings(each.get("apiKeys"))]
+
     def api_key(self) -> str | None:
-        keys = [key for each in self.documents.values() for key in strings(each.get("apiKeys"))]
-        return with_environment(self.expanded(keys[0])) if keys else None
+        return next(map(with_environment, self._api_keys()), None)
 
     def names_of(self, id: str) -> list[str]:
         """Each key of setParamsByID is an alias too."""
@@ -182,7 +185,7 @@ class SwapConfig:
         if not isinstance(fields.get("env"), list | None) or any("=" not in each for each in env):
             raise Failure(f"{where} has an env that is not a list of NAME=value.", "Correct the entry.")
         ttls = [_expand(str(each), macros) for each in (fields.get("ttl"), self.setting("globalTTL"), 0)]
-        return Entry(id, file, fields, cmd, env, int(next(filter(str.isdecimal, ttls))))
+        return Entry(id, file, fields, cmd, env, int(next(filter(str.isdecimal, ttls))), len(set(self._api_keys())) > 1)
 
 
 def strings(value: object) -> list[str]:

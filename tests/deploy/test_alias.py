@@ -205,6 +205,23 @@ def test_a_config_that_llama_swap_refuses_is_put_back(lab):
     assert (swap.config.read_text(), swap.states) == (text, {"prod": "ready"})
 
 
+@pytest.mark.parametrize(
+    ("keys", "flags", "env", "modes"),
+    [
+        ("[a, b]", "", "[]", ["proxy"]),
+        ("[a, a]", "", "[]", []),
+        ("[a, b]", "--api-key-file keys.txt", "[]", []),
+        ("[a, b]", "--spec-suffix-keys shared", "[]", ["shared"]),
+        ("[a, b]", "", "['LLAMA_API_KEY=a,b']", []),
+        ("[a, b]", "", "[LLAMA_ARG_SPEC_SUFFIX_KEYS=shared]", []),
+    ],
+)
+def test_a_sibling_keeps_several_keys_apart_unless_the_entry_has_settled_that(lab, keys, flags, env, modes):
+    text = f"apiKeys: {keys}\nmodels:\n  prod:\n    cmd: llama-server -m m.gguf {flags}\n    env: {env}\n"
+    sibling = sibling_of(lab.project, config_of(lab, text).entry("prod"), "new", Path(lab.server("ours")), Flags())
+    assert Flags.parse(command_line.split(sibling.fields["cmd"])[1:]).values("--spec-suffix-keys") == modes
+
+
 def test_the_sibling_runs_the_same_files_with_the_same_drafter_and_lifetime(lab):
     (lab.root / "service").mkdir()
     lab.model("service/prod.gguf")

@@ -16,6 +16,7 @@ from llama_suffix.deploy.rollback import rollback
 from llama_suffix.housekeeping.clean import clean
 from llama_suffix.llama.flags import Flags
 from llama_suffix.measure.commands.gate import gate
+from llama_suffix.setups.resolution import SetupChoice, resolve_setup
 from llama_suffix.swap.api import Swap
 from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.config_editor import ConfigFile
@@ -40,6 +41,27 @@ def answers(swap):
     """The name of the scripted server that a client reaches."""
     reply = swap.request("POST", "/v1/chat/completions", json={"model": "prod", "messages": []})
     return reply.json()["choices"][0]["message"]["content"]
+
+
+def test_several_keys_are_kept_apart_by_a_build_that_can(lab, capsys):
+    def modes():
+        return Flags.parse(lab.calls()[-1]["argv"]).values("--spec-suffix-keys")
+
+    lab.swap(key="a", more="apiKeys: [a, b]", watches_config=True)
+    older = {"help": "--spec-suffix-cache-file FNAME"}
+    assert [run_promote(lab, "older", older).action for _ in range(2)] == ["promoted", "unchanged"]
+    assert (modes(), capsys.readouterr().err.count("--spec-suffix-keys")) == ([], 1)
+
+    newer = {"help": "--spec-suffix-cache-file FNAME\n--spec-suffix-keys MODE"}
+    assert [run_promote(lab, "ours", newer).action for _ in range(2)] == ["promoted", "unchanged"]
+    assert modes() == ["proxy"]
+    with pytest.raises(Failure, match="from before --spec-suffix-keys"):
+        run_promote(lab, "older", older)
+
+    # Measured requests have no key, so with the flag the drafter would remember nothing.
+    assert "--spec-suffix-keys" not in resolve_setup(lab.project, SetupChoice(from_swap="prod")).flags.names
+    assert run_promote(lab, "ours", newer, flags="--spec-suffix-keys shared").action == "promoted"
+    assert modes() == ["shared"]
 
 
 def test_from_a_gate_to_production_and_back(lab, cli):
@@ -348,6 +370,7 @@ KILLED_AT = """
 import os, sys
 from pathlib import Path
 from llama_suffix.cli import main
+from llama_suffix.setups.resolution import SetupChoice, resolve_setup
 from llama_suffix.swap.api import Swap
 left = int(sys.argv.pop(1))
 def counted(step):

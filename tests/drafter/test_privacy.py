@@ -23,7 +23,7 @@ pytestmark = pytest.mark.real
 
 ALICE, BOB, SALT = "alice-7f3a9c1e-key", "bob-52d8e6b4-key", "salt-0b9d4e7a"
 KEYS = ("--api-key", f"{ALICE},{BOB}")
-SHARE = "--spec-suffix-share-keys"
+SHARE, PROXY = (("--spec-suffix-keys", mode) for mode in ("shared", "proxy"))
 VOCABULARY = 60_000
 RARE = Shape(vocabulary=VOCABULARY, words=range(VOCABULARY - 1000, VOCABULARY))
 HEAD_ALONE = ("--spec-type", "draft-mtp", "--spec-draft-head-percent", 45)
@@ -60,7 +60,7 @@ def rare_model(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize(("flags", "is_shared"), [((), False), ((SHARE,), True)], ids=["no flag", "shared"])
+@pytest.mark.parametrize(("flags", "is_shared"), [((), False), (SHARE, True)], ids=["no flag", "shared"])
 def test_bob_cannot_tell_which_12_tokens_alice_generated(start, rare_model, flags, is_shared):
     def say(key, prompt, first, count):
         """A grammar makes the model say these words. Returns how many were accepted from drafts."""
@@ -86,11 +86,29 @@ def test_each_key_and_each_salt_remembers_its_own_replies_and_all_have_the_corpu
         assert all(accepted(server, key, ring(100, 1), cache_salt=salt) > 20 for key, salt in owners)
 
 
-@pytest.mark.parametrize("flags", [(), (*KEYS, SHARE)], ids=["no keys", "trusted keys"])
+@pytest.mark.parametrize("flags", [(), (*KEYS, *SHARE)], ids=["no keys", "trusted keys"])
 def test_where_keys_are_not_told_apart_salts_still_are(start, counter, flags):
     with start(*SUFFIX, *EAGER, *flags, model=counter) as server:
         assert [knows(server, key) for key in (ALICE, BOB)] == [False, True]
         assert [knows(server, key, cache_salt=SALT) for key in (ALICE, BOB)] == [False, True]
+
+
+def test_keys_that_a_proxy_has_checked_are_kept_apart_and_nothing_is_kept_without_one(start, counter):
+    def knows_with(headers):
+        body = {"prompt": ring(0, 1), "n_predict": 30, "temperature": 0, "cache_prompt": False}
+        reply = server.session.post(f"{server.url}/completion", json=body, headers=headers)
+        return reply.json()["timings"].get("draft_n_accepted", 0) > 0
+
+    with start(*SUFFIX, *EAGER, *PROXY, model=counter) as server:
+        assert [knows(server, key) for key in (ALICE, BOB, ALICE)] == [False, False, True]
+        assert knows_with({"X-Api-Key": BOB})
+        kept = state(server, None)["cache_tokens"]
+        # Beside Basic authentication, llama-swap has not checked X-Api-Key.
+        for headers in ({}, {"Authorization": "Basic dTpw", "X-Api-Key": "unchecked"}):
+            assert [knows_with(headers), knows_with(headers)] == [False, False]
+        assert state(server, None)["cache_tokens"] == kept
+        assert [knows(server, None, cache_salt=SALT) for _ in range(2)] == [False, True]
+    assert server.log_text().count("a request has no API key") == 1
 
 
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 30}
@@ -157,7 +175,9 @@ def test_without_suffix_a_salt_is_ignored_as_in_stock(start, counter):
         assert ask(server, None, ring(0, 1), 3, cache_salt=7)["tokens_predicted"] == 3
 
 
-@pytest.mark.parametrize(("flags", "is_shared"), [(KEYS, False), ((), True)], ids=["keys", "no keys"])
+@pytest.mark.parametrize(
+    ("flags", "is_shared"), [(KEYS, False), (PROXY, False), ((), True)], ids=["keys", "proxy", "no keys"]
+)
 def test_a_routers_child_knows_which_keys_the_router_checks(staged_server, counter, tmp_path, flags, is_shared):
     port, log = free_port(), tmp_path / "router.log"
     argv = [staged_server, "--models-dir", counter.parent, "--host", LOOPBACK, "--port", port, "-c", 512, "-t", 1]
@@ -168,6 +188,7 @@ def test_a_routers_child_knows_which_keys_the_router_checks(staged_server, count
         process.spawn(argv, env=inherited_environment(), stdout=stream) as child,
     ):
         session.trust_env = False
+        session.headers["Connection"] = "close"  # a router may close it after a reply, as the next request is sent
         server = Server(f"http://{LOOPBACK}:{port}", log, child, session)
         server.wait_until_ready(60)
         assert [knows(server, key, model="counter") for key in (ALICE, BOB, ALICE)] == [False, is_shared, True]
@@ -214,6 +235,30 @@ def test_an_older_files_replies_wait_for_a_lone_user_and_then_stay_with_that_key
 def test_a_lone_key_has_an_older_file_at_once(start, counter, older_file):
     with start(*SUFFIX, *EAGER, "--api-key", ALICE, "--spec-suffix-cache-file", older_file, model=counter) as server:
         assert accepted(server, ALICE, ring(0, 1), 50) == 48
+    assert server.log_text().count("now belong to the server's only key") == 1
+
+
+@pytest.mark.parametrize("flags", [KEYS, PROXY, (), SHARE], ids=["keys", "proxy", "no keys", "shared"])
+def test_the_log_says_when_an_older_file_is_withheld(start, counter, older_file, flags):
+    with start(*SUFFIX, *EAGER, *flags, "--spec-suffix-cache-file", older_file, model=counter) as server:
+        is_withheld = not knows(server, BOB)
+    assert is_withheld == (flags in (KEYS, PROXY)) == ("not used; --spec-suffix-keys shared" in server.log_text())
+
+
+@pytest.mark.parametrize(
+    ("speakers", "flags", "is_kept"),
+    [([ALICE], (*KEYS, *SHARE), True), ([ALICE], (), False), ([ALICE, BOB], (*KEYS, *SHARE), False)],
+    ids=["shared", "no keys", "two memories"],
+)
+def test_a_lone_keys_replies_are_shared_only_on_request(start, counter, tmp_path, speakers, flags, is_kept):
+    common = (*SUFFIX, *EAGER, "--spec-suffix-cache-file", path := tmp_path / "cache.bin")
+    with start(*common, *KEYS, model=counter) as server:
+        for key in speakers:
+            size = path.stat().st_size
+            knows(server, key)
+            wait_for(lambda size=size: path.stat().st_size > size)
+    with start(*common, *flags, model=counter) as server:
+        assert knows(server, BOB) == is_kept == ("are now shared" in server.log_text())
 
 
 def sizes_of_the_head(server):

@@ -264,7 +264,7 @@ def test_backend_sampling_reserves_little_unless_long_drafts_are_asked_for(start
         return int(reserved), max(map(int, re.findall(r"#draft=(\d+)", server.log_text())))
 
     assert outputs_and_longest_draft("-bs") == (32, 31)
-    assert outputs_and_longest_draft("-bs", "--spec-suffix-n-max", 100) == (101, 100)
+    assert outputs_and_longest_draft("-bs", "--spec-suffix-n-max", 255) == (256, 148)
     assert outputs_and_longest_draft() == (256, 148)
 
 
