@@ -128,7 +128,7 @@ def main() -> None:
         # One run with stalls depends too much on luck to be called the worst.
         harsh = [ratio for ratio, (machine, _) in zip(ratios, cells, strict=True) if MACHINES[machine] is HARSH]
         calm = {cell: ratio for ratio, cell in zip(ratios, cells, strict=True) if MACHINES[cell[0]] is not HARSH}
-        where = min(calm, key=calm.get)
+        where = min(calm, key=calm.__getitem__)
         mean, stalled = statistics.geometric_mean(calm.values()), statistics.geometric_mean(harsh)
         print(f"| {part} | {mean:.3f} | {calm[where]:.2f} | {', '.join(where)} | {stalled:.2f} |", flush=True)
     remove(copy)
