@@ -110,7 +110,7 @@ def test_the_short_head_goes_to_a_card_of_a_tensor_split(on_a_card, tmp_path, fl
     write_model(tmp_path / "wide.gguf", "Q8_0", Shape(vocabulary=60_000))
     slow = TWO_CARDS | {"STAND_IN_OUTPUT_MS": "50"}
     with on_a_card(slow, *SPLIT, *flags, "-np", 1, model=tmp_path / "wide.gguf") as server:
-        complete(server, PROMPTS[0], 40)
+        complete(server, [1, 777, 888], 60)  # the corpus does not have its reply, so MTP is needed
         assert statistics(server)["other"]["accepted"] > 5
     assert re.search(rf"short draft head: \d+ MiB on {card}", server.log_text())
     assert re.search(r"short draft head: \d+ of 60000 rows", server.log_text())
