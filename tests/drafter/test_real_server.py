@@ -70,7 +70,7 @@ def test_statistics_tell_the_drafters_apart(start):
     assert logged("suffix", "gen") == seen["suffix"]["drafted"] + seen["appended"]["drafted"]
     assert logged("draft-mtp", "gen") == seen["other"]["drafted"]
     assert logged("draft-mtp", "acc") == seen["other"]["accepted"] > 0
-    assert seen["other_draft_ms"] > 0 and seen["curves"][0]["verify_ms"]["4"] > 0
+    assert seen["other_draft_ms"] > 0 and seen["curves"][0]["verify_ms"]["1"] > 0
 
 
 def test_mtp_is_steered_within_the_limits_that_the_user_gives(start, plain):
