@@ -2,7 +2,8 @@
 
 import os
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,6 +117,7 @@ class Workspace:
 class Project:
     root: Path
     config: Config
+    named_mirror: str | None = None  # on the command line
 
     @classmethod
     def at(cls, root: Path) -> "Project":
@@ -127,13 +129,19 @@ class Project:
     def find(cls) -> "Project":
         return cls.at(find_root())
 
+    @contextmanager
+    def locked(self) -> Iterator["Project"]:
+        """Hold the work folder's lock, with the project as the command before this one has left it."""
+        with self.workspace.lock():
+            journal.finish(self.root, self.workspace.backups)
+            yield Project.at(self.root).with_mirror(self.named_mirror)
+
     def recovered(self) -> "Project":
         """This project once the changes of an interrupted command, which may include the pin, are finished."""
         if not journal.is_unfinished(self.root):
             return self
-        with self.workspace.lock():
-            journal.finish(self.root, self.workspace.backups)
-        return Project.at(self.root)
+        with self.locked() as project:
+            return project
 
     @property
     def pin(self) -> Pin:
@@ -148,7 +156,7 @@ class Project:
             return self
         named = str(Path(mirror).resolve()) if "://" not in mirror and Path(mirror).is_dir() else mirror
         pin = self.config.upstream.model_copy(update={"mirror": named})
-        return Project(self.root, self.config.model_copy(update={"upstream": pin}))
+        return Project(self.root, self.config.model_copy(update={"upstream": pin}), named)
 
     @property
     def workspace(self) -> Workspace:
