@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.migrations import migrated
 
 Model = TypeVar("Model", bound=BaseModel)
 Typed = TypeVar("Typed", bound="Strict")
@@ -127,10 +128,8 @@ def _parse(parser: Callable[[str], Any], text: str, refusal: str, next_step: str
 def validate(model: type[Model], data: object, origin: object) -> Model:
     """Check `data`, naming each wrong key but never its value, which may be a secret."""
     try:
-        return model.model_validate(data)
+        return model.model_validate(migrated(model, data, origin))
     except ValidationError as error:
-        if any(each["loc"] == ("version",) and each["type"] == "literal_error" for each in error.errors()):
-            raise Failure(f"{origin} has a version from a newer release.", "Update llama-suffix.") from None
         problems = [
             f"  {'.'.join(map(str, each['loc'])) or 'top level'}: "
             + ("unknown key" if each["type"] == "extra_forbidden" else each["msg"].removeprefix("Value error, "))
@@ -144,11 +143,11 @@ def load_toml(model: type[Typed], path: Path) -> Typed:
 
 
 def load_json(model: type[Model], path: Path) -> Model:
+    """Read what the tool wrote for itself."""
+    next_step = "Move the file away."
+    document = _parse(json.loads, read_text(path, _MAX_RECORD_BYTES), f"{path} is damaged", next_step)
     try:
-        return model.model_validate_json(read_text(path, _MAX_RECORD_BYTES))
+        return model.model_validate(migrated(model, document, path))
     except ValidationError as error:
         first = error.errors()[0]
-        raise Failure(
-            f"{path} is damaged or from a newer release: {'.'.join(map(str, first['loc']))} {first['msg']}.",
-            "Update llama-suffix, or move the file away.",
-        ) from None
+        raise Failure(f"{path} is damaged: {'.'.join(map(str, first['loc']))} {first['msg']}.", next_step) from None
