@@ -12,7 +12,7 @@ import sys
 from llama_suffix.core.project import Project
 from llama_suffix.rebase.dry_runs import dry_run
 from llama_suffix.rebase.merge import SeriesDoesNotFit
-from llama_suffix.upstream.tags import TagList, tag_number
+from llama_suffix.upstream.targets import TagList, tag_number
 
 
 def spread(tags: list[str], count: int) -> list[str]:

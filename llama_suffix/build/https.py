@@ -13,8 +13,7 @@ from llama_suffix.core.git import Repo
 from llama_suffix.core.project import cache_dir
 from llama_suffix.core.reading import read_text
 from llama_suffix.core.settings import CMakeOptions
-from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure
-from llama_suffix.toolchain.features import compiled_macros
+from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure, compiled_macros
 from llama_suffix.toolchain.profile import is_on
 from llama_suffix.upstream import remote
 

@@ -1,19 +1,22 @@
 """Compiles, stages and smoke-tests what a plan describes."""
 
-from collections.abc import Mapping
+import difflib
+import re
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from llama_suffix.build import graft, https, programs, stage, web_ui
+from llama_suffix.build import batches, graft, https, smoke, stage, web_ui
 from llama_suffix.build.plan import BuildPlan, BuildRequest
-from llama_suffix.build.smoke import accelerators, batches
 from llama_suffix.core import console
-from llama_suffix.llama.server_files import SERVER
-from llama_suffix.toolchain import features, libraries
+from llama_suffix.core.errors import Failure
+from llama_suffix.llama.server_files import SERVER, executable_name, libraries_in
+from llama_suffix.toolchain import cmake, libraries
 from llama_suffix.toolchain.build_tools import Toolchain
-from llama_suffix.toolchain.cmake import CMakeBuild
-from llama_suffix.toolchain.llama_options import llama_options
+from llama_suffix.toolchain.cmake import CMakeBuild, llama_options
 from llama_suffix.toolchain.profile import Profile, requested_options
+
+_LINKED_PROGRAM = re.compile(r"^build bin[/\\]([\w.+-]+?)(?:\.exe)?[: ].*EXECUTABLE_LINKER", re.MULTILINE)
 
 
 def make_stage(plan: BuildPlan, tools: Toolchain, request: BuildRequest) -> stage.Stage:
@@ -24,18 +27,18 @@ def make_stage(plan: BuildPlan, tools: Toolchain, request: BuildRequest) -> stag
     build, jobs = CMakeBuild(workspace, profile.name, tools), request.jobs or project.config.build.jobs
     tls = _configure(plan, build, again=request.recheck)
     wanted = request.programs(project)
-    targets = programs.ninja_targets(build, wanted)
+    targets = _ninja_targets(build, wanted)
     ui = web_ui.provide(plan, build.folder)
     tls.compile_first(build, jobs)
     build.compile(targets, jobs)
-    own = programs.own_files(build, [*wanted, *batches.compile_checker(build)])
+    own = _own_files(build, [*wanted, *batches.compile_checker(build)])
     needed = _with_libraries(stock.under(own) if stock else own, profile, build)
 
     with stage.assembling(workspace, needed.files) as (draft, hashes):
-        if stock and not accelerators.accelerator_in(draft):
+        if stock and not smoke.accelerator_in(draft):
             console.warn(f"The stock in {stock.folder} has only the CPU back end, and so has this stage.")
         console.note("Smoke-testing ...")
-        smoke = accelerators.prove(
+        tested = smoke.prove(
             project, draft, workspace.logs, patched=plan.patched, use_cards=request.use_cards, yes=request.yes
         )
         source = plan.applied.source
@@ -53,14 +56,14 @@ def make_stage(plan: BuildPlan, tools: Toolchain, request: BuildRequest) -> stag
             ggml_changes=ggml_changes,
             profile=profile.name,
             toolchain=tools.versions,
-            cmake=features.options_in_effect(build),
+            cmake=cmake.options_in_effect(build),
             files=hashes,
             from_system=sorted(needed.from_system | needed.absent_drivers),
             graft=stage.Graft(stock=stock.build, files=sorted(stock.files)) if stock else None,
             programs=wanted,
-            web_ui=web_ui.as_served(ui, served=smoke["web_ui"]),
+            web_ui=web_ui.as_served(ui, served=tested["web_ui"]),
             https=tls.outcome(build),
-            smoke=smoke,
+            smoke=tested,
             built=datetime.now(UTC).isoformat(timespec="seconds"),
         )
         return stage.publish(workspace, draft, manifest)
@@ -72,7 +75,7 @@ def _configure(plan: BuildPlan, build: CMakeBuild, *, again: bool) -> https.Http
     options = llama_options(plan.pin) | batches.cmake_options(plan.workspace) | tls.options | requested
     build.configure(plan.workspace.tree, options, again=again)
     checked = {name: value for name, value in requested.items() if name not in https.SOURCE_OPTIONS}
-    features.require_enabled(build, plan.profile, checked)
+    cmake.require_enabled(build, plan.profile, checked)
     return tls
 
 
@@ -87,3 +90,22 @@ def _with_libraries(own: Mapping[str, Path], profile: Profile, build: CMakeBuild
             f"This machine lacks {', '.join(sorted(needed.absent_drivers))}, which the card's driver installs."
         )
     return needed
+
+
+def _ninja_targets(build: CMakeBuild, programs: Sequence[str]) -> list[str]:
+    known = _LINKED_PROGRAM.findall(build.ninja_rules())
+    for name in programs:
+        if name not in known:
+            similar = difflib.get_close_matches(name, known, n=3) or sorted(known)
+            raise Failure(
+                f"llama.cpp has no program {name!r} in this build.",
+                f"Correct --targets or build.targets. It has: {', '.join(similar)}.",
+            )
+    return [f"bin/{executable_name(name)}" for name in programs]
+
+
+def _own_files(build: CMakeBuild, programs: Sequence[str]) -> dict[str, Path]:
+    """The programs, and ggml with its back ends. Their other libraries are found by following the imports."""
+    folder = build.folder / "bin"
+    ggml = {name: path for name, path in libraries_in(folder).items() if name.removeprefix("lib").startswith("ggml")}
+    return {name: folder / name for name in map(executable_name, programs)} | ggml

@@ -54,7 +54,7 @@ def build_stock(project: Project, pin: Pin, profile: str) -> stage.Stage:
 
 def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str, Any]:
     """The smoke test of a finished stage, which stays as it is. It fails unless every back end was tested."""
-    from llama_suffix.build.smoke import accelerators
+    from llama_suffix.build import smoke
 
     with project.workspace.lock():
         found = stage.Stage.at(folder) if folder else stage.current(project.workspace)
@@ -65,7 +65,7 @@ def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str
                 f"{found.path} differs from its manifest in: {', '.join(changed)}.", "Build or copy it again."
             )
         patched = bool(found.manifest.smoke["drafters"])
-        result = accelerators.prove(
+        result = smoke.prove(
             project,
             found.path,
             project.workspace.logs,
@@ -87,7 +87,7 @@ def _with_stock(project: Project, profile: Profile, stock: str) -> Project:
 
 
 def _checked_toolchain(project: Project, profile: Profile, pin: Pin, request: BuildRequest) -> Toolchain:
-    from llama_suffix.toolchain.doctor.machine_checks import MachineChecks
+    from llama_suffix.toolchain.doctor import MachineChecks
 
     console.note(f"Checking the toolchain for the profile {profile.name} ...")
     return MachineChecks(project, profile, pin, use_cards=request.use_cards).toolchain()

@@ -10,7 +10,7 @@ from llama_suffix.series.worktree import Applied, Contents, WorkTree
 from llama_suffix.toolchain import build_tools
 from llama_suffix.toolchain.profile import Profile
 
-CHECKER_SOURCES = [Path(__file__).parent / "smoke" / name for name in ("batch-check.cmake", "batch-check.cpp")]
+CHECKER_SOURCES = [Path(__file__).parent / name for name in ("batch-check.cmake", "batch-check.cpp")]
 
 
 @dataclass(frozen=True, kw_only=True)

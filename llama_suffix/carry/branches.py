@@ -10,7 +10,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.settings import Pin
-from llama_suffix.upstream import history, remote
+from llama_suffix.upstream import remote
 
 _TIP, _MASTER = "refs/wanted", "refs/remotes/upstream/master"
 _RELEASE_TAGS = ("--exclude=b*[!0-9]*", "--tags=b[0-9]*")
@@ -43,13 +43,13 @@ def where_pull_request_is(pin: Pin, number: int) -> tuple[str, str]:
 @contextmanager
 def opened(pin: Pin, location: str, name: str, since: str | None) -> Iterator[Branch]:
     shown = f"{name} in {console.without_credentials(location)}"
-    with history.repository_for(location) as (repo, is_empty):
+    with remote.repository_for(location) as (repo, is_empty):
         if is_empty:
             console.note(f"Fetching {shown} ...")
             upstream = remote.location(pin)
             master = "refs/heads/master" if Path(upstream).is_dir() else "HEAD"
-            remote.fetch(location, repo, [f"{name}:{_TIP}"], history.WITHOUT_FILES)
-            remote.fetch(upstream, repo, [f"{master}:{_MASTER}"], history.WITHOUT_FILES)
+            remote.fetch(location, repo, [f"{name}:{_TIP}"], remote.WITHOUT_FILES)
+            remote.fetch(upstream, repo, [f"{master}:{_MASTER}"], remote.WITHOUT_FILES)
         tip = repo.first_of([_TIP] if is_empty else [f"refs/heads/{name}", name, f"refs/remotes/origin/{name}"])
         if tip is None:
             raise Failure(f"{location} is not a git clone with a branch {name}.", "Check --from and --branch.")
@@ -65,7 +65,7 @@ def opened(pin: Pin, location: str, name: str, since: str | None) -> Iterator[Br
 
 def _masters(clone: Repo, pin: Pin, name: str, tip: str) -> list[str]:
     """If upstream is not among the clone's remotes, any master will do for it, unless that is the user's own work."""
-    if masters := history.upstream_masters(clone, pin):
+    if masters := remote.upstream_masters(clone, pin):
         return masters
     if (clone.attempt("rev-parse", "--symbolic-full-name", name) or name).endswith("/master"):
         return []

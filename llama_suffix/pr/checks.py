@@ -22,8 +22,7 @@ from llama_suffix.pr.stack import StackedBranch
 from llama_suffix.rebase import compile_check
 from llama_suffix.series.change import series_base
 from llama_suffix.toolchain import build_tools
-from llama_suffix.toolchain.cmake import CMakeBuild
-from llama_suffix.toolchain.llama_options import llama_options
+from llama_suffix.toolchain.cmake import CMakeBuild, llama_options
 from llama_suffix.toolchain.profile import load_profile, requested_options
 
 _CHECKERS = (__file__, contribution_rules.__file__, compile_check.__file__, compile_check.SCRIPT)

@@ -26,7 +26,7 @@ from llama_suffix.series.patch_folder import series_hash
 from llama_suffix.series.render import Templates
 from llama_suffix.series.stored import read_stack
 from llama_suffix.series.worktree import WorkTree
-from llama_suffix.upstream import history, source_cache
+from llama_suffix.upstream import remote, source_cache
 from llama_suffix.upstream.source import Source
 
 Command = Literal["rebase", "carry", "upgrade"]
@@ -198,7 +198,7 @@ class Attempt:
             yield None
             return
         numbers = {item.name: number for item in items if (number := item.record.pull_request)}
-        with history.between(self.project.pin, self.target, state.source.kind) as span:
+        with remote.between(self.project.pin, self.target, state.source.kind) as span:
             yield Retirement(self.repo, state.old_base, state.source.base, numbers, span)
 
     def _dropped(self) -> list[str]:

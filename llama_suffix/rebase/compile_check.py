@@ -13,8 +13,7 @@ from llama_suffix.rebase.corrections import writers_of
 from llama_suffix.rebase.merge import SeriesDoesNotFit
 from llama_suffix.series.change import describe_one, series_base
 from llama_suffix.toolchain import build_tools
-from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure
-from llama_suffix.toolchain.llama_options import llama_options
+from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure, llama_options
 from llama_suffix.toolchain.profile import load_profile
 
 TEST_SECONDS = 600

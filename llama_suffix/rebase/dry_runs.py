@@ -12,9 +12,8 @@ from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.rebase.attempt import Attempt, RebaseReport
 from llama_suffix.rebase.merge import SeriesDoesNotFit
-from llama_suffix.upstream import history, tested
-from llama_suffix.upstream.tags import TagList, tag_number
-from llama_suffix.upstream.targets import LATEST, names_a_tag, require_revision, resolve_target
+from llama_suffix.upstream import remote, tested
+from llama_suffix.upstream.targets import LATEST, TagList, names_a_tag, require_revision, resolve_target, tag_number
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def _bisect_tags(project: Project, tag_list: TagList, start: str | None, onto: s
 
 def _bisect_commits(project: Project, ends: list[str]) -> Bisection:
     ends = [TagList.fetch(project, "git").pin(LATEST).name if name == LATEST else name for name in ends]
-    with history.all_commits(project) as commits:
+    with remote.all_commits(project) as commits:
         begin, *steps = commits.path(*(commits.find(tested.commit_named(name) or name) for name in ends))
         return _search(project, commits.pin(begin), steps, commits.pin, "git")
 

@@ -9,7 +9,7 @@ from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SourceKind
 from llama_suffix.rebase import repin, session
 from llama_suffix.rebase.attempt import Attempt, RebaseReport
-from llama_suffix.upstream.tags import known_proofs
+from llama_suffix.upstream.source import known_proofs
 from llama_suffix.upstream.targets import LATEST, last_release_number, resolve_target
 
 BeforeMove = Callable[[Project, str], None]  # told why, just before the pin changes

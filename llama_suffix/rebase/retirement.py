@@ -10,7 +10,7 @@ from itertools import takewhile
 from llama_suffix.core.git import Repo
 from llama_suffix.rebase.picking import LINES_SHOWN, forced_pick, show_difference
 from llama_suffix.series.change import Change
-from llama_suffix.upstream.history import Span
+from llama_suffix.upstream.remote import Span
 
 # For each file and line of text, how many more times it occurs after a change than before.
 _LineCounts = dict[tuple[bytes, bytes], int]

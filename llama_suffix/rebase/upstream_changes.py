@@ -7,7 +7,7 @@ from pathlib import Path
 from llama_suffix.core.git import Repo
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.options import Option
-from llama_suffix.upstream import history, tested
+from llama_suffix.upstream import remote, tested
 
 _COMMITS_SHOWN = 20
 
@@ -41,5 +41,5 @@ def related_upstream_files(repo: Repo, base: str, files: Sequence[str]) -> list[
 def commits_touching(old: Pin, new: Pin, kind: SourceKind, files: list[str]) -> list[str] | None:
     """Upstream's commits between two pins that touch the files, newest first; None where there is no history."""
     older, newer = sorted((old, new), key=tested.position)
-    with history.between(older, newer, kind) as span:
+    with remote.between(older, newer, kind) as span:
         return span.log(f"-{_COMMITS_SHOWN}", "--format=%h %s", files=files).splitlines() if span else None

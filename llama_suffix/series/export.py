@@ -19,7 +19,7 @@ from llama_suffix.series.patch_folder import read_groups
 from llama_suffix.series.stored import Stack, format_stack, read_stack, write_stack
 from llama_suffix.series.sync import inputs_of
 from llama_suffix.series.worktree import BRANCH, Applied, WorkTree
-from llama_suffix.upstream.history import upstream_masters
+from llama_suffix.upstream.remote import upstream_masters
 
 
 def export(project: Project, *, force: bool = False) -> list[Path]:

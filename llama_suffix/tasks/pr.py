@@ -36,8 +36,7 @@ def pr(
     json: bool = JSON,
 ) -> None:
     """Prepare local branches for pull requests to llama.cpp. It never pushes or opens anything."""
-    from llama_suffix.pr.branches import make_branches
-    from llama_suffix.pr.carried_branch import make_carried_branch
+    from llama_suffix.pr.branches import make_branches, make_carried_branch
     from llama_suffix.pr.offer import PrRequest
 
     if squash + (carried is not None) + (branch is not None) > 1:

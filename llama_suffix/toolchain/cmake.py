@@ -11,9 +11,11 @@ from llama_suffix.core import console, fingerprints, process
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove, write_atomic
+from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Workspace
-from llama_suffix.core.settings import CMakeValue
+from llama_suffix.core.settings import CMakeOptions, CMakeValue, Pin
 from llama_suffix.toolchain.build_tools import Toolchain
+from llama_suffix.toolchain.profile import Profile, is_on
 
 _STEP = re.compile(r"\[(\d+)/(\d+)\] ")
 _ERROR = re.compile(r"\berror\b[: ]|undefined reference|^CMake Error", re.I)
@@ -29,6 +31,27 @@ _BROKEN_COMPILER = "is not able to compile a simple test program"
 # CMake, its generated scripts or the shell may take these for syntax. Whether they do depends on the system.
 _SYNTAX_CHARACTERS = "$[]';"
 _ERROR_IN_A_SOURCE = re.compile(r"[:(]\d+(:\d+|(,\d+)?\)) ?: (fatal )?error")
+
+_LLAMA_OPTIONS: dict[str, CMakeValue] = {
+    "CMAKE_BUILD_TYPE": "Release",
+    "BUILD_SHARED_LIBS": True,
+    "GGML_BACKEND_DL": True,
+    "GGML_NATIVE": False,  # some virtual machines advertise AMX and then kill the server
+    "LLAMA_OPENSSL": False,  # a stage turns it on; the checks of a rebase have no use for it
+    # Upstream's build would run npm or ask the network every time. A stage is given a finished UI instead.
+    "LLAMA_BUILD_UI": False,
+    "LLAMA_USE_PREBUILT_UI": False,
+    # ggml would put HEAD's hash into most objects, and every commit would recompile them.
+    "GIT_EXE": False,
+    "GGML_CCACHE": False,  # the toolchain chooses the launcher
+    # Libraries are looked for beside the server, never in the build folder or the toolchain.
+    "CMAKE_BUILD_WITH_INSTALL_RPATH": True,
+    "CMAKE_INSTALL_RPATH": "$ORIGIN",
+}
+
+_UNUSED = re.compile(r"Manually-specified variables were not used by the project:\s+((?:\w+\s*?\n\s+)+)")
+_WORTH_RECORDING = re.compile(r"(GGML|LLAMA)_\w+|BUILD_SHARED_LIBS|CMAKE_BUILD_TYPE|CMAKE_(C|CXX)_FLAGS")
+_SWITCH_VALUES = ("ON", "OFF", "TRUE", "FALSE", "YES", "NO", "1", "0")
 
 
 class CompileFailure(Failure):
@@ -148,3 +171,51 @@ def _run_with_progress(argv: process.Argv, env: process.Env, log: Path, activity
                     reported_tenths = 10 * done // total
                     console.note(f"{activity} {done}/{total}")
         return child.wait() == 0, "".join(output)
+
+
+def llama_options(pin: Pin) -> CMakeOptions:
+    """What every build of llama.cpp starts from."""
+    return _LLAMA_OPTIONS | {"LLAMA_BUILD_NUMBER": pin.number, "LLAMA_BUILD_COMMIT": (pin.commit or "unknown")[:7]}
+
+
+def require_enabled(build: CMakeBuild, profile: Profile, requested: Mapping[str, CMakeValue]) -> None:
+    """CMake turns a feature off without failing when a library is missing."""
+    output = build.log.read_text(encoding="utf-8", errors="replace") if build.log.exists() else ""
+    if faults := [*_dropped(build, profile, requested), *_overruled(build, requested), *_unused(output, requested)]:
+        remove(build.folder)  # so that CMake looks again next time
+        raise Failure(
+            "\n  ".join(["CMake did not do what was asked:", *faults]),
+            f"`{PROGRAM} doctor --profile {profile.name}` says what is missing. Install it, or correct the option or "
+            f"turn it off in fork.local.toml. CMake's output is in {build.log}.",
+        )
+
+
+def options_in_effect(build: CMakeBuild) -> dict[str, str]:
+    return {name: value for name, value in build.cache().items() if _WORTH_RECORDING.fullmatch(name)}
+
+
+def compiled_macros(build: CMakeBuild) -> set[str]:
+    lines = re.findall(r"^ *DEFINES = (.*)", build.ninja_rules(), re.MULTILINE)
+    return {word.removeprefix("-D") for line in lines for word in line.split()}
+
+
+def _dropped(build: CMakeBuild, profile: Profile, requested: Mapping[str, CMakeValue]) -> list[str]:
+    macros = compiled_macros(build)
+    return [
+        f"{option} is on, but nothing is compiled with {macro}"
+        for option, macro in profile.defines.items()
+        if is_on(requested.get(option, False)) and macro not in macros
+    ]
+
+
+def _overruled(build: CMakeBuild, requested: Mapping[str, CMakeValue]) -> list[str]:
+    return [
+        f"{option} became {value}"
+        for option, value in options_in_effect(build).items()
+        if option in requested and value.upper() in _SWITCH_VALUES and is_on(value) != is_on(requested[option])
+    ]
+
+
+def _unused(output: str, requested: Mapping[str, CMakeValue]) -> list[str]:
+    names = {name for listed in _UNUSED.findall(output) for name in listed.split()}
+    return [f"{name} is not an option of this build" for name in requested if name in names]

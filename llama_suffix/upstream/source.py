@@ -1,10 +1,13 @@
-"""What is known about a verified copy of upstream."""
+"""What is known about a verified copy of upstream, and what proves one."""
 
 from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.project import cache_dir
-from llama_suffix.core.reading import Strict
+from llama_suffix.core.project import Project, cache_dir
+from llama_suffix.core.reading import Strict, load_toml, validate
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.upstream import tested
 
@@ -48,3 +51,26 @@ def package_of(tag: str | None, commit: str | None) -> str:
 
 def cached_repository(kind: SourceKind, tag: str | None, proof: str) -> Path:
     return cache_dir() / "sources" / f"{tag or 'commit'}-{kind}-{proof}"
+
+
+class Proofs(Strict):
+    commit: str | None = None
+    archive_sha256: str | None = None
+
+
+class _KnownTags(Strict):
+    version: Literal[1] = 1
+    tags: dict[str, Proofs] = Field(default_factory=dict)
+
+
+def known_proofs(project: Project, tag: str) -> Proofs:
+    path = project.resource("ci") / "known-tags.toml"
+    return (load_toml(_KnownTags, path) if path.exists() else _KnownTags()).tags.get(tag, Proofs())
+
+
+def pin_at(
+    project: Project, tag: str | None, commit: str | None, archive_sha256: str | None, described: str | None = None
+) -> Pin:
+    """Another pin, to be fetched from the same places as the project's."""
+    fields = {"tag": tag, "commit": commit, "archive_sha256": archive_sha256, "described": described}
+    return validate(Pin, project.pin.model_dump() | fields, f"The pin of {tag or commit}")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from llama_suffix.build.smoke import accelerators, batches, generation
+from llama_suffix.build import batches, smoke
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.host import cards
@@ -41,7 +41,7 @@ def prove(staged_server, tmp_path, monkeypatch):
         compile_source("c++", folder / "libggml-sycl.so", source, "-shared", "-fPIC")
         monkeypatch.setattr(cards, "vendors", lambda: vendors)
         project = Project.at(root)
-        return accelerators.prove(
+        return smoke.prove(
             project, folder, tmp_path / "logs", patched=patched, use_cards=use_cards, yes=yes, has_checker=has_checker
         )
 
@@ -101,14 +101,14 @@ def test_the_cards_of_a_llama_swap_are_used_only_with_consent(prove, lab, tmp_pa
 
 def test_the_card_variables_of_the_configured_set_up_reach_the_smoke_test(tmp_path):
     (tmp_path / "fork.local.toml").write_text('[measure]\nsetup = "lab-sandbox"\n')
-    assert accelerators.card_environment(Project.at(tmp_path))["ONEAPI_DEVICE_SELECTOR"] == "level_zero:0"
+    assert smoke.card_environment(Project.at(tmp_path))["ONEAPI_DEVICE_SELECTOR"] == "level_zero:0"
 
 
 def test_the_toolchain_is_not_in_the_servers_environment(monkeypatch):
     for name in ("LD_LIBRARY_PATH", "ONEAPI_ROOT", "MKLROOT", "PATH"):
         monkeypatch.setenv(name, "/opt/intel/oneapi")
     monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "level_zero:0")
-    env = generation.bare_environment()
+    env = smoke.bare_environment()
     assert "/opt/intel/oneapi" not in env.values()
     assert env["ONEAPI_DEVICE_SELECTOR"] == "level_zero:0"
 

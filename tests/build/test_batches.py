@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from llama_suffix.build.smoke import batches
+from llama_suffix.build import batches
 from llama_suffix.core.errors import Failure
 from llama_suffix.llama.devices import parse_devices
 from llama_suffix.llama.environment import bare_environment

@@ -4,9 +4,9 @@ import pytest
 
 from llama_suffix.build import graft, stage
 from llama_suffix.build.plan import BuildPlan
+from llama_suffix.clean import clean
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
-from llama_suffix.housekeeping.clean import clean
 from llama_suffix.series.sync import sync
 from llama_suffix.toolchain import graft_stock
 from llama_suffix.toolchain.profile import load_profile

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from llama_suffix.build.smoke import generation
-from llama_suffix.build.smoke.generation import smoke_test
+from llama_suffix.build import smoke
+from llama_suffix.build.smoke import smoke_test
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
 from llama_suffix.housekeeping.init import init
@@ -147,7 +147,7 @@ def test_a_full_disk_is_named_and_the_last_stage_stays(built, cli_argv):
 def test_the_smoke_test_fails_when_no_suffix_draft_is_accepted(staged_server, tmp_path, monkeypatch):
 
     monkeypatch.setattr(
-        generation, "_FLAGS", (*generation._FLAGS, "--spec-suffix-min-match-len", "64", "--spec-suffix-n-min", "200")
+        smoke, "_FLAGS", (*smoke._FLAGS, "--spec-suffix-min-match-len", "64", "--spec-suffix-n-min", "200")
     )
     with pytest.raises(Failure, match="accepted no suffix draft"):
         smoke_test(staged_server, tmp_path, patched=True, exact=True)

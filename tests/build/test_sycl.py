@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from llama_suffix.build.smoke import batches
+from llama_suffix.build import batches
 from llama_suffix.core.project import cache_dir
 from llama_suffix.host import cards
 from llama_suffix.llama.environment import bare_environment

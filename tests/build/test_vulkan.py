@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from llama_suffix.build import batches
 from llama_suffix.build.pipeline import build, prove_stage
 from llama_suffix.build.plan import BuildRequest
-from llama_suffix.build.smoke import batches
 from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server import serve
 from llama_suffix.llama.tiny_model import tiny_model

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from llama_suffix.clean import clean
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
 from llama_suffix.deploy.alias import AliasRequest, alias, remove_alias
 from llama_suffix.deploy.promote import PromoteRequest, promote
 from llama_suffix.deploy.rollback import rollback
-from llama_suffix.housekeeping.clean import clean
 from llama_suffix.llama.flags import Flags
 from llama_suffix.measure.commands.gate import gate
 from llama_suffix.setups.resolution import SetupChoice, resolve_setup

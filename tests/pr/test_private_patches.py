@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from llama_suffix.pr.branches import make_branches
-from llama_suffix.pr.carried_branch import make_carried_branch
+from llama_suffix.pr.branches import make_branches, make_carried_branch
 from llama_suffix.pr.offer import PrRequest
 from llama_suffix.rebase.merge import SeriesDoesNotFit
 from llama_suffix.series.export import export, generate

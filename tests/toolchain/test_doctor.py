@@ -15,9 +15,9 @@ from llama_suffix.core.project import Project, Workspace
 from llama_suffix.host import oneapi, visual_studio
 from llama_suffix.toolchain import build_tools
 from llama_suffix.toolchain.cmake import CMakeBuild
-from llama_suffix.toolchain.doctor.machine_checks import MachineChecks
-from llama_suffix.toolchain.doctor.sycl_checks import ListedDevice, parse_sycl_ls
+from llama_suffix.toolchain.doctor import MachineChecks
 from llama_suffix.toolchain.profile import default_profile, load_profile
+from llama_suffix.toolchain.sycl_checks import ListedDevice, parse_sycl_ls
 from llama_suffix.upstream import tested
 
 from support import oneapi_stand_in as stand_in

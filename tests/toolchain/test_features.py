@@ -8,9 +8,8 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Workspace
 from llama_suffix.series.apply import apply_stock
 from llama_suffix.series.worktree import WorkTree
-from llama_suffix.toolchain import build_tools, features
-from llama_suffix.toolchain.cmake import CMakeBuild
-from llama_suffix.toolchain.llama_options import llama_options
+from llama_suffix.toolchain import build_tools, cmake
+from llama_suffix.toolchain.cmake import CMakeBuild, llama_options
 from llama_suffix.toolchain.profile import load_profile
 
 PROJECT = """
@@ -39,8 +38,8 @@ def configure(checkout, tmp_path):
 
     def run(**requested):
         build.configure(workspace.tree, llama_options(checkout.pin) | requested)
-        features.require_enabled(build, load_profile(checkout, "sycl"), requested)
-        return features.options_in_effect(build)
+        cmake.require_enabled(build, load_profile(checkout, "sycl"), requested)
+        return cmake.options_in_effect(build)
 
     return run
 
@@ -77,8 +76,8 @@ def test_the_data_only_profiles_configure_the_real_tree(checkout, tmp_path, name
     apply_stock(WorkTree(workspace.tree), checkout.pin)
     build = CMakeBuild(workspace, name, build_tools.resolve(checkout, profile))
     build.configure(workspace.tree, llama_options(checkout.pin) | profile.cmake)
-    features.require_enabled(build, profile, profile.cmake)
-    assert features.options_in_effect(build)[f"GGML_{name.upper()}"] == "ON"
+    cmake.require_enabled(build, profile, profile.cmake)
+    assert cmake.options_in_effect(build)[f"GGML_{name.upper()}"] == "ON"
 
 
 def test_every_shipped_profile_names_a_macro_for_its_back_end(checkout):

@@ -14,8 +14,8 @@ from llama_suffix.core.project import Workspace
 from llama_suffix.toolchain import executables, libraries
 from llama_suffix.toolchain.profile import Platform, load_profile
 from llama_suffix.upstream import tested
+from llama_suffix.upstream.source import pin_at
 from llama_suffix.upstream.source_cache import obtain
-from llama_suffix.upstream.tags import pin_at
 
 from support.intel_run_times import RELEASES, intel_run_time
 from support.windows_programs import Windows, compile_source, mingw

@@ -13,13 +13,13 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove, write_atomic
 from llama_suffix.core.project import cache_dir
 from llama_suffix.housekeeping import releases
-from llama_suffix.housekeeping.status import read_status
 from llama_suffix.measure.records.gates import mark_gate_stale
 from llama_suffix.rebase import dry_runs, resumable
 from llama_suffix.series.apply import apply
+from llama_suffix.status import read_status
 from llama_suffix.upstream import tested
+from llama_suffix.upstream.source import pin_at
 from llama_suffix.upstream.source_cache import obtain
-from llama_suffix.upstream.tags import pin_at
 from llama_suffix.upstream.targets import last_release_number, resolve_target
 
 from support.miniature import FILES, commit, git, loopback, replace_in, snapshot, source_archive, write

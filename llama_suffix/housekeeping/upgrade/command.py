@@ -27,8 +27,7 @@ from llama_suffix.series.change import series_base
 from llama_suffix.series.compose import load_series
 from llama_suffix.series.stored import Files
 from llama_suffix.upstream import source_cache
-from llama_suffix.upstream.source import Source
-from llama_suffix.upstream.tags import pin_at
+from llama_suffix.upstream.source import Source, pin_at
 from llama_suffix.upstream.targets import resolve_target
 
 

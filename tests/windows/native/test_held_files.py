@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from llama_suffix.clean import clean
 from llama_suffix.core import files, process
 from llama_suffix.core.project import Project
-from llama_suffix.housekeeping.clean import clean
 
 pytestmark = [pytest.mark.windows, pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")]
 

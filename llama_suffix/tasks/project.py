@@ -20,13 +20,12 @@ def status(
 ) -> None:
     """Say where things stand, and what to run next."""
     from llama_suffix.housekeeping.pull import project_amid_pull
-    from llama_suffix.housekeeping.status import read_status
+    from llama_suffix.status import read_status
 
     project = project_amid_pull(upstream.mirror) or upstream.project(read_only=True)
     report = asdict(read_status(project, profile))
     if behind:
-        from llama_suffix.upstream.tags import TagList, tag_number
-        from llama_suffix.upstream.targets import last_release_number
+        from llama_suffix.upstream.targets import TagList, last_release_number, tag_number
 
         ours = last_release_number(project, upstream.kind)
         newer = [tag for tag in TagList.fetch(project, upstream.kind).tags if tag_number(tag) > ours]
@@ -57,7 +56,7 @@ def clean(
     cache: bool = flag("Also the per-user download cache.", False),
 ) -> None:
     """Remove build folders, logs and old stages, but nothing that is in use or is yours."""
-    from llama_suffix.housekeeping.clean import clean
+    from llama_suffix.clean import clean
 
     dry = is_dry(context)
     removed = clean(find_project(read_only=True), everything=all, cache=cache, dry=dry)

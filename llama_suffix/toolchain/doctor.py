@@ -1,27 +1,59 @@
-"""Runs the checks that a profile calls for. `doctor` prints them all; `build` stops at those that failed."""
+"""What a machine lacks for a profile. `doctor` prints every finding; `build` stops at those that failed."""
 
 import os
 import re
 import shutil
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal
 
 from llama_suffix.core import console, process
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import OLDEST_GIT
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin
-from llama_suffix.toolchain import build_tools, compilers, graft_stock
+from llama_suffix.toolchain import build_tools, compilers, graft_stock, sycl_checks
 from llama_suffix.toolchain.cmake import unsafe_path
-from llama_suffix.toolchain.doctor import sycl_checks
-from llama_suffix.toolchain.doctor.findings import CheckWarning, Findings
 from llama_suffix.toolchain.profile import Profile
+from llama_suffix.toolchain.sycl_checks import CheckWarning
+
+Status = Literal["ok", "warning", "failed", "skipped"]
 
 _INSTALL = {
     "git": "winget install --exact --id Git.Git" if sys.platform == "win32" else "apt install git",
     "ccache": "winget install --exact --id Ccache.Ccache" if sys.platform == "win32" else "Install the latest ccache.",
 }
 _OLDEST = {"git": OLDEST_GIT, "cmake": (3, 28), "ninja": (1, 11)}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Status
+    detail: str
+    fix: str = ""
+
+
+@dataclass
+class Findings:
+    checks: list[Finding] = field(default_factory=list)
+
+    def having(self, status: Status) -> list[Finding]:
+        return [finding for finding in self.checks if finding.status == status]
+
+    def check(self, name: str, look: Callable[[], str]) -> bool:
+        """Record what `look` saw, or the failure that it raised. True unless it failed."""
+        try:
+            self.checks.append(Finding(name, "ok", look()))
+        except Failure as failure:
+            status: Status = "warning" if isinstance(failure, CheckWarning) else "failed"
+            self.checks.append(Finding(name, status, failure.cause, failure.next_step))
+        return self.checks[-1].status != "failed"
+
+    def skip(self, name: str, reason: str) -> None:
+        self.checks.append(Finding(name, "skipped", reason))
 
 
 class MachineChecks:
@@ -43,7 +75,12 @@ class MachineChecks:
             findings.skip("compiler", "not checked, because a check above failed")
         findings.check("compiler cache", self._cache)
         if profile.toolchain == "oneapi":
-            sycl_checks.check_oneapi(findings, project, profile, self._compilers, use_cards=use_cards)
+            subject = self._compilers and sycl_checks.SyclChecks(project, profile, self._compilers, use_cards)
+            for name, check in sycl_checks.CHECKS.items():
+                if subject:
+                    findings.check(name, partial(check, subject))
+                else:
+                    findings.skip(name, "not checked, because there is no working compiler")
         if profile.graft:
             findings.check("stock", self._stock)
 

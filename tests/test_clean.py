@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from llama_suffix.housekeeping.clean import clean
+from llama_suffix.clean import clean
 from llama_suffix.series.apply import apply
 
 from support.miniature import git, write

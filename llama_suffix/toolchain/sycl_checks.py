@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from llama_suffix.core import process
@@ -16,7 +16,6 @@ from llama_suffix.llama.devices import LEVEL_ZERO
 from llama_suffix.setups.card_variables import sycl_backend_wanted
 from llama_suffix.toolchain import build_tools, libraries
 from llama_suffix.toolchain.compilers import GRAFT_OFFER, Compilers
-from llama_suffix.toolchain.doctor.findings import CheckWarning, Findings
 from llama_suffix.toolchain.profile import Profile, is_on, requested_options
 from llama_suffix.upstream import tested
 
@@ -42,6 +41,10 @@ _DRIVER = (
 )
 
 
+class CheckWarning(Failure):
+    """A problem that is worth fixing, but does not stop a build."""
+
+
 @dataclass(frozen=True)
 class ListedDevice:
     backend: str
@@ -60,28 +63,8 @@ def require_chosen_version(project: Project, banner: str) -> None:
         raise Failure(f"sycl.oneapi_version is {chosen}, but the compiler is {banner}.", "Correct the setting.")
 
 
-def check_oneapi(
-    findings: Findings, project: Project, profile: Profile, found: Compilers | None, *, use_cards: bool
-) -> None:
-    checks = {
-        "card support": _Checks.card_support,
-        "oneMKL": _Checks.onemkl,
-        "oneDNN": _Checks.onednn,
-        "Level Zero": _Checks.level_zero,
-        "run-time": _Checks.runtime,
-        "kernels": _Checks.kernels,
-        "devices": _Checks.devices,
-    }
-    subject = found and _Checks(project, profile, found, use_cards)
-    for name, check in checks.items():
-        if subject:
-            findings.check(name, partial(check, subject))
-        else:
-            findings.skip(name, "not checked, because there is no working compiler")
-
-
 @dataclass
-class _Checks:
+class SyclChecks:
     project: Project
     profile: Profile
     found: Compilers
@@ -209,3 +192,14 @@ class _Checks:
             yield from prefix.glob(f"{subfolder}/*-linux-gnu/{name}")
         for folder in vendor_scripts.folders(env.get(variable, "")):
             yield from folder.glob(name)
+
+
+CHECKS = {
+    "card support": SyclChecks.card_support,
+    "oneMKL": SyclChecks.onemkl,
+    "oneDNN": SyclChecks.onednn,
+    "Level Zero": SyclChecks.level_zero,
+    "run-time": SyclChecks.runtime,
+    "kernels": SyclChecks.kernels,
+    "devices": SyclChecks.devices,
+}

@@ -1,1 +1,0 @@
-"""The smoke test, which a stage must pass before it gets its name."""

@@ -1,1 +1,0 @@
-"""What a machine lacks for a profile, and how to get it. Nothing is installed."""
