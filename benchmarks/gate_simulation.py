@@ -9,8 +9,8 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from llama_suffix.measure.launches.order import balanced_order
-from llama_suffix.measure.statistics.stopping_rule import DECODE, Decision, LaunchMetrics, StoppingRule
+from llama_suffix.measure.runner import balanced_order
+from llama_suffix.measure.stopping_rule import DECODE, Decision, LaunchMetrics, StoppingRule
 
 WORKLOADS = 7
 

@@ -13,13 +13,12 @@ from llama_suffix.core.files import remove, scratch_folder
 from llama_suffix.core.project import Project
 from llama_suffix.llama.client import Client
 from llama_suffix.llama.flags import Flags
-from llama_suffix.measure.commands.bench import bench
-from llama_suffix.measure.commands.definitions import MeasureRequest
-from llama_suffix.measure.commands.live import live_at
-from llama_suffix.measure.launches import tested_servers
-from llama_suffix.measure.launches.prompts import prompts_of
-from llama_suffix.measure.launches.workloads import load_workloads
-from llama_suffix.setups.resolution import SetupChoice, resolve_setup
+from llama_suffix.measure import tested_servers
+from llama_suffix.measure.bench import bench
+from llama_suffix.measure.definitions import MeasureRequest
+from llama_suffix.measure.live import live_at
+from llama_suffix.measure.workloads import load_workloads, prompts_of
+from llama_suffix.setups import SetupChoice, resolve_setup
 
 MAX_TOKENS = 64
 

@@ -10,8 +10,8 @@ from functools import cache
 
 import numpy as np
 
-from llama_suffix.measure.statistics.intervals import TAIL_95
-from llama_suffix.measure.statistics.traffic import Group, contrast_of
+from llama_suffix.measure.intervals import TAIL_95
+from llama_suffix.measure.live import Group, contrast_of
 
 SUMS = 64
 LONGEST = 32768

@@ -22,9 +22,8 @@ from llama_suffix.core.files import scratch_folder
 from llama_suffix.core.project import Project
 from llama_suffix.llama.client import Client, Completion
 from llama_suffix.llama.server import serve
-from llama_suffix.measure.launches.prompts import prompts_of
-from llama_suffix.measure.launches.workloads import Workload, load_workloads
-from llama_suffix.measure.statistics.intervals import TAIL_95, critical
+from llama_suffix.measure.intervals import TAIL_95, critical
+from llama_suffix.measure.workloads import Workload, load_workloads, prompts_of
 
 STOCK = ("none", "ngram-simple", "ngram-mod", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
 OWN_WORKLOADS = sorted(Path(__file__).with_name("workloads").glob("*.jsonl"))

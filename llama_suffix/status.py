@@ -13,14 +13,14 @@ from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SHORT_COMMIT
 from llama_suffix.housekeeping.pull import Pull
 from llama_suffix.housekeeping.releases import has_older_series
+from llama_suffix.llama.known_flags import learn_synonyms
 from llama_suffix.llama.server_files import binary_fingerprint
-from llama_suffix.llama.synonyms import learn_synonyms
-from llama_suffix.measure.records.gates import Standing, gate_standing
+from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.series.carried import read_items
 from llama_suffix.series.patch_folder import read_series
 from llama_suffix.series.sync import inputs_of
 from llama_suffix.series.worktree import WorkTree
-from llama_suffix.setups.resolution import SetupChoice, resolve_setup
+from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.promotions import in_effect
 from llama_suffix.toolchain.profile import load_profile

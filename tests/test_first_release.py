@@ -9,9 +9,9 @@ import pytest
 from llama_suffix.build.stage import current
 from llama_suffix.core.project import Project
 from llama_suffix.llama.server_files import SERVER
-from llama_suffix.measure.records.runs import all_runs
+from llama_suffix.measure.runs import all_runs
 from llama_suffix.series.patch_folder import read_series, series_hash
-from llama_suffix.setups.resolution import SetupChoice, resolve_setup
+from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.toolchain.profile import load_profile
 
 from support.first_release import first_release, second_release

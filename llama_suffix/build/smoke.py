@@ -21,12 +21,11 @@ from llama_suffix.core.files import scratch_folder
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.host import cards
-from llama_suffix.llama.devices import CPU, Devices, parse_devices
 from llama_suffix.llama.environment import bare_environment
-from llama_suffix.llama.server import Server, ServerFailure, serve
+from llama_suffix.llama.server import CPU, Devices, Server, ServerFailure, parse_devices, serve
 from llama_suffix.llama.server_files import SERVER
 from llama_suffix.llama.tiny_model import tiny_model
-from llama_suffix.setups.card_variables import card_environment, sycl_backend_wanted
+from llama_suffix.setups import card_environment, sycl_backend_wanted
 from llama_suffix.swap.reservation import cards_reserved
 
 _PROMPT = [1, 300, 400, 500]

@@ -9,14 +9,13 @@ from llama_suffix.core import command_line, console, fingerprints
 from llama_suffix.core.console import URL_LOGIN
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
+from llama_suffix.llama.environment import own_libraries_first
 from llama_suffix.llama.flags import SECRET, SPEC_TYPE, SUFFIX_KEYS, Flags, long_name
-from llama_suffix.llama.removed_flags import notices_for, with_replacements
-from llama_suffix.llama.synonyms import flags_of
-from llama_suffix.llama.wrapper import own_libraries_first
-from llama_suffix.setups.drafters import with_inferred_drafter, with_suffix
+from llama_suffix.llama.known_flags import flags_of, notices_for, with_replacements
+from llama_suffix.setups import with_inferred_drafter, with_suffix
 from llama_suffix.swap.command import ServerCommand
 from llama_suffix.swap.config import ENV_MACRO, Entry
-from llama_suffix.swap.host_process import working_folder
+from llama_suffix.swap.processes import working_folder
 
 HIDDEN = "SAME-AS-PRODUCTION"
 CACHE_FILE = "--spec-suffix-cache-file"

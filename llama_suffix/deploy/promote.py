@@ -15,26 +15,25 @@ from llama_suffix.core.files import appearing
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.deploy.alias import production_entry
+from llama_suffix.deploy.checks import Soak, check_reply, reply_before, server_of
 from llama_suffix.deploy.entry_command import EntryCommand
-from llama_suffix.deploy.first_reply import check_reply, reply_before, server_of
-from llama_suffix.deploy.soak import Soak
 from llama_suffix.llama.flags import ADDRESS, SPEC_TYPE, Flags
 from llama_suffix.llama.server_files import binary_fingerprint, libraries_in
-from llama_suffix.measure.commands.arms import deployed_flags, production_arm
-from llama_suffix.measure.commands.definitions import GateDefinition, MeasureRequest
-from llama_suffix.measure.launches import tested_servers
-from llama_suffix.measure.launches.runner import Arm
-from llama_suffix.measure.launches.tested_servers import TestedServer
-from llama_suffix.measure.launches.workloads import Workload, load_workloads
-from llama_suffix.measure.records.gates import gate_standing
-from llama_suffix.measure.records.runs import all_runs
-from llama_suffix.measure.reports.document import report_of
-from llama_suffix.measure.reports.output import saved_result
-from llama_suffix.setups.resolution import Setup, SetupChoice, resolve_setup
+from llama_suffix.measure import tested_servers
+from llama_suffix.measure.bench import deployed_flags, production_arm
+from llama_suffix.measure.definitions import GateDefinition, MeasureRequest
+from llama_suffix.measure.document import report_of
+from llama_suffix.measure.output import saved_result
+from llama_suffix.measure.runner import Arm
+from llama_suffix.measure.runs import all_runs
+from llama_suffix.measure.standing import gate_standing
+from llama_suffix.measure.tested_servers import TestedServer
+from llama_suffix.measure.workloads import Workload, load_workloads
+from llama_suffix.setups import Setup, SetupChoice, resolve_setup
 from llama_suffix.swap import promotions
 from llama_suffix.swap.config import Entry, SwapConfig
 from llama_suffix.swap.config_editor import ConfigFile, seal
-from llama_suffix.swap.host_process import swap_process
+from llama_suffix.swap.processes import swap_process
 from llama_suffix.swap.promotions import Evidence, Promotion, Record
 from llama_suffix.swap.reservation import Reservation, ReservedCards, require_writable, reserved, restore_after_kill
 

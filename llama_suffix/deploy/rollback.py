@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.deploy.first_reply import check_reply
+from llama_suffix.deploy.checks import check_reply
 from llama_suffix.deploy.promote import PromoteResult
 from llama_suffix.swap.config import SwapConfig, parse
 from llama_suffix.swap.config_editor import ConfigFile

@@ -1,10 +1,19 @@
-"""The environment that a server is started with."""
+"""What a server is started in: its variables, and a wrapper such as `taskset -c 0-7` or `bash -c "... && exec"`."""
 
 import os
+import re
+import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
 
+from llama_suffix.core.errors import Failure
 from llama_suffix.host.vendor_scripts import without_prompt_variables
+
+_LIBRARIES = "LD_LIBRARY_PATH="
+_SET_FOR_THE_SERVER = re.compile(rf"""(?<![^\s;&]){_LIBRARIES}(?P<empty>(?:""|'')?\s)?(?=(?:[^;&|\n]|(?<=\\)\n)*\Z)""")
+_REST_IF_ANY = '"${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"'  # llama-swap does not take this form for a macro
 
 
 def inherited_environment() -> dict[str, str]:
@@ -22,3 +31,48 @@ def bare_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     path = rf"{windows}\System32;{windows}" if sys.platform == "win32" else os.defpath
     kept = {name: value for name, value in env.items() if name not in _LIBRARY_VARIABLES}
     return kept | {"PATH": path, "GGML_NO_BACKTRACE": "1"}
+
+
+def own_libraries_first(server: Path, assignments: Iterable[str]) -> list[str]:
+    """A library path to stock's folder would make another server run on stock's libraries."""
+    return [re.sub(f"^{_LIBRARIES}(?=.)", lambda _: f"{_LIBRARIES}{server.parent}:", each) for each in assignments]
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    words: tuple[str, ...] = ()
+    script: str | None = None  # if the words end in a POSIX shell's -c: its text, up to the server
+    written_for: Path | None = None  # the server whose libraries it already finds
+
+    def __bool__(self) -> bool:
+        return bool(self.words)
+
+    def around(self, server: Path, arguments: Sequence[str]) -> list[str]:
+        if self.script is not None:
+            return [*self.words_for(server), f"{self.script_for(server)} {shlex.join(arguments)}"]
+        self.check([str(server), *arguments])
+        return [*self.words_for(server), str(server), *arguments]
+
+    def words_for(self, server: Path) -> list[str]:
+        words = list(self.words) if server == self.written_for else own_libraries_first(server, self.words)
+        # cmd.exe drops the outer quotes of a command that starts with one.
+        return [*words, "call"] if words[-1:] in (["/c"], ["/C"]) and " " in str(server) else words
+
+    def script_for(self, server: Path) -> str:
+        script, own = self.script or "", f"{_LIBRARIES}{shlex.quote(str(server.parent))}"
+        if server != self.written_for:
+            # An empty element would name the working folder.
+            script, count = _SET_FOR_THE_SERVER.subn(lambda found: found[0] if found["empty"] else f"{own}:", script)
+            if not count and "LD_LIBRARY_PATH" in script:
+                script += f"env {own}{_REST_IF_ANY} "
+        return script + shlex.quote(str(server))
+
+    def check(self, words: Sequence[str]) -> None:
+        """No quoting keeps cmd.exe from acting on some characters."""
+        if any(PureWindowsPath(word).stem.lower() == "cmd" for word in self.words):
+            for word in words:
+                if found := re.search(r'[%"]' if " " in word else r'[%"&|<>^]', word):
+                    raise Failure(
+                        f"A path or flag holds {found[0]}, which cmd.exe in the llama-swap entry would act on.",
+                        "Avoid that character, or start llama-server without cmd.exe.",
+                    )

@@ -7,7 +7,7 @@ from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import AUTHOR_EMAIL
 from llama_suffix.core.project import Project
-from llama_suffix.measure.records.runs import latest_markdown
+from llama_suffix.measure.runs import latest_markdown
 from llama_suffix.pr.checks import Passed
 from llama_suffix.pr.clone import Clone, Update
 from llama_suffix.pr.contribution_rules import message_problems

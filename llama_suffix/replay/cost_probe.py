@@ -13,7 +13,7 @@ from rich.progress import track
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
-from llama_suffix.llama.running_server import check_reached, session_for
+from llama_suffix.llama.client import check_reached, session_for
 from llama_suffix.replay.cost_profiles import CostProfile
 
 # Both sides of each power of two, where back ends change kernels.

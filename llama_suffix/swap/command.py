@@ -8,8 +8,8 @@ from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 
 from llama_suffix.core import command_line
+from llama_suffix.llama.environment import Wrapper
 from llama_suffix.llama.flags import Flags
-from llama_suffix.llama.wrapper import Wrapper
 
 _PREFIXES = ("env", "taskset", "numactl", "nice", "ionice", "chrt", "stdbuf", "nohup", "prlimit", "exec", "call")
 _SHELLS = ("sh", "bash", "dash", "zsh")

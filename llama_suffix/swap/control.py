@@ -12,8 +12,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.swap.api import READY, Running, Swap, SwapUnreachable
 from llama_suffix.swap.events import Feed
-from llama_suffix.swap.host_process import swap_process
-from llama_suffix.swap.model_server import ModelServer
+from llama_suffix.swap.processes import ModelServer, swap_process
 
 _PAUSE_SECONDS = 0.05
 _FIRST_REPORT_SECONDS = 15

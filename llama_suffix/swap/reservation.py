@@ -14,8 +14,15 @@ from llama_suffix.core.project import Project
 from llama_suffix.llama.server import Displaced, interlock
 from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.control import Control
-from llama_suffix.swap.guardian import guarded
-from llama_suffix.swap.restoring import Ledger, TentativeChange, load_model, owed_file, put_profile_back, restore
+from llama_suffix.swap.restoring import (
+    Ledger,
+    TentativeChange,
+    guarded,
+    load_model,
+    owed_file,
+    put_profile_back,
+    restore,
+)
 
 Result = TypeVar("Result")
 

@@ -1,6 +1,9 @@
 """Puts llama-swap back as it was. What is owed is on disk from before anything is changed until it is done."""
 
-from contextlib import suppress
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +13,7 @@ from llama_suffix.core import console, fingerprints, reaper
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove, write_atomic
 from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.process import GUARD_GROUP
 from llama_suffix.core.project import cache_dir
 from llama_suffix.core.reading import load_json
 from llama_suffix.swap.api import READY
@@ -17,6 +21,21 @@ from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.control import Control
 from llama_suffix.swap.routing import group_of, may_evict
+
+_APART = GUARD_GROUP
+if sys.platform == "win32":  # closing a console ends every process that shares it
+    _APART = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+
+# Nothing is imported until its standard input closes without a word, which is when the command has died.
+_PROGRAM = """
+import sys
+if not sys.stdin.buffer.read():
+    from pathlib import Path
+    sys.path.insert(0, sys.argv[1])
+    from llama_suffix.core.project import Project
+    from llama_suffix.swap.reservation import restore_after_kill
+    restore_after_kill(Project.at(Path(sys.argv[2])))
+"""
 
 
 class TentativeChange(BaseModel):
@@ -177,3 +196,23 @@ def say(message: str) -> None:
     """A closed terminal or pipe must not keep production from coming back."""
     with suppress(OSError, SystemExit):
         console.note(message)
+
+
+@contextmanager
+def guarded(root: Path, owed: Path) -> Iterator[None]:
+    argv = [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[2]), str(root)]
+    log, is_dismissed = owed.with_suffix(".log"), True
+    with log.open("wb") as stream:
+        guardian = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=stream, stderr=stream, **_APART)
+    try:
+        yield
+    except KeyboardInterrupt:
+        is_dismissed = not owed.exists()  # else the restoring itself was interrupted
+        raise
+    finally:
+        with suppress(OSError):
+            if is_dismissed:
+                guardian.communicate(b"done")
+            elif guardian.stdin:
+                guardian.stdin.close()
+                say(f"llama-swap is being put back in the background. The log of that is {log}.")

@@ -1,4 +1,4 @@
-"""gate, bench and tune."""
+"""gate, bench, tune and live, and the commands that read the saved runs."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,14 +8,17 @@ from invoke.context import Context
 from invoke.exceptions import Exit
 
 from llama_suffix.core import console
-from llama_suffix.tasks.arguments import JSON, find_project, flag, number
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.arguments import JSON, REQUIRED, find_project, flag, number
 from llama_suffix.tasks.command import command
 
 if TYPE_CHECKING:
-    from llama_suffix.measure.commands.definitions import MeasureRequest
+    from llama_suffix.measure.definitions import MeasureRequest
 
 # 1 is "could not run", as for every command and for a mistyped option.
 GATE_EXIT_CODES = {"pass": 0, "inconclusive": 2, "fail": 3}
+_UNSEEN = "Both groups run on this build with its memory settings, so only `bench` sees what those cost."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +37,8 @@ class MeasureFlags:
 
     def request(self) -> "MeasureRequest":
         from llama_suffix.core.settings import Launches, MaxTokens
-        from llama_suffix.measure.commands.definitions import MeasureRequest
-        from llama_suffix.setups.resolution import SetupChoice
+        from llama_suffix.measure.definitions import MeasureRequest
+        from llama_suffix.setups import SetupChoice
 
         return MeasureRequest(
             choice=SetupChoice(self.setup, self.from_swap, self.model, self.flags),
@@ -73,8 +76,8 @@ def gate(
 ) -> None:
     """Check that your build is as fast as a baseline. Exits 0 pass, 1 could not run, 2 inconclusive, 3 fail."""
     from llama_suffix.core.settings import MAX_LAUNCHES, Margin
-    from llama_suffix.measure.commands.gate import gate
-    from llama_suffix.measure.reports.output import show
+    from llama_suffix.measure.gate import gate
+    from llama_suffix.measure.output import show
 
     request, allowed_loss = shared.request(), number("--margin", margin, Margin)
     project = find_project()
@@ -101,8 +104,8 @@ def bench(
 ) -> None:
     """Compare no drafter, MTP, ngram-mod and suffix, or any sets of flags, on one binary."""
     from llama_suffix.core.settings import MAX_LAUNCHES
-    from llama_suffix.measure.commands.bench import bench
-    from llama_suffix.measure.reports.output import show
+    from llama_suffix.measure.bench import bench
+    from llama_suffix.measure.output import show
 
     request, project = shared.request(), find_project()
     with project.workspace.lock():
@@ -122,8 +125,8 @@ def tune(
     json: bool = JSON,
 ) -> None:
     """Try values of server flags, and print the fastest if fresh launches confirm them."""
-    from llama_suffix.measure.commands.tune import tune
-    from llama_suffix.measure.reports.output import show
+    from llama_suffix.measure.output import show
+    from llama_suffix.measure.tune import tune
 
     request, project = shared.request(), find_project()
     with project.workspace.lock():
@@ -131,3 +134,96 @@ def tune(
     show(result, as_json=json)
     if result.improved and not json:
         console.out.print(f"All flags: {result.flags}")
+
+
+@command(allows_dry=True)
+def runs(_: Context, json: bool = JSON) -> None:
+    """List the saved runs of gate, bench and tune."""
+    from llama_suffix.measure.output import print_table
+    from llama_suffix.measure.runs import all_runs, state_of
+
+    listed = [
+        {
+            "run": run.name,
+            "started": f"{run.header.started:%Y-%m-%d %H:%M} UTC",
+            "state": state_of(run),
+            "model": run.header.facts.get("Model", ""),
+            "folder": str(run.folder),
+        }
+        for run in all_runs(find_project(read_only=True))
+    ]
+    if json:
+        console.emit_json({"runs": listed})
+    elif listed:
+        print_table("Runs", ["Run", "Started", "State", "Model"], [list(each.values())[:-1] for each in listed])
+    else:
+        console.out.print(f"There are no runs yet. Start with `{PROGRAM} gate`.")
+
+
+@command(allows_dry=True)
+def report(
+    _: Context,
+    run: str = flag("A run's number, name or folder, or gate, bench or tune for the newest.", REQUIRED),
+    json: bool = JSON,
+) -> None:
+    """Show a saved run again."""
+    from llama_suffix.measure.output import saved_result, show
+    from llama_suffix.measure.runs import find_run
+
+    show(saved_result(find_run(find_project(read_only=True), run)), as_json=json)
+
+
+@command()
+def compare(
+    _: Context,
+    before: str = flag("A run's number, name or folder.", REQUIRED),
+    after: str = flag("The run to compare with it.", REQUIRED),
+    json: bool = JSON,
+) -> None:
+    """Compare two saved runs."""
+    from llama_suffix.measure import compare as step
+    from llama_suffix.measure.output import show, write_reports
+    from llama_suffix.measure.runs import find_run, runs_folder
+
+    project = find_project(read_only=True)
+    result = step.compare(find_run(project, before), find_run(project, after))
+    write_reports(project, runs_folder(project) / "comparisons" / f"{result.before}-to-{result.after}", result)
+    show(result, as_json=json)
+
+
+@command(allows_dry=True)
+def live(
+    _: Context,
+    url: str | None = flag("The server's address, as in http://127.0.0.1:8080."),
+    from_swap: str | None = flag("The llama-swap entry, in place of --url. By default measure.from_swap."),
+    json: bool = JSON,
+) -> None:
+    """Show the gain on real traffic, from a server that runs with --spec-suffix-compare."""
+    from llama_suffix.measure.live import live_at, live_from_swap
+    from llama_suffix.measure.output import print_table
+
+    if url and from_swap:
+        raise Failure("--url and --from-swap both name a server.", "Give one of them.")
+    if url:
+        result = live_at(url)
+    else:
+        project = find_project(read_only=True)
+        if not (name := from_swap or project.config.measure.from_swap):
+            raise Failure("There is no server to read.", "Name it with --url or --from-swap.")
+        result = live_from_swap(project, name)
+    console.result(result.summary, result.model_dump(), as_json=json)
+    if not json:
+        rows = [
+            [
+                name,
+                f"{each.requests:,}",
+                f"{each.tokens:,}",
+                f"{each.seconds:,.1f}",
+                f"{each.tokens_per_second or 0:.1f}",
+            ]
+            for name, each in (("suffix", result.suffix), ("stock's drafting", result.stock))
+        ]
+        print_table("Since the comparison began", ["Group", "Requests", "Tokens", "Seconds", "Tokens/s"], rows)
+        console.out.print(_UNSEEN)
+    if not result.is_saved:
+        console.warn("These counts end with the server. To keep them, start it with --spec-suffix-cache-file.")

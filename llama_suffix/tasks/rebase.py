@@ -32,9 +32,9 @@ def rebase(
 ) -> None:
     """Move the patches to another llama.cpp release or commit."""
     from llama_suffix.housekeeping.releases import has_older_series
-    from llama_suffix.measure.records.gates import mark_gate_stale
+    from llama_suffix.measure.standing import mark_gate_stale
     from llama_suffix.rebase import dry_runs, resumable, session
-    from llama_suffix.setups.resolution import flags_removed_at_pin
+    from llama_suffix.setups import flags_removed_at_pin
     from llama_suffix.upstream import tested
 
     actions = stop.count + bisect + (onto is not None and not bisect)

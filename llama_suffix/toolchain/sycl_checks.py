@@ -12,8 +12,8 @@ from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.host import oneapi, vendor_scripts
-from llama_suffix.llama.devices import LEVEL_ZERO
-from llama_suffix.setups.card_variables import sycl_backend_wanted
+from llama_suffix.llama.server import LEVEL_ZERO
+from llama_suffix.setups import sycl_backend_wanted
 from llama_suffix.toolchain import build_tools, libraries
 from llama_suffix.toolchain.compilers import GRAFT_OFFER, Compilers
 from llama_suffix.toolchain.profile import Profile, is_on, requested_options

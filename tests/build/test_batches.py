@@ -9,9 +9,8 @@ import pytest
 
 from llama_suffix.build import batches
 from llama_suffix.core.errors import Failure
-from llama_suffix.llama.devices import parse_devices
 from llama_suffix.llama.environment import bare_environment
-from llama_suffix.llama.server import serve
+from llama_suffix.llama.server import parse_devices, serve
 from llama_suffix.llama.server_files import SERVER
 
 from support import card_stand_in

@@ -8,8 +8,7 @@ from llama_suffix.chats.conversations import LogSummary, read_conversations
 from llama_suffix.chats.corpus import make_corpus
 from llama_suffix.chats.messages import Message, ToolCall
 from llama_suffix.core.errors import Failure
-from llama_suffix.measure.launches.prompts import template_messages
-from llama_suffix.measure.launches.workloads import load_workloads
+from llama_suffix.measure.workloads import load_workloads, template_messages
 
 CHAT = [
     {"role": role, "content": f"{role} says {number} \u2028 é"} for number in range(4) for role in ("user", "assistant")

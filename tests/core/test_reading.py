@@ -3,7 +3,7 @@ import pytest
 from llama_suffix.chats.conversations import read_conversations
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.measure.launches.workloads import load_workload
+from llama_suffix.measure.workloads import load_workload
 from llama_suffix.replay.cost_profiles import load_profiles
 
 

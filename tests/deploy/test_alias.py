@@ -7,12 +7,11 @@ from ruamel.yaml import YAML
 
 from llama_suffix.core import command_line
 from llama_suffix.core.errors import Failure
-from llama_suffix.deploy.alias import AliasRequest, alias, remove_alias
-from llama_suffix.deploy.sibling import sibling_of
+from llama_suffix.deploy.alias import AliasRequest, alias, remove_alias, sibling_of
 from llama_suffix.llama.flags import Flags
 from llama_suffix.llama.server import free_port
-from llama_suffix.measure.commands.gate import gate
-from llama_suffix.setups.resolution import SetupChoice, resolve_setup
+from llama_suffix.measure.gate import gate
+from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.reservation import restore_after_kill
 

@@ -15,8 +15,8 @@ from llama_suffix.deploy.alias import AliasRequest, alias, remove_alias
 from llama_suffix.deploy.promote import PromoteRequest, promote
 from llama_suffix.deploy.rollback import rollback
 from llama_suffix.llama.flags import Flags
-from llama_suffix.measure.commands.gate import gate
-from llama_suffix.setups.resolution import SetupChoice, resolve_setup
+from llama_suffix.measure.gate import gate
+from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.swap.api import Swap
 from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.config_editor import ConfigFile
@@ -370,7 +370,7 @@ KILLED_AT = """
 import os, sys
 from pathlib import Path
 from llama_suffix.cli import main
-from llama_suffix.setups.resolution import SetupChoice, resolve_setup
+from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.swap.api import Swap
 left = int(sys.argv.pop(1))
 def counted(step):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from llama_suffix.llama.server import ServerFailure, serve
-from llama_suffix.measure.commands.live import live_at
+from llama_suffix.measure.live import live_at
 
 from support.drafting import EAGER, PROMPTS, SUFFIX, WITH_MTP, complete, complete_all, statistics
 from support.lab import wait_for

@@ -8,7 +8,7 @@ import pytest
 
 from llama_suffix.housekeeping.pull import Pull
 from llama_suffix.housekeeping.releases import files_under
-from llama_suffix.measure.records.gates import mark_gate_stale
+from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import resumable
 from llama_suffix.series.apply import apply
 from llama_suffix.series.drift import find_drift

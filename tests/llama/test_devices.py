@@ -1,6 +1,6 @@
 import pytest
 
-from llama_suffix.llama.devices import Device, parse_devices
+from llama_suffix.llama.server import Device, parse_devices
 from llama_suffix.series.sync import sync
 
 from support.sycl_log import B70, sycl_log

@@ -7,14 +7,13 @@ from xml.etree import ElementTree
 import pytest
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.measure.commands.bench import bench
-from llama_suffix.measure.commands.compare import compare
-from llama_suffix.measure.commands.gate import gate
-from llama_suffix.measure.commands.tune import tune
-from llama_suffix.measure.launches.prompts import template_messages
-from llama_suffix.measure.launches.workloads import load_workloads
-from llama_suffix.measure.records import runs
-from llama_suffix.measure.reports.document import report_of
+from llama_suffix.measure import runs
+from llama_suffix.measure.bench import bench
+from llama_suffix.measure.compare import compare
+from llama_suffix.measure.document import report_of
+from llama_suffix.measure.gate import gate
+from llama_suffix.measure.tune import tune
+from llama_suffix.measure.workloads import load_workloads, template_messages
 
 from support.lab import lab_fixture  # noqa: F401
 

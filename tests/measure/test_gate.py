@@ -9,12 +9,12 @@ import pytest
 from llama_suffix.build import pipeline, stage
 from llama_suffix.core.errors import Failure
 from llama_suffix.llama.server_files import binary_fingerprint
-from llama_suffix.measure.commands.gate import gate
-from llama_suffix.measure.launches import tested_servers
-from llama_suffix.measure.launches.order import balanced_order
-from llama_suffix.measure.records import gates, runs
-from llama_suffix.measure.statistics.stopping_rule import DECODE, LOOKS, StoppingRule
-from llama_suffix.setups.resolution import SetupChoice, resolve_setup
+from llama_suffix.measure import runs, tested_servers
+from llama_suffix.measure import standing as gates
+from llama_suffix.measure.gate import gate
+from llama_suffix.measure.runner import balanced_order
+from llama_suffix.measure.stopping_rule import DECODE, LOOKS, StoppingRule
+from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.upstream import releases, tested
 
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.measure.commands.live import live_at, live_from_swap
+from llama_suffix.measure.live import live_at, live_from_swap
 
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
 

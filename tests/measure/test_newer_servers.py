@@ -9,10 +9,10 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.deploy.alias import AliasRequest, alias
 from llama_suffix.deploy.promote import PromoteRequest, promote
 from llama_suffix.llama.flags import DRAFT_SAMPLING, Flags
-from llama_suffix.measure.commands.bench import bench
-from llama_suffix.measure.commands.gate import gate
-from llama_suffix.measure.commands.tune import tune
-from llama_suffix.setups.resolution import flags_removed_at_pin
+from llama_suffix.measure.bench import bench
+from llama_suffix.measure.gate import gate
+from llama_suffix.measure.tune import tune
+from llama_suffix.setups import flags_removed_at_pin
 from llama_suffix.swap.config import SwapConfig
 
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401

@@ -18,15 +18,14 @@ from llama_suffix.deploy.promote import PromoteRequest, promote
 from llama_suffix.deploy.rollback import rollback
 from llama_suffix.llama.client import Client
 from llama_suffix.llama.flags import Flags
+from llama_suffix.llama.known_flags import flags_of
 from llama_suffix.llama.server import serve
-from llama_suffix.llama.synonyms import flags_of
-from llama_suffix.measure.commands.bench import bench
-from llama_suffix.measure.commands.definitions import MeasureRequest
-from llama_suffix.measure.commands.gate import gate
-from llama_suffix.measure.commands.live import live_from_swap
-from llama_suffix.measure.launches.prompts import prompts_of
-from llama_suffix.measure.launches.workloads import load_workloads
-from llama_suffix.setups.resolution import SetupChoice
+from llama_suffix.measure.bench import bench
+from llama_suffix.measure.definitions import MeasureRequest
+from llama_suffix.measure.gate import gate
+from llama_suffix.measure.live import live_from_swap
+from llama_suffix.measure.workloads import load_workloads, prompts_of
+from llama_suffix.setups import SetupChoice
 
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
 

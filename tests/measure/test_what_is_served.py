@@ -9,16 +9,15 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.deploy.alias import AliasRequest, alias
 from llama_suffix.llama.client import Client
 from llama_suffix.llama.flags import Flags
+from llama_suffix.llama.known_flags import synonyms_in
 from llama_suffix.llama.server_files import binary_fingerprint
-from llama_suffix.llama.synonyms import synonyms_in
-from llama_suffix.measure.commands.bench import bench
-from llama_suffix.measure.commands.gate import gate
-from llama_suffix.measure.commands.tune import tune
-from llama_suffix.measure.records import runs
-from llama_suffix.measure.records.gates import gate_standing
-from llama_suffix.measure.reports.document import report_of
-from llama_suffix.measure.statistics.answer import Answer
-from llama_suffix.measure.statistics.intervals import Contrast
+from llama_suffix.measure import runs
+from llama_suffix.measure.bench import bench
+from llama_suffix.measure.document import report_of
+from llama_suffix.measure.gate import gate
+from llama_suffix.measure.intervals import Answer, Contrast
+from llama_suffix.measure.standing import gate_standing
+from llama_suffix.measure.tune import tune
 
 from support.lab import lab_fixture  # noqa: F401
 from support.sycl_log import sycl_log
@@ -230,7 +229,7 @@ def test_a_build_that_does_not_run_the_draft_model_fails_the_gate(lab):
 def test_a_sampled_reply_that_is_no_text_neither_ends_the_run_nor_counts_in_its_time(lab, monkeypatch):
     requests, complete = [], Client.complete
     monkeypatch.setattr(Client, "complete", lambda *given, **named: requests.append(1) or complete(*given, **named))
-    monkeypatch.setattr("llama_suffix.measure.launches.runner.time", SimpleNamespace(perf_counter=requests.__len__))
+    monkeypatch.setattr("llama_suffix.measure.runner.time", SimpleNamespace(perf_counter=requests.__len__))
     result = bench_suffix(lab, None, {"refuses_even_seeds": True}, flags="--temp 0.7")
     assert "asked for again with another seed" in " ".join(result.notes)
     launches = runs.find_run(lab.project, result.run).attempts()

@@ -7,7 +7,7 @@ import pytest
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
-from llama_suffix.measure.records.gates import mark_gate_stale
+from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import dry_runs, resumable
 from llama_suffix.rebase.merge import SeriesDoesNotFit
 from llama_suffix.series.apply import apply

@@ -5,7 +5,7 @@ import pytest
 from llama_suffix.core.files import write_atomic
 from llama_suffix.housekeeping import releases
 from llama_suffix.housekeeping.upgrade import command as upgrade
-from llama_suffix.measure.records.gates import mark_gate_stale
+from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import resumable
 from llama_suffix.series.drift import find_drift
 from llama_suffix.series.export import adopt, export, generate

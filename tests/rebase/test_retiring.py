@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llama_suffix.measure.records.gates import mark_gate_stale
+from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import resumable
 from llama_suffix.rebase.merge import SeriesDoesNotFit, TakenDifferently
 

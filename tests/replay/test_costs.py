@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.llama.running_server import KEY_VARIABLE
+from llama_suffix.llama.client import KEY_VARIABLE
 from llama_suffix.llama.server import serve
 from llama_suffix.llama.tiny_model import Shape, write_model
 from llama_suffix.replay import cost_probe

@@ -11,7 +11,7 @@ from llama_suffix.build.plan import BuildRequest
 from llama_suffix.core.project import Project
 from llama_suffix.housekeeping.init import init
 from llama_suffix.housekeeping.upgrade.patches import series_in
-from llama_suffix.measure.records.gates import mark_gate_stale
+from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import resumable
 from llama_suffix.series.apply import apply
 from llama_suffix.series.export import export

@@ -1,7 +1,7 @@
 import sys
 
-from llama_suffix.measure.commands.gate import gate
-from llama_suffix.setups.resolution import SetupChoice, resolve_setup
+from llama_suffix.measure.gate import gate
+from llama_suffix.setups import SetupChoice, resolve_setup
 
 from support.lab import lab_fixture  # noqa: F401
 

@@ -19,8 +19,8 @@ import tomlkit
 
 from llama_suffix.core import command_line
 from llama_suffix.core.project import Project
-from llama_suffix.measure.commands.definitions import MeasureRequest
-from llama_suffix.setups.resolution import SetupChoice
+from llama_suffix.measure.definitions import MeasureRequest
+from llama_suffix.setups import SetupChoice
 
 from support.swap_harness import SwapHarness
 

@@ -4,7 +4,7 @@ from llama_suffix.core import fingerprints
 from llama_suffix.core.files import locked, remove, write_atomic
 from llama_suffix.core.project import RESOURCES, Project
 from llama_suffix.housekeeping.releases import files_under
-from llama_suffix.measure.records.gates import mark_gate_stale
+from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import resumable
 
 

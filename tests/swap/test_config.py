@@ -7,7 +7,7 @@ import pytest
 from llama_suffix.core import command_line
 from llama_suffix.core.errors import Failure
 from llama_suffix.llama.flags import Flags
-from llama_suffix.setups.resolution import SetupChoice, resolve_setup
+from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.swap.command import parse_command
 
 from support.lab import lab_fixture  # noqa: F401

@@ -10,8 +10,8 @@ import pytest
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.reaper import kill_tree
 from llama_suffix.llama.server import Displaced, serve
-from llama_suffix.measure.commands.gate import gate
-from llama_suffix.measure.records import runs
+from llama_suffix.measure import runs
+from llama_suffix.measure.gate import gate
 from llama_suffix.swap.reservation import cards_reserved, restore_after_kill
 from llama_suffix.swap.restoring import owed_file
 

@@ -13,7 +13,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove, write_atomic
 from llama_suffix.core.project import cache_dir
 from llama_suffix.housekeeping import releases
-from llama_suffix.measure.records.gates import mark_gate_stale
+from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import dry_runs, resumable
 from llama_suffix.series.apply import apply
 from llama_suffix.status import read_status

@@ -1,1 +1,0 @@
-"""gate, bench, tune and compare."""

@@ -1,0 +1,77 @@
+"""Two saved runs side by side."""
+
+from llama_suffix.core.errors import Failure
+from llama_suffix.measure.intervals import geometric_mean
+from llama_suffix.measure.metrics import TimedWorkloads, decode_speed, prompt_speed
+from llama_suffix.measure.results import Change, Comparison
+from llama_suffix.measure.runs import UNGATED, Launch, Phase, Run
+
+_PHASES: tuple[Phase, ...] = ("cold", "warm")
+
+
+def compare(before: Run, after: Run) -> Comparison:
+    """Every arm, phase and workload that both runs have."""
+    old, new = _by_arm(before), _by_arm(after)
+    changes, notes = (
+        [],
+        ["The runs were made at different times, so any change in the machine between them counts as well."],
+    )
+    for arm in (arm for arm in old if arm in new):
+        if _requests(old[arm][0]) != _requests(new[arm][0]):
+            notes.append(
+                "The runs differ in their requests or replies. Overall covers only the workloads that both have."
+            )
+        if _temperatures(old[arm][0]) != _temperatures(new[arm][0]):
+            notes.append("The runs were sampled at different temperatures, and sampled text drafts less well.")
+        for phase in _PHASES:
+            timed = TimedWorkloads([*old[arm], *new[arm]], phase)
+            changes += [
+                Change(
+                    arm=arm,
+                    phase=phase,
+                    workload=workload,
+                    before=geometric_mean(timed.values(decode_speed, old[arm], workload)),
+                    after=geometric_mean(timed.values(decode_speed, new[arm], workload)),
+                    decode=timed.ratio(decode_speed, old[arm], new[arm], workload),
+                    prompt=timed.ratio(prompt_speed, old[arm], new[arm], workload),
+                )
+                for workload in timed.rows
+            ]
+    if not changes:
+        arms = "; ".join(f"{run.name} has {', '.join(_by_arm(run)) or 'none'}" for run in (before, after))
+        raise Failure(f"The runs share no arm with a workload in common ({arms}).", "Compare runs of one kind.")
+    earlier, later = before.header.subject.model_dump(), after.header.subject.model_dump()
+    notes += [f"The runs differ in their {part}." for part in earlier if earlier[part] != later[part]]
+    notes += [f"The run {run.name} is not finished." for run in (before, after) if not run.header.finished]
+    notes += [
+        f"The run {run.name} was {run.header.outcome}." for run in (before, after) if run.header.outcome == UNGATED
+    ]
+    return Comparison(
+        run=f"{before.name} to {after.name}",
+        facts=_facts(before.header.facts, after.header.facts),
+        notes=list(dict.fromkeys(notes)),
+        before=before.name,
+        after=after.name,
+        changes=changes,
+    )
+
+
+def _by_arm(run: Run) -> dict[str, list[Launch]]:
+    arms: dict[str, list[Launch]] = {}
+    for launch in run.attempts():
+        if not launch.void and not launch.error:
+            arms.setdefault(launch.arm, []).append(launch)
+    return arms
+
+
+def _requests(launch: Launch) -> set[str]:
+    return {sample.reply_digest for sample in launch.samples}
+
+
+def _temperatures(launch: Launch) -> set[float]:
+    return {sample.temperature for sample in launch.samples}
+
+
+def _facts(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:
+    pairs = {name: (before.get(name, "none"), after.get(name, "none")) for name in before | after}
+    return {name: old if old == new else f"before: {old}; after: {new}" for name, (old, new) in pairs.items()}

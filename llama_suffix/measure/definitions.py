@@ -1,0 +1,91 @@
+"""ci/gate.toml, ci/bench.toml and ci/tune.toml, and what the command line changes in them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import Field
+
+from llama_suffix.core.project import Project
+from llama_suffix.core.reading import Strict, StrictWithPaths, load_toml, validate
+from llama_suffix.core.settings import Launches, Margin, MaxTokens, Turns
+from llama_suffix.setups import SetupChoice
+
+
+class Definition(StrictWithPaths):
+    version: Literal[1] = 1
+    workloads: list[str] = Field(default_factory=list)
+    max_tokens: MaxTokens | None = None
+    launches: Launches = 4
+
+
+class GateDefinition(Definition):
+    launches: Launches = 8
+    margin: Margin = 0.03
+    detail_margin: Margin = 0.05
+    acceptance_margin: Margin = 0.10
+
+
+class OwnTrafficDefinition(Definition):
+    turns: Turns = 24
+
+
+class BenchDefinition(OwnTrafficDefinition):
+    reference: str | None = None
+    arms: dict[str, str | list[str]] = Field(default_factory=dict)
+
+
+class StockSearch(Strict):
+    n_max: list[int] = Field(default=[2, 3, 4, 5, 7, 10, 15], max_length=16)
+    p_min: list[float] = Field(default=[0, 0.5, 0.7], max_length=8)
+    ngram: list[str] = Field(
+        default=[
+            "--spec-type ngram-mod",
+            "--spec-type ngram-mod --spec-ngram-mod-n-match 8 --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 7",
+            "--spec-type ngram-mod --spec-ngram-mod-n-match 16 --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 7",
+            "--spec-type ngram-simple",
+            "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7",
+            "--spec-type ngram-map-k",
+            "--spec-type ngram-map-k4v",
+        ],
+        max_length=64,
+    )
+
+
+class TuneDefinition(OwnTrafficDefinition):
+    stock: StockSearch = Field(default_factory=StockSearch)
+    rounds: int = Field(default=3, ge=1, le=16)
+    min_gain: float = Field(default=0.01, ge=0, lt=1)
+    sweeps: dict[str, dict[str, list[int | float | str]]] = Field(default_factory=dict)
+
+
+Defined = TypeVar("Defined", bound=Definition)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureRequest:
+    """The options that gate, bench and tune share."""
+
+    choice: SetupChoice
+    candidate: str | None = None
+    definition: str | None = None
+    workloads: str | None = None
+    conversations: tuple[Path, ...] = ()
+    turns: int | None = None
+    launches: int | None = None
+    max_tokens: int | None = None
+    yes: bool = False
+    fresh: bool = False
+
+    def defined(self, project: Project, model: type[Defined], name: str, **changes: Any) -> Defined:
+        path = Path(self.definition) if self.definition else project.resource("ci") / f"{name}.toml"
+        given: dict[str, Any] = {"launches": self.launches, "max_tokens": self.max_tokens, "turns": self.turns}
+        if self.workloads is not None or self.conversations:
+            given["workloads"] = comma_list(self.workloads or "")
+        layers = [load_toml(model, path).model_dump(), changes, given]
+        merged = {key: value for layer in layers for key, value in layer.items() if value is not None}
+        return validate(model, merged, "The command line")
+
+
+def comma_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]

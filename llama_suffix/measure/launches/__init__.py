@@ -1,1 +1,0 @@
-"""Starting the servers under test and timing their requests."""

@@ -1,0 +1,170 @@
+"""Reads the comparison that a running server keeps with --spec-suffix-compare. It never loads or wakes a model."""
+
+import math
+import os
+from collections.abc import Callable
+from statistics import variance
+from typing import Any, Self
+from urllib.parse import unquote
+
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_validator
+
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
+from llama_suffix.llama.client import check_reached, session_for
+from llama_suffix.measure.intervals import Answer, Contrast
+from llama_suffix.swap import api
+from llama_suffix.swap.config import SwapConfig
+from llama_suffix.swap.processes import ModelServer
+
+MIN_SPELLS = 10  # in each group; the spread of fewer says too little about the long requests that are still to come
+_VERSION = 1
+_TIMEOUT = 120  # /slots is answered between two batches, and a batch of a long prompt is slow
+
+
+class Group(BaseModel):
+    """As the server counts it. Requests that overlap are one spell, and the spells are dealt to the sums in turn."""
+
+    requests: NonNegativeInt
+    spells: NonNegativeInt
+    tokens: list[NonNegativeInt]
+    microseconds: list[NonNegativeInt]
+
+    @model_validator(mode="after")
+    def _sums_are_pairs(self) -> Self:
+        if len(self.tokens) != len(self.microseconds):
+            raise ValueError("tokens and microseconds differ in number")
+        return self
+
+    @property
+    def speed(self) -> float | None:
+        return 1e6 * sum(self.tokens) / sum(self.microseconds) if any(self.microseconds) else None
+
+    @property
+    def sums(self) -> list[tuple[int, int]]:
+        return [pair for pair in zip(self.tokens, self.microseconds, strict=True) if all(pair)]
+
+
+def contrast_of(reference: Group, other: Group) -> Contrast | None:
+    """Compares all tokens over all time. There is none until both groups have enough spells."""
+    if min(len(reference.sums), len(other.sums)) < MIN_SPELLS:
+        return None
+    logs, variances, freedoms = zip(_log_speed(reference), _log_speed(other), strict=True)
+    total = sum(variances)
+    shares = sum(each**2 / freedom for each, freedom in zip(variances, freedoms, strict=True))
+    welch = total**2 / shares if shares else min(freedoms)
+    error = math.sqrt(total)
+    return Contrast(logs[1] - logs[0], spread=error, error=error, freedom=max(round(welch), 1))
+
+
+def _log_speed(group: Group) -> tuple[float, float, float]:
+    """With its jackknife variance, and the degrees of freedom of that."""
+    sums = group.sums
+    tokens, time = map(sum, zip(*sums, strict=True))
+    without_each = [math.log((tokens - own_tokens) / (time - own_time)) for own_tokens, own_time in sums]
+    # A few long requests can hold most of the time, and then the variance rests on those few.
+    weights = [(own_time / time) ** 2 for _, own_time in sums]
+    freedom = min(sum(weights) ** 2 / sum(weight**2 for weight in weights), len(sums) - 1)
+    return math.log(tokens / time), variance(without_each) * (len(sums) - 1) ** 2 / len(sums), freedom
+
+
+class _Counts(BaseModel):
+    share: float = Field(gt=0, le=1)
+    is_saved: bool
+    suffix: Group
+    stock: Group
+
+
+class Totals(BaseModel):
+    requests: int
+    tokens: int
+    seconds: float
+    tokens_per_second: float | None
+
+    @classmethod
+    def of(cls, group: Group) -> "Totals":
+        tokens, seconds = sum(group.tokens), sum(group.microseconds) / 1e6
+        return cls(requests=group.requests, tokens=tokens, seconds=seconds, tokens_per_second=group.speed)
+
+
+class LiveResult(BaseModel):
+    summary: str
+    answer: Answer | None
+    share: float
+    is_saved: bool
+    suffix: Totals
+    stock: Totals
+
+
+def live_at(url: str) -> LiveResult:
+    with session_for(url) as (root, session):
+        swap_url, is_behind_swap, name = root.partition("/upstream/")
+        if is_behind_swap:
+            if key := os.environ.get(api.KEY_VARIABLE, "").strip():
+                session.headers["Authorization"] = f"Bearer {key}"
+            swap = api.Swap(swap_url, str(session.headers.get("Authorization", "")).removeprefix("Bearer ") or None)
+            _loaded(swap, swap.reached_by(unquote(name)))
+
+        def ask(route: str) -> Any:
+            response = session.get(root + route, timeout=_TIMEOUT)
+            check_reached(response)
+            return response.json()
+
+        return _read(ask)
+
+
+def live_from_swap(project: Project, name: str) -> LiveResult:
+    settings = project.config.swap
+    id = SwapConfig.of(project).entry(name).id if settings.config or settings.config_dir else name
+    server = ModelServer(project, _loaded(api.Swap.of(project), id))
+    return _read(lambda route: server.ask(route, timeout=_TIMEOUT))
+
+
+def _loaded(swap: api.Swap, id: str) -> api.Running:
+    ready = {model.id: model for model in swap.running() if model.state == api.READY}
+    if id not in ready:
+        raise Failure(
+            f"{id!r} is not loaded, and was left so. Loaded now: {', '.join(ready) or 'nothing'}.",
+            "Run this again while it is in use. With a cache file, its counts are kept until then.",
+        )
+    return ready[id]
+
+
+def _read(ask: Callable[[str], Any]) -> LiveResult:
+    try:
+        properties = ask("/props")
+        if properties.get("is_sleeping"):
+            raise Failure("The server is asleep, and was left so.", "Run this again while it is in use.")
+        if properties.get("endpoint_slots") is False:
+            raise Failure("The server hides /slots, where the counts are.", "Start it without --no-slots.")
+        if "default_generation_settings" not in properties:
+            raise LookupError
+        told = ask("/slots")[0].get("speculative_suffix", {}).get("compare")
+        if told is None:
+            raise Failure(
+                "The server is not comparing.",
+                "Start our build with suffix in --spec-type, and add --spec-suffix-compare 0.2.",
+            )
+        if told["version"] != _VERSION:
+            raise Failure(f"The server's counts have version {told['version']}.", "Upgrade llama-suffix to read them.")
+        return _result(_Counts.model_validate(told))
+    except (ValidationError, LookupError, TypeError, AttributeError):
+        raise Failure("That does not answer like a llama-server.", "Check the address or the entry.") from None
+
+
+def _result(counts: _Counts) -> LiveResult:
+    answer, served = None, counts.suffix.requests + counts.stock.requests
+    if contrast := contrast_of(counts.stock, counts.suffix):
+        answer = Answer.from_contrast("suffix", "stock's drafting", contrast, served)
+        summary = answer.sentence("On your traffic", "requests")
+    elif counts.share == 1:
+        summary = "There is no answer: with --spec-suffix-compare 1, no request uses the suffix drafter."
+    else:
+        groups = [(counts.stock, counts.share), (counts.suffix, 1 - counts.share)]
+        spells = max((MIN_SPELLS - len(group.sums)) / share for group, share in groups)
+        more = math.ceil(spells * max(served, 1) / max(counts.suffix.spells + counts.stock.spells, 1))
+        summary = f"There is no answer yet: about {more:,} more requests should give a first interval."
+    suffix, stock = Totals.of(counts.suffix), Totals.of(counts.stock)
+    return LiveResult(
+        summary=summary, answer=answer, share=counts.share, is_saved=counts.is_saved, suffix=suffix, stock=stock
+    )

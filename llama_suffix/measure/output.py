@@ -1,0 +1,85 @@
+"""Showing a result: in the terminal, and as JSON, Markdown and HTML files."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from llama_suffix.core import console, templates
+from llama_suffix.core.files import write_atomic
+from llama_suffix.core.project import Project
+from llama_suffix.core.reading import validate
+from llama_suffix.measure.document import report_of
+from llama_suffix.measure.results import AnyResult, BenchResult, GateResult, TuneResult
+from llama_suffix.measure.runs import Run, stored_result
+
+_FILES = {"json": "result.json", "markdown": "report.md", "html": "report.html"}
+_STYLES = {"good": "bold green", "bad": "bold red", "neutral": "bold"}
+_WIDTH_OF_A_PIPE = 160
+
+
+def publish(project: Project, run: Run, result: AnyResult, outcome: str) -> None:
+    result.facts["Date"] = f"{run.header.started:%Y-%m-%d %H:%M} UTC"
+    write_reports(project, run.folder, result)
+    run.finish(outcome)
+
+
+def write_reports(project: Project, folder: Path, result: AnyResult) -> None:
+    from llama_suffix.measure.plots import data_url
+
+    filters: templates.Filters = {"md": _markdown_text, "data_url": data_url}
+    result.files = {kind: str(folder / name) for kind, name in _FILES.items()}
+    write_atomic(folder / _FILES["json"], result.model_dump_json(indent=2))
+    report = report_of(result)
+    for name in (_FILES["markdown"], _FILES["html"]):
+        template = project.resource("templates") / "reports" / f"{name}.j2"
+        write_atomic(folder / name, templates.render(template, {"report": report}, filters))
+
+
+def saved_result(run: Run) -> AnyResult:
+    models: dict[str, type[AnyResult]] = {"gate": GateResult, "bench": BenchResult, "tune": TuneResult}
+    result = validate(models[run.header.kind], stored_result(run), run.folder / _FILES["json"])
+    result.files = {kind: str(run.folder / name) for kind, name in _FILES.items()}
+    return result
+
+
+def show(result: AnyResult, *, as_json: bool) -> None:
+    if as_json:
+        console.emit_json(result.model_dump(mode="json"))
+        return
+    report, out = report_of(result), console.out
+    out.print(report.headline, style=_STYLES[report.tone])
+    for stamp in report.stamps:
+        out.print(stamp, style=_STYLES["bad"])
+    for line in report.lines:
+        out.print(line)
+    out.print(f"\n{report.title}", style="bold")
+    for name, value in report.facts.items():
+        out.print(f"  {name}: {value}")
+    for table in report.tables:
+        print_table(table.title, table.columns, table.rows)
+    for note in report.notes:
+        out.print(note, style="dim")
+    out.print(f"Report: {result.files['html']}")
+
+
+def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in columns:
+        table.add_column(Text(column), overflow="fold")
+    for row in rows:
+        # With no space in it, an interval is not broken across the lines of a narrow terminal.
+        table.add_row(*(Text(re.sub(r"(\[[\d.%]+,) ", r"\1", cell)) for cell in row))
+    if not console.out.is_terminal:
+        console.out.width = _WIDTH_OF_A_PIPE
+    console.out.print(f"\n{title}", style="bold")
+    console.out.print(table, soft_wrap=False)
+
+
+def _markdown_text(text: str) -> str:
+    """Text that stays text, also in a table and on GitHub, where an @ would notify somebody."""
+    one_line = " ".join(text.splitlines())
+    return re.sub(r"[\\`*<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]", r"\\\g<0>", one_line)

@@ -1,1 +1,0 @@
-"""Saved runs, and what they say about a binary."""

@@ -1,1 +1,0 @@
-"""Results as JSON, in the terminal, and as Markdown and HTML."""

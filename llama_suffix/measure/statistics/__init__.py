@@ -1,1 +1,0 @@
-"""From timed requests to means, ratios and verdicts. Nothing here starts a server."""

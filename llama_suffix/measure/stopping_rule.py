@@ -1,0 +1,88 @@
+"""The gate's stopping rule: whether the launches so far are enough for a verdict."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from llama_suffix.measure.intervals import Contrast, Ratio, critical
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+LaunchMetrics = Mapping[str, float]  # of one launch; more is better
+
+DECODE = "overall decode speed"
+ACCEPTANCE = "draft acceptance"
+
+# The chance of a wrong verdict that is allowed after so many launches of each server. They add up to 5%, so stopping
+# early or going on cannot raise it. The largest share is at four launches, where a quiet machine should be done.
+LOOKS = {2: 0.002, 4: 0.024, 6: 0.005, 8: 0.009, 12: 0.002, 16: 0.002} | dict.fromkeys((24, 32, 48, 64, 96, 128), 0.001)
+
+_POWER_80 = 0.84
+_DOUBTS_SHOWN = 2
+_TOO_WIDE = 3  # bounds that are this many times apart tell the user nothing
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    bounds: Ratio
+    tail: float
+    reasons: list[str]
+    more_launches: int | None = None
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    launches: int = 8
+    margin: float = 0.03
+    detail_margin: float = 0.05
+    acceptance_margin: float = 0.10
+
+    def looks_at(self, launches: int) -> bool:
+        return launches in LOOKS or launches == self.launches
+
+    def decide(self, baseline: Sequence[LaunchMetrics], candidate: Sequence[LaunchMetrics]) -> Decision:
+        count = len(baseline)
+        tail = next(tail for look, tail in LOOKS.items() if look >= count)
+        names = [name for name in baseline[0] if all(name in launch for launch in (*baseline, *candidate))]
+        contrasts = {
+            name: Contrast.of([each[name] for each in baseline], [each[name] for each in candidate]) for name in names
+        }
+        decode = contrasts[DECODE]
+        bounds = decode.interval(tail)
+        # The prompt and workload metrics share one allowance, so that having many cannot fail a good build by chance.
+        detail_tail = tail / (2 * len(contrasts))
+        if clearly_worse := [
+            f"The {name} is {contrast.ratio:.1%} of the baseline's, clearly below {self._floor(name):.1%}."
+            for name, contrast in contrasts.items()
+            if contrast.bounds(tail if name == DECODE else detail_tail)[1] < self._floor(name)
+        ]:
+            return Decision("fail", bounds, tail, clearly_worse)
+        doubtful = {name: each.ratio for name, each in contrasts.items() if each.ratio < self._floor(name)}
+        worst = sorted(doubtful.keys() - {DECODE}, key=lambda name: (doubtful[name], name))[:_DOUBTS_SHOWN]
+        doubts = [f"The {name} is {doubtful[name]:.1%} of the baseline's, which may be noise." for name in worst]
+        low, high = decode.bounds(tail)
+        floor = self._floor(DECODE)
+        # An early pass would hide a detail that the remaining launches might show to be worse.
+        if low > floor and (count >= self.launches or not doubts):
+            passed = f"The candidate decodes at {low:.1%} of the baseline's speed or more, and {floor:.1%} is required."
+            return Decision("pass", bounds, tail, [passed, *doubts])
+        span = f"The candidate decodes at {low:.1%} to {high:.1%} of the baseline's speed, and {floor:.1%} is required."
+        unsure = f"{count} launches of each server are too few to tell." if high > _TOO_WIDE * low else span
+        return Decision("inconclusive", bounds, tail, [unsure, *doubts], self._launches_needed(decode, count) - count)
+
+    def _floor(self, name: str) -> float:
+        return 1 - {DECODE: self.margin, ACCEPTANCE: self.acceptance_margin}.get(name, self.detail_margin)
+
+    def _launches_needed(self, decode: Contrast, done: int) -> int:
+        """The fewest launches with an 80% chance of a verdict, if the noise and the ratio stay as they are."""
+        # The measured ratio is partly noise, so it is moved towards 1. A ratio right at the margin would need no end
+        # of launches, so the distance has a minimum.
+        likely = math.copysign(max(abs(decode.log_ratio) - 2 * decode.error, 0), decode.log_ratio)
+        distance = max(abs(likely - math.log(self._floor(DECODE))), self.margin / 2)
+
+        def needed(look: int) -> int:
+            return math.ceil(2 * ((critical(LOOKS[look], 2 * look - 2) + _POWER_80) * decode.spread / distance) ** 2)
+
+        enough = (look for look in LOOKS if look > done and needed(look) <= look)
+        return next(enough, max(needed(max(LOOKS)), done + 1))

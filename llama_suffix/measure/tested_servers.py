@@ -1,0 +1,167 @@
+"""The servers under test, and where each came from."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llama_suffix.build import stage as stages
+from llama_suffix.core import console
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.project import Project
+from llama_suffix.core.reading import validate
+from llama_suffix.core.settings import Pin
+from llama_suffix.llama.known_flags import learn_synonyms
+from llama_suffix.llama.server_files import SERVER, SERVER_NAMES, binary_fingerprint, server_folder
+from llama_suffix.setups import Setup
+from llama_suffix.upstream import releases, tested
+
+PREVIOUS, PRODUCTION, PIN = "previous", "production", "pin"
+_KNOWN_PINS = {
+    "b10488": {
+        "commit": "9d77fa17254e1dee4b9e92504c91611a60b1359f",
+        "archive_sha256": "757fcd08c4f7a4528cf506324e2f0120024f98eb3eeee4463fef7457fd30b1d3",
+    }
+}
+
+
+@dataclass(frozen=True)
+class TestedServer:
+    path: Path
+    source: str  # staged, user, llama-swap, release or built
+    description: str  # holds no path, since reports get shared
+    fingerprint: str
+    profile: str | None = None
+    series_hash: str | None = None
+    taken_for_stock: bool = False  # nothing but its version can tell that it is
+
+    @classmethod
+    def at(cls, place: Path, source: str, description: str) -> "TestedServer":
+        """`place` is a server, a folder that holds one, or a release archive."""
+        if not place.exists():
+            raise Failure(f"{place} does not exist.", "Name a llama-server, its folder, or a release archive.")
+        if place.name.endswith((".zip", ".tar.gz")):
+            place = releases.unpacked(place)
+        if place.is_dir():
+            folder = server_folder(place)
+            place = next(folder / name for name in SERVER_NAMES if (folder / name).is_file())
+        return cls(place.resolve(), source, description, binary_fingerprint(place.resolve()))
+
+
+def candidate(project: Project, named: str | None) -> TestedServer:
+    """Call it before any flags are compared, since it also learns the server's names for them."""
+    server = _candidate(project, named)
+    learn_synonyms(server.path, server.fingerprint)
+    return server
+
+
+def _candidate(project: Project, named: str | None) -> TestedServer:
+    if named:
+        given = TestedServer.at(_place(project, named, Path(named).expanduser()), "user", "a binary named by the user")
+        stage = _stage_of(given)
+        return _staged(stage) if stage else given
+    if stage := stages.current(project.workspace):
+        return _staged(stage)
+    raise Failure("Nothing has been built yet.", f"Run `{PROGRAM} build`, or name a server with --candidate.")
+
+
+def _place(project: Project, named: str, as_path: Path) -> Path:
+    """Where there is no such path, it may be the name of a stage, or the word for the one before the latest."""
+    if as_path.exists():
+        return as_path
+    if named != PREVIOUS:
+        return project.workspace.stages / named if stages.Stage.holding(project.workspace.stages / named) else as_path
+    if stage := stages.previous(project.workspace):
+        return stage.path
+    raise Failure("There is no stage from before the latest one.", "Build both, or name a stage by its folder.")
+
+
+def _stage_of(server: TestedServer) -> stages.Stage | None:
+    return stages.Stage.holding(server.path.parent) if server.path.name == SERVER else None
+
+
+def _staged(stage: stages.Stage) -> TestedServer:
+    manifest = stage.manifest
+    parts = [f"{manifest.pin_name} {'with the patch series' if manifest.series_hash else 'unpatched'}"]
+    if count := len(manifest.carried):
+        parts[0] += f" and {count} carried item{'s' * (count > 1)}"
+    parts += [f"without {', '.join(manifest.without)}"] if manifest.without else []
+    parts += ["with edits that are not in it"] if manifest.unexported else []
+    description = ", ".join([*parts, f"profile {manifest.profile}"])
+    series_hash = None if manifest.unexported else manifest.series_hash
+    return TestedServer(
+        stage.server, "staged", description, binary_fingerprint(stage.server), manifest.profile, series_hash
+    )
+
+
+def _as_baseline(server: TestedServer) -> TestedServer:
+    """A stage says what it is. Any other server is taken for stock."""
+    stage = _stage_of(server)
+    return replace(_staged(stage), source=server.source) if stage else replace(server, taken_for_stock=True)
+
+
+def baseline_tag(project: Project) -> str | None:
+    """Stock's tag, or None where stock is the pin, which has none. The tested commit counts as a tag."""
+    settings = project.config.gate
+    is_chosen = {"baseline_tag", "baseline_commit", "baseline_archive_sha256"} & settings.model_fields_set
+    return settings.baseline_tag if project.pin.tag or tested.known(project.pin.commit) or is_chosen else None
+
+
+def baseline(project: Project, named: str | None, setup: Setup, ours: TestedServer) -> TestedServer:
+    """The user's choice, else the official release, else the unpatched source built like the candidate."""
+    if chosen := named or project.config.gate.baseline:
+        as_path = Path(named).expanduser() if named else project.path(chosen)
+        if chosen == PIN and not as_path.exists():
+            return _stock(project, project.pin, ours)
+        if chosen == PRODUCTION and not as_path.exists():
+            if serving := production_binary(setup):
+                return replace(serving, taken_for_stock=False)
+            raise Failure("Production's binary is the one in a llama-swap entry.", "Name that entry with --from-swap.")
+        return _as_baseline(TestedServer.at(_place(project, chosen, as_path), "user", "the user's stock binary"))
+    if (grafted_on := project.config.graft.stock) and project.pin.tag == baseline_tag(project):
+        return _as_baseline(TestedServer.at(project.path(grafted_on), "user", "the user's stock binary"))
+    if (serving := production_binary(setup)) and not serving.path.is_relative_to(project.workspace.root.resolve()):
+        return serving
+    return _stock(project, baseline_pin(project), ours)
+
+
+def _stock(project: Project, pin: Pin, ours: TestedServer) -> TestedServer:
+    tag, profile = pin.name, ours.profile or project.config.build.profile
+    if profile is None:
+        raise Failure(
+            "The candidate is not a stage, so its matching stock build is unknown.",
+            "Name the stock build with --baseline.",
+        )
+    if pin.tag and project.config.gate.download and (asset := releases.asset_name(tag, profile)):
+        try:
+            return TestedServer.at(releases.downloaded(tag, asset), "release", f"the official release {asset}")
+        except Failure as failure:
+            console.warn(f"{failure.cause} Using the unpatched {tag}, built here, in its place.")
+    from llama_suffix.build.pipeline import build_stock
+
+    stock = build_stock(project, pin, profile)
+    return TestedServer.at(stock.server, "built", f"unpatched {tag}, built with profile {profile}")
+
+
+def baseline_pin(project: Project) -> Pin:
+    settings, upstream = project.config.gate, project.pin
+    if settings.baseline_commit or settings.baseline_archive_sha256:
+        proof = {"commit": settings.baseline_commit, "archive_sha256": settings.baseline_archive_sha256}
+    elif baseline_tag(project) == upstream.tag:
+        return upstream
+    else:
+        proof = {"commit": None, "archive_sha256": None} | _KNOWN_PINS.get(settings.baseline_tag, {})
+    return validate(Pin, upstream.model_dump() | proof | {"tag": settings.baseline_tag}, "The baseline under [gate]")
+
+
+def production_binary(setup: Setup) -> TestedServer | None:
+    if not setup.production:
+        return None
+    program = setup.production.program
+    places = [setup.folder / program, setup.folder / f"{program}.exe", Path(shutil.which(program) or "")]
+    found = next((place for place in places if place.is_file()), None)
+    if found is None:
+        raise Failure(
+            f"The llama-swap entry runs {program}, which is not there.", "Correct the entry, or swap.working_dir."
+        )
+    return _as_baseline(TestedServer.at(found, "llama-swap", "the binary of the llama-swap entry"))

@@ -1,0 +1,187 @@
+"""Workloads: the conversations that servers are timed on. Each assistant turn is one request."""
+
+import json
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from llama_suffix.chats.conversations import LogSummary, read_conversations
+from llama_suffix.chats.messages import ASSISTANT, Conversation, Message
+from llama_suffix.core import console
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
+from llama_suffix.core.reading import Strict, load_toml
+from llama_suffix.core.settings import MaxTokens
+from llama_suffix.llama.client import Client
+from llama_suffix.measure.runs import OVERALL
+from llama_suffix.setups import named_file
+
+FILLER = "{filler}"
+
+_OWN_MAX_TOKENS = 256
+_OWN_TURNS_EACH = 6
+Prompts = dict[int, list[int]]  # tokens by turn
+
+
+class _WrittenMessage(Strict):
+    role: Literal["system", "user", "assistant"]
+    content: str = ""
+
+
+class _WorkloadFile(Strict):
+    version: Literal[1] = 1
+    max_tokens: MaxTokens = 256
+    fill_to: int = Field(default=0, ge=0, le=1 << 20)
+    messages: list[_WrittenMessage]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One request. It holds the recorded history, so that every server gets the same prompt whatever it answered."""
+
+    messages: tuple[Message, ...]
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    tools: str = ""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    turns: tuple[Turn, ...]
+    max_tokens: int
+    fill_to: int = 0  # FILLER grows until the prompt has about this many tokens
+
+
+def load_workloads(
+    project: Project, names: Sequence[str], logs: Sequence[Path] = (), turns: int = 0, max_tokens: int | None = None
+) -> list[Workload]:
+    """The named workloads, and one for each of the user's `logs`, of at most `turns` requests."""
+    workloads = [load_workload(named_file(project, "workloads", name)) for name in names]
+    workloads += [_from_log(path, turns) for path in logs]
+    taken = [OVERALL, *(workload.name for workload in workloads)]
+    if repeated := [name for name in taken if taken.count(name) > 1]:
+        raise Failure(f"The name {repeated[0]!r} is used by two workloads.", "Rename or drop one.")
+    if not workloads:
+        raise Failure("There is no workload to run.", "Name some with --workloads.")
+    return [replace(each, max_tokens=max_tokens or each.max_tokens) for each in workloads]
+
+
+def load_workload(path: Path) -> Workload:
+    written = load_toml(_WorkloadFile, path)
+    conversation = Conversation([Message(each.role, each.content) for each in written.messages])
+    turns = tuple(turn for _, turn in _turns(conversation))
+    if not turns:
+        raise Failure(f"{path} has no user message.", 'Add [[messages]] with role = "user".')
+    if written.fill_to and not any(FILLER in message.content for message in turns[0].messages):
+        raise Failure(f"{path} sets fill_to, but its first turn has no {FILLER}.", "Put it where the text should go.")
+    return Workload(path.stem, turns, written.max_tokens, written.fill_to)
+
+
+def _from_log(path: Path, limit: int) -> Workload:
+    early: dict[tuple[Message, ...], Turn] = {}
+    late: dict[tuple[Message, ...], Turn] = {}  # deep in their chats, and only taken if too few others are there
+    unanswered: set[tuple[Message, ...]] = set()
+    summary = LogSummary(path.name)
+    for conversation in read_conversations(path, summary):  # to the end, so that a bad line stops no run half-way
+        for depth, turn in islice(_turns(conversation), limit if len(early) < limit else 0):
+            ending = tuple(each for each in turn.messages if each.role != "system")[-2:]
+            taken = early if depth < _OWN_TURNS_EACH else late
+            is_answered = len(turn.messages) < len(conversation.messages)
+            # A request that was logged without its reply comes again, as the history of the next one.
+            if len(taken) < limit and not (is_answered and ending in unanswered):
+                taken.setdefault(turn.messages, turn)
+                unanswered |= set() if is_answered else {ending}
+    summary.say()
+    turns = (*early.values(), *late.values())[:limit]
+    if not turns:
+        raise Failure(f"{path} holds no conversation with a user message.", "Check that it is the right file.")
+    console.note(f"Requests taken from it for measuring: {len(turns)}.")
+    return Workload(path.stem, turns, _OWN_MAX_TOKENS)
+
+
+def _turns(conversation: Conversation) -> Iterator[tuple[int, Turn]]:
+    """The request for each new reply, and for the one that the last message waits for, with its place in the chat."""
+    messages = conversation.messages
+    ends = [
+        end
+        for end in range(1, len(messages) + 1)
+        if messages[end - 1].role not in (ASSISTANT, "system")
+        and (end == len(messages) or messages[end].role == ASSISTANT)
+    ]
+    for depth, end in enumerate(ends):
+        if end >= conversation.first_new:
+            yield depth, Turn(tuple(messages[:end]), conversation.sampling, conversation.tools)
+
+
+def filled(turn: Turn, lines: int) -> Turn:
+    messages = (replace(each, content=each.content.replace(FILLER, _filler(lines))) for each in turn.messages)
+    return replace(turn, messages=tuple(messages))
+
+
+def _filler(lines: int) -> str:
+    """A service log: the same on every machine, and no two lines alike."""
+    chance = random.Random(0)
+
+    def pick(options: str) -> str:
+        words = options.split()
+        return words[int(chance.random() * len(words))]  # only random() is stable across Python versions
+
+    return "\n".join(
+        f"{number // 60:03}:{number % 60:02} {pick('INFO INFO INFO WARN ERROR')} "
+        f"{pick('billing search mailer ledger gateway archive')} "
+        f"{pick('accepted retried dropped merged deferred closed')} "
+        f"{pick('invoice query parcel session batch ticket')} {int(chance.random() * 9000) + 1000} "
+        f"from {pick('Lisbon Osaka Quito Tartu Perth Accra')} after {int(chance.random() * 900) + 5} ms"
+        for number in range(lines)
+    )
+
+
+def prompts_of(workload: Workload, client: Client) -> Prompts:
+    """The tokens of each turn that fits the context together with its reply."""
+    if workload.fill_to + workload.max_tokens > client.context:
+        return {}
+    lines = _filler_lines(workload, client) if workload.fill_to else 0
+    turns = (filled(turn, lines) if workload.fill_to else turn for turn in workload.turns)
+    prompts = {number: _tokens(turn, client) for number, turn in enumerate(turns, 1)}
+    return {turn: tokens for turn, tokens in prompts.items() if len(tokens) + workload.max_tokens < client.context}
+
+
+def _filler_lines(workload: Workload, client: Client) -> int:
+    bare, lines = len(_tokens(filled(workload.turns[0], 0), client)), 100
+    for _ in range(2):
+        per_line = max(len(_tokens(filled(workload.turns[0], lines), client)) - bare, 1) / lines
+        lines = max(int((workload.fill_to - bare) / max(per_line, 1)), 1)
+    return lines
+
+
+def _tokens(turn: Turn, client: Client) -> list[int]:
+    chat: dict[str, Any] = {"messages": template_messages(turn.messages, with_tools=client.renders_tools)}
+    if turn.tools and client.renders_tools:
+        chat["tools"] = json.loads(turn.tools)
+    return client.tokenize_chat(chat)
+
+
+def template_messages(messages: Sequence[Message], *, with_tools: bool) -> list[dict[str, Any]]:
+    """Chat templates agree only on one system message and then alternating turns. Some know tools as well."""
+    written: list[dict[str, Any]] = []
+    for message in messages:
+        is_opening = message.role == "system" and all(each["role"] == "system" for each in written)
+        if with_tools and message.role == "tool":
+            written.append({"role": "tool", "content": message.content, "tool_call_id": message.answers})
+            continue
+        role = message.role if is_opening or message.role == ASSISTANT else "user"
+        if not written or written[-1]["role"] != role:
+            written.append({"role": role, "content": ""})
+        last = written[-1]
+        last["content"] = "\n\n".join(filter(None, [last["content"], message.content if with_tools else message.text]))
+        if with_tools and message.reasoning:
+            last["reasoning_content"] = last.get("reasoning_content", "") + message.reasoning
+        for call in message.calls if with_tools else ():
+            function = {"name": call.name, "arguments": call.json_arguments}
+            last.setdefault("tool_calls", []).append({"type": "function", "id": call.id, "function": function})
+    return written

@@ -1,1 +1,0 @@
-"""Set-ups: the model, flags and environment that a server is run with."""
