@@ -1,6 +1,20 @@
 """The whole server through real icx and oneMKL, and its kernels on the OpenCL CPU device.
 
-docs/contributing.md says how to run it.
+It takes over an hour of CPU time, and needs `invoke doctor --profile sycl` to pass. On Linux, you can get the parts
+without Intel's installer:
+
+- Install conda-forge's `dpcpp_linux-64=2025.3.2` and `intel-opencl-rt`, and put their `bin` on PATH. Install Debian's
+  `libze-dev`. For f5e6915c2 it must be that of Debian 13 or later.
+- Install Intel's 2025.3 wheels with `pip install --no-deps --prefix P`. They are `mkl`, `mkl-include`, `mkl-devel`,
+  `mkl-devel-dpcpp`, every `onemkl-sycl-*` and `intel-openmp`, with `tbb` and `tbb-devel` 2022.3. Set MKLROOT=P,
+  LIBRARY_PATH=P/lib and CPATH=P/opt/compiler/include.
+- Set `onednn = false` under [sycl], because oneDNN's wheel has no CMake package.
+- Set LLAMA_SUFFIX_TEST_OPENCL to the path of libintelocl.so, which is Intel's OpenCL device for CPUs.
+
+ggml-sycl refuses to run without a GPU, so the test preloads support/cpu_as_card.cpp, which says that the CPU device is
+one. The stage itself is unchanged. That device compiles slowly, so the test turns optimisation and flash attention off,
+and support/kernel_cache.cpp keeps the compiled kernels. Without optimisation, upstream's top-k kernel can crash there,
+so MTP's drafts are sampled on the host. The device cannot run ESIMD kernels, such as those for XMX, so these are off.
 """
 
 import os

@@ -1,6 +1,7 @@
 """The `vulkan` profile on lavapipe, which is Mesa's Vulkan device for CPUs.
 
-docs/contributing.md says how to run it.
+It needs `invoke doctor --profile vulkan` to pass. Install conda-forge's `mesa-lavapipe`, and set
+LLAMA_SUFFIX_TEST_LAVAPIPE to the path of its lvp_icd.*.json. Debian 12's lavapipe crashes, with upstream's own MTP too.
 """
 
 import os
