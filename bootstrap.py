@@ -31,7 +31,8 @@ def main() -> None:
     if sys.version_info < (3, 11, 4):  # the first release that can unpack a tar archive safely
         sys.exit("error: llama-suffix needs Python 3.11.4 or newer.")
     install("[dev]" if "test" in sys.argv[1:] else "")
-    invoke = [str(PYTHON), "-m", "invoke", *(sys.argv[1:] or ["--list"])]
+    arguments = ["--list"] if sys.argv[1:] in ([], ["--help"], ["-h"]) else sys.argv[1:]
+    invoke = [str(PYTHON), "-m", "invoke", *arguments]
     os.chdir(ROOT)
     os.environ["LLAMA_SUFFIX_PROGRAM"] = f"{Path(sys.orig_argv[0]).stem} bootstrap.py"  # for the hints in messages
     if sys.platform != "win32":
