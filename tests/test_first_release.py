@@ -29,7 +29,8 @@ def test_its_runs_open_with_every_key(root, cli):
     for name in ("0001-gate", "0002-bench", "0003-tune"):
         stored = json.loads((root / ".work/runs" / name / "result.json").read_text())
         shown = json.loads(cli(root, "report", name, "--json").stdout)
-        assert {key: shown[key] for key in stored} | {"files": None} == stored | {"files": None}
+        renewed = {"files": None, "version": None}
+        assert {key: shown[key] for key in stored} | renewed == stored | renewed
 
 
 def test_its_own_report_template_still_renders(root, cli):

@@ -4,6 +4,7 @@ To change a format, raise its model's `version: Literal[2] = 2`, give the model 
 add a function to STEPS. A step is pure, and leaves `version` to `migrated`. A file with no version has version 1.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,36 @@ from llama_suffix.core.errors import Failure
 
 Document = dict[str, Any]
 
+
+def _run_with_its_pin(run: Document) -> Document:
+    """A rebase used to mark earlier gates as stale. The others name their pin only if they measured a stage."""
+    staged = re.match(r"(\S+) (with the patch series|unpatched)", run["facts"].get("Candidate", ""))
+    outcome = "ungated" if run.get("outcome") == "done without a passing gate" else run.get("outcome")
+    return run | {"pin": staged[1] if staged and not run.get("stale") else None, "outcome": outcome}
+
+
+def _result_with_facts_as_fields(result: Document) -> Document:
+    """They were sentences among the notes. The first release also stored no answers."""
+    notes = " ".join(result["notes"])
+    facts = {"same_binary": "are the same binary" in notes, "other_devices": "ran on different devices" in notes}
+    answer = _first_answer(result) if result["kind"] == "bench" else None
+    return {"answer": answer, "over_tuned_stock": None, "stock_flags": None} | result | facts
+
+
+def _first_answer(bench: Document) -> Document | None:
+    cells = [c for c in bench["cells"] if (c["phase"], c["workload"]) == ("cold", "overall") and c["speedup"]]
+    if not (best := max(cells, key=lambda cell: cell["speedup"]["ratio"], default=None)):
+        return None
+    low, high = best["speedup"]["low"], best["speedup"]["high"]
+    verdict = "faster" if low > 1 else "slower" if high < 1 else "same" if low > 0.97 and high < 1.03 else "unknown"
+    return {"of": best["arm"], "over": bench["reference"], "verdict": verdict, "speedup": best["speedup"]}
+
+
 # By the format's name and the version that the step reads.
-STEPS: dict[tuple[str, int], Callable[[Document], Document]] = {}
+STEPS: dict[tuple[str, int], Callable[[Document], Document]] = {
+    ("run", 1): _run_with_its_pin,
+    ("result", 1): _result_with_facts_as_fields,
+}
 
 
 def migrated(model: type[BaseModel], document: object, origin: object) -> object:

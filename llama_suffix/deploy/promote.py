@@ -23,9 +23,9 @@ from llama_suffix.measure import tested_servers
 from llama_suffix.measure.bench import deployed_flags, production_arm
 from llama_suffix.measure.definitions import GateDefinition, MeasureRequest
 from llama_suffix.measure.document import report_of
-from llama_suffix.measure.output import saved_result
+from llama_suffix.measure.results import BenchResult, saved_result
 from llama_suffix.measure.runner import Arm
-from llama_suffix.measure.runs import all_runs
+from llama_suffix.measure.runs import Run, all_runs
 from llama_suffix.measure.standing import gate_standing
 from llama_suffix.measure.tested_servers import TestedServer
 from llama_suffix.measure.workloads import Workload, load_workloads
@@ -152,21 +152,16 @@ def _serves_already(project: Project, entry: Entry, binary: TestedServer, extra:
 
 def _evidence(project: Project, binary: TestedServer, setup: Setup, *, skip_gate: bool) -> Evidence:
     gate = gate_standing(project, binary.fingerprint, setup)
-    if not gate.passed and not skip_gate:
-        raise Failure(
-            f"A promotion needs a gate that passed with this binary, model and flags. Gate: {gate.reason}.",
-            f"Run `{PROGRAM} gate` with the same options, or add --skip-gate. The record then says so.",
-        )
+    gate.require("A promotion", skip=skip_gate)
     evidence = Evidence(gate=gate.reason, gate_skipped=not gate.passed)
-    for run in all_runs(project, "bench"):
-        subject = run.header.subject
-        if (subject.binary, subject.model) == (
-            binary.fingerprint,
-            setup.facts.fingerprint,
-        ) and subject.flags in setup.identities():
-            with suppress(Failure):
-                return evidence.model_copy(update={"bench": f"Run {run.name}: {report_of(saved_result(run)).headline}"})
+    if bench := next((run for run in all_runs(project, "bench") if _is_bench_of(run, binary, setup)), None):
+        with suppress(Failure):
+            evidence.bench = f"Run {bench.name}: {report_of(saved_result(bench, BenchResult)).headline}"
     return evidence
+
+
+def _is_bench_of(run: Run, binary: TestedServer, setup: Setup) -> bool:
+    return bool(run.header.finished) and run.header.subject.binary == binary.fingerprint and run.is_of(setup)
 
 
 def _shown_change(entry: Entry, new: EntryCommand) -> str:

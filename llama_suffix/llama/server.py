@@ -50,17 +50,11 @@ class ServerFailure(Failure):
 
     def __init__(self, what: str, log: Path) -> None:
         self.log_text = log.read_text(encoding="utf-8", errors="replace")
-        why, advice = _diagnose(process.tail(self.log_text, 60))
-        self.summary = f"llama-server {what}{why}"
+        signs = (sign for sign in _KNOWN_CAUSES if re.search(sign, process.tail(self.log_text, 60), re.IGNORECASE))
+        self.why, advice = _KNOWN_CAUSES.get(next(signs, ""), ("", ""))
+        self.summary = f"llama-server {what}: {self.why}" if self.why else f"llama-server {what}"
         end = process.tail(self.log_text) or "  (it is empty)"
-        super().__init__(f"{self.summary}. Its log ends:\n{end}", f"{advice}Read {log}.")
-
-
-def _diagnose(log_end: str) -> tuple[str, str]:
-    for sign, (why, advice) in _KNOWN_CAUSES.items():
-        if re.search(sign, log_end, re.IGNORECASE):
-            return f": {why}", f"{advice} "
-    return "", ""
+        super().__init__(f"{self.summary}. Its log ends:\n{end}", f"{advice} Read {log}.".lstrip())
 
 
 class Displaced(Failure):

@@ -15,10 +15,10 @@ from llama_suffix.measure import tested_servers
 from llama_suffix.measure.definitions import BenchDefinition, MeasureRequest
 from llama_suffix.measure.intervals import Answer
 from llama_suffix.measure.metrics import Cell, TimedWorkloads, decode_speed
-from llama_suffix.measure.output import publish, saved_result
-from llama_suffix.measure.results import TUNED_STOCK, ArmSummary, BenchResult, TuneResult
+from llama_suffix.measure.output import publish
+from llama_suffix.measure.results import TUNED_STOCK, ArmSummary, BenchResult, TuneResult, saved_result
 from llama_suffix.measure.runner import Arm, Runner, RunPlan, balanced_order, measuring
-from llama_suffix.measure.runs import UNGATED, Launch, Run, all_runs
+from llama_suffix.measure.runs import Launch, Run, all_runs
 from llama_suffix.measure.standing import gate_standing
 from llama_suffix.measure.tested_servers import PRODUCTION, TestedServer, production_binary
 from llama_suffix.measure.workloads import load_workloads
@@ -46,17 +46,13 @@ def bench(
     facts |= {"Production": chosen[PRODUCTION].binary.description} if setup.production else {}
     plan = RunPlan("bench", setup, binary, list(chosen.values()), workloads, ("cold", "warm"), facts)
     gate = gate_standing(project, binary.fingerprint, setup)
-    if not gate.passed and not skip_gate:
-        raise Failure(
-            f"A benchmark needs a gate that passed with this binary, model and flags. Gate: {gate.reason}.",
-            f"Run `{PROGRAM} gate` with the same options, or add --skip-gate. The report then says so.",
-        )
+    gate.require("A benchmark", skip=skip_gate)
     named = definition.reference or ""
     preferred = [PRODUCTION] if setup.production else [named, named.replace("mtp", "draft")]
     reference = next(name for name in [*preferred, *chosen] if name in chosen)
 
     def extends(run: Run) -> bool:
-        return max(each.round for each in run.attempts()) < definition.launches
+        return run.last_round() < definition.launches
 
     with measuring(project, plan, yes=request.yes, fresh=request.fresh, extends=extends) as runner:
         done: dict[str, list[Launch]] = {name: [] for name in chosen}
@@ -64,7 +60,7 @@ def bench(
             for name in balanced_order(list(done), round_number):
                 done[name].append(runner.checked_launch(chosen[name], round_number, seed=round_number))
         result = _result(runner, done, reference, gate.reason, passed=gate.passed)
-        publish(project, runner.run, result, "done" if gate.passed else UNGATED)
+        publish(project, runner.run, result, "done" if gate.passed else "ungated")
     return result
 
 
@@ -108,6 +104,7 @@ def _result(runner: Runner, done: dict[str, list[Launch]], reference: str, gate:
         notes=notes,
         gate=gate,
         gate_overridden=not passed,
+        other_devices=runner.saw_other_devices(),
         reference=reference,
         launches=len(done[reference]),
         arms=arms,
@@ -219,9 +216,7 @@ def _defined_arms(definition: BenchDefinition, setup: Setup) -> dict[str, Flags]
 
 def _tuned_stock(project: Project, setup: Setup) -> Flags | None:
     for run in all_runs(project, "tune"):
-        subject = run.header.subject
-        if subject.model == setup.facts.fingerprint and subject.flags in setup.identities():
-            with suppress(Failure):
-                if isinstance(result := saved_result(run), TuneResult) and result.stock_flags:
-                    return Flags.parse(result.stock_flags)
+        with suppress(Failure):
+            if run.is_of(setup) and (found := saved_result(run, TuneResult).stock_flags):
+                return Flags.parse(found)
     return None

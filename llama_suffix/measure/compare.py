@@ -4,7 +4,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.measure.intervals import geometric_mean
 from llama_suffix.measure.metrics import TimedWorkloads, decode_speed, prompt_speed
 from llama_suffix.measure.results import Change, Comparison
-from llama_suffix.measure.runs import UNGATED, Launch, Phase, Run
+from llama_suffix.measure.runs import Launch, Phase, Run
 
 _PHASES: tuple[Phase, ...] = ("cold", "warm")
 
@@ -43,9 +43,7 @@ def compare(before: Run, after: Run) -> Comparison:
     earlier, later = before.header.subject.model_dump(), after.header.subject.model_dump()
     notes += [f"The runs differ in their {part}." for part in earlier if earlier[part] != later[part]]
     notes += [f"The run {run.name} is not finished." for run in (before, after) if not run.header.finished]
-    notes += [
-        f"The run {run.name} was {run.header.outcome}." for run in (before, after) if run.header.outcome == UNGATED
-    ]
+    notes += [f"The run {run.name} had no passing gate." for run in (before, after) if run.header.outcome == "ungated"]
     return Comparison(
         run=f"{before.name} to {after.name}",
         facts=_facts(before.header.facts, after.header.facts),

@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from llama_suffix.measure.intervals import Answer, Contrast, Mean, Ratio
+from llama_suffix.measure.intervals import Mean, Ratio
 from llama_suffix.measure.metrics import Cell
-from llama_suffix.measure.results import TUNED_STOCK, AnyResult, BenchResult, Comparison, GateResult, TuneResult
-from llama_suffix.measure.runs import OTHER_DEVICES, OVERALL
+from llama_suffix.measure.results import (
+    OTHER_DEVICES,
+    TUNED_STOCK,
+    AnyResult,
+    BenchResult,
+    Comparison,
+    GateResult,
+    TuneResult,
+)
+from llama_suffix.measure.runs import OVERALL
 
 _WIDEST = 10
 _INTERVALS = f"Brackets hold 95% intervals. One that reaches past {_WIDEST} times its value is shown as [wide]."
@@ -128,31 +136,18 @@ def _bench(result: BenchResult) -> Report:
         for name, arm in result.arms.items()
     ]
     columns = ["Arm", "Flags", "Drafters that ran, with tokens accepted", f"Replies unlike {result.reference}'s"]
+    alone = f"Only {result.reference} was measured, so there is nothing to compare it with."
     return Report(
         f"Benchmark, run {result.run}",
-        _bench_headline(result),
+        result.answer.sentence("On new text", _MORE_LAUNCHES) if result.answer else alone,
         {"faster": "good", "slower": "bad"}.get(result.answer.verdict if result.answer else "", "neutral"),
         lines,
         [table for table in [*tables, Table("Arms", columns, rows)] if table.rows],
         result.facts,
         [*result.notes, f"{_INTERVALS} Overall speed is the geometric mean of the workloads, and times are totals."],
         [f"GATE OVERRIDDEN: {result.gate}."] * result.gate_overridden
-        + [f"{OTHER_DEVICES} {result.facts.get('Devices')}."] * (OTHER_DEVICES in result.notes),
+        + [f"{OTHER_DEVICES} {result.facts.get('Devices')}."] * result.other_devices,
     )
-
-
-def _bench_headline(result: BenchResult) -> str:
-    answer = result.answer or _answer_of_the_first_release(result)
-    if not answer:
-        return f"Only {result.reference} was measured, so there is nothing to compare it with."
-    return answer.sentence("On new text", _MORE_LAUNCHES)
-
-
-def _answer_of_the_first_release(result: BenchResult) -> Answer | None:
-    cold = {c.arm: c.decode_tps_by_launch for c in result.cells if (c.phase, c.workload) == ("cold", OVERALL)}
-    contrasts = {arm: Contrast.of(cold[result.reference], cold[arm]) for arm in cold if arm != result.reference}
-    best = max(contrasts, key=lambda arm: contrasts[arm].ratio, default=None)
-    return Answer.from_contrast(best, result.reference, contrasts[best], result.launches) if best else None
 
 
 def _gate_headline(result: GateResult) -> str:

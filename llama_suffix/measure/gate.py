@@ -15,7 +15,6 @@ from llama_suffix.measure.reply_check import first_differences, judge_replies
 from llama_suffix.measure.results import GateResult, Side, SpeedRatios
 from llama_suffix.measure.runner import Arm, Runner, RunPlan, balanced_order, measuring
 from llama_suffix.measure.runs import OVERALL, Launch, Run
-from llama_suffix.measure.standing import SAME_BINARY
 from llama_suffix.measure.stopping_rule import ACCEPTANCE, DECODE, Decision, LaunchMetrics, StoppingRule
 from llama_suffix.measure.workloads import load_workloads
 from llama_suffix.setups import Setup, as_stock, model_drafters, resolve_setup
@@ -24,6 +23,7 @@ from llama_suffix.swap.reservation import restore_after_kill
 BASELINE, CANDIDATE = "baseline", "candidate"
 
 _PLAIN = "plain"
+_SAME_BINARY = "The baseline and the candidate are the same binary, so this shows only the machine's noise."
 
 
 def gate(
@@ -46,7 +46,7 @@ def gate(
     )
 
     def extends(run: Run) -> bool:
-        return run.header.outcome == "inconclusive" and max(each.round for each in run.attempts()) < rule.launches
+        return run.header.outcome == "inconclusive" and run.last_round() < rule.launches
 
     with measuring(project, plan, yes=request.yes, fresh=request.fresh, extends=extends) as runner:
         result = _run(runner, rule)
@@ -139,10 +139,11 @@ def _result(
     facts = runner.run.header.facts | {"Devices": baseline.devices}
     for name, side in {"Baseline": baseline, "Candidate": candidate}.items():
         facts[name] += f" ({side.build})" if side.build else ""
+    same_binary = len({arm.binary.fingerprint for arm in runner.plan.arms}) == 1
     return GateResult(
         run=runner.run.name,
         facts=facts,
-        notes=[*_notes(runner, stock[0]), *runner.notes(), *timed.notes()],
+        notes=[*_notes(runner, stock[0]), *[_SAME_BINARY] * same_binary, *runner.notes(), *timed.notes()],
         verdict=decision.verdict if decision else "fail",
         reasons=decision.reasons if decision else faults,
         mode=_mode(stock[0]),
@@ -152,6 +153,7 @@ def _result(
         bounds=decision.bounds if decision else None,
         baseline=baseline,
         candidate=candidate,
+        same_binary=same_binary,
         overall=ratios.pop(OVERALL, None),
         workloads=ratios,
         differences=first_differences(stock[0], ours[0]),
@@ -172,6 +174,4 @@ def _notes(runner: Runner, stock: Launch) -> list[str]:
     is_as_expected = number == tag if tag else bool(commit) and (pin.commit or "").startswith(commit)
     if runner.plan.arms[0].binary.taken_for_stock and not is_as_expected:
         notes.append(f"The baseline reports the version {stock.build or '(none)'}, and not {tag or pin.name}.")
-    if len({arm.binary.fingerprint for arm in runner.plan.arms}) == 1:
-        notes.append(SAME_BINARY)
     return notes

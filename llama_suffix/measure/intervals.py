@@ -8,7 +8,6 @@ from statistics import fmean, stdev
 from typing import Literal
 
 from pydantic import BaseModel
-from scipy.special import stdtrit
 
 TAIL_95 = 0.025
 
@@ -33,6 +32,8 @@ class Ratio(BaseModel):
 
 @cache
 def critical(tail: float, freedom: int) -> float:
+    from scipy.special import stdtrit  # slow to load, and `status` needs only the models
+
     return float(stdtrit(freedom, 1 - tail))
 
 
@@ -127,7 +128,8 @@ class Answer(BaseModel):
         if self.verdict == "unknown":
             span = f"between {low:.2f} and {high:.2f} times" if high < 10 else f"about {ratio.ratio:.2f} times"
             so_far = f"so far {self.of} runs at {span} the speed of {self.over}"
-            return f"There is no answer yet: {so_far}, and about {self.more:,} more {more_of} should give one."
+            more = f"about {self.more:,} more" if self.more else "more"
+            return f"There is no answer yet: {so_far}, and {more} {more_of} should give one."
         if self.verdict == "same":
             return f"{opening}, {self.of} is as fast as {self.over} ({low - 1:+.1%} to {high - 1:+.1%})."
         near, far = sorted([abs(low - 1), abs(high - 1)])

@@ -11,17 +11,15 @@ from rich.text import Text
 from llama_suffix.core import console, templates
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import Project
-from llama_suffix.core.reading import validate
 from llama_suffix.measure.document import report_of
-from llama_suffix.measure.results import AnyResult, BenchResult, GateResult, TuneResult
-from llama_suffix.measure.runs import Run, stored_result
+from llama_suffix.measure.results import FILES, AnyResult
+from llama_suffix.measure.runs import Outcome, Run
 
-_FILES = {"json": "result.json", "markdown": "report.md", "html": "report.html"}
 _STYLES = {"good": "bold green", "bad": "bold red", "neutral": "bold"}
 _WIDTH_OF_A_PIPE = 160
 
 
-def publish(project: Project, run: Run, result: AnyResult, outcome: str) -> None:
+def publish(project: Project, run: Run, result: AnyResult, outcome: Outcome) -> None:
     result.facts["Date"] = f"{run.header.started:%Y-%m-%d %H:%M} UTC"
     write_reports(project, run.folder, result)
     run.finish(outcome)
@@ -31,19 +29,12 @@ def write_reports(project: Project, folder: Path, result: AnyResult) -> None:
     from llama_suffix.measure.plots import data_url
 
     filters: templates.Filters = {"md": _markdown_text, "data_url": data_url}
-    result.files = {kind: str(folder / name) for kind, name in _FILES.items()}
-    write_atomic(folder / _FILES["json"], result.model_dump_json(indent=2))
+    result.files = {kind: str(folder / name) for kind, name in FILES.items()}
+    write_atomic(folder / FILES["json"], result.model_dump_json(indent=2))
     report = report_of(result)
-    for name in (_FILES["markdown"], _FILES["html"]):
+    for name in (FILES["markdown"], FILES["html"]):
         template = project.resource("templates") / "reports" / f"{name}.j2"
         write_atomic(folder / name, templates.render(template, {"report": report}, filters))
-
-
-def saved_result(run: Run) -> AnyResult:
-    models: dict[str, type[AnyResult]] = {"gate": GateResult, "bench": BenchResult, "tune": TuneResult}
-    result = validate(models[run.header.kind], stored_result(run), run.folder / _FILES["json"])
-    result.files = {kind: str(run.folder / name) for kind, name in _FILES.items()}
-    return result
 
 
 def show(result: AnyResult, *, as_json: bool) -> None:

@@ -1,20 +1,26 @@
 """What the commands report: result.json and `--json`."""
 
-from typing import Literal
+from typing import ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.reading import load_json
 from llama_suffix.llama.client import Drafted
 from llama_suffix.measure.intervals import Answer, Mean, Ratio
 from llama_suffix.measure.metrics import Cell
-from llama_suffix.measure.runs import Phase
+from llama_suffix.measure.runs import RESULT, Phase, Run
 from llama_suffix.measure.stopping_rule import Verdict
 
 TUNED_STOCK = "tuned-stock"
+OTHER_DEVICES = "The arms ran on different devices, which may be the whole difference between them."
+FILES = {"json": RESULT, "markdown": "report.md", "html": "report.html"}
 
 
 class Result(BaseModel):
-    version: Literal[1] = 1
+    format_name: ClassVar[str] = "result"
+    version: Literal[2] = 2
     run: str
     facts: dict[str, str]
     notes: list[str]
@@ -52,6 +58,7 @@ class GateResult(Result):
     bounds: Ratio | None
     baseline: Side
     candidate: Side
+    same_binary: bool
     overall: SpeedRatios | None
     workloads: dict[str, SpeedRatios]
     differences: list[Difference]
@@ -68,11 +75,12 @@ class BenchResult(Result):
     kind: Literal["bench"] = "bench"
     gate: str
     gate_overridden: bool
+    other_devices: bool  # the arms did not all run on the same ones
     reference: str
     launches: int
     arms: dict[str, ArmSummary]
-    answer: Answer | None = None
-    over_tuned_stock: Answer | None = None
+    answer: Answer | None
+    over_tuned_stock: Answer | None
     cells: list[Cell]
 
 
@@ -90,8 +98,8 @@ class TuneResult(Result):
     flags: str
     confirmation: SpeedRatios | None
     trials: list[Trial]
-    answer: Answer | None = None
-    stock_flags: list[str] | None = None  # the drafters' flags, if the sweep was for the best stock ones
+    answer: Answer | None
+    stock_flags: list[str] | None  # the drafters' flags, if the sweep was for the best stock ones
     cells: list[Cell]
 
 
@@ -113,3 +121,17 @@ class Comparison(Result):
 
 
 AnyResult = GateResult | BenchResult | TuneResult | Comparison
+Saved = TypeVar("Saved", bound=AnyResult)
+SAVED_AS: dict[str, type[AnyResult]] = {"gate": GateResult, "bench": BenchResult, "tune": TuneResult}
+
+
+def saved_result(run: Run, model: type[Saved]) -> Saved:
+    again = f"Run the same `{PROGRAM} {run.header.kind}` again"
+    if not run.header.finished:
+        raise Failure(f"The run {run.name} is not finished.", f"{again} to go on.")
+    try:
+        result = load_json(model, run.folder / RESULT)
+    except Failure as failure:
+        raise Failure(failure.cause, f"{again}.") from None
+    result.files = {kind: str(run.folder / name) for kind, name in FILES.items()}
+    return result

@@ -16,7 +16,19 @@ from llama_suffix.llama.client import GREEDY, Client, Completion, Drafted
 from llama_suffix.llama.flags import Flags, drafter_family, is_speculative
 from llama_suffix.llama.known_flags import notices_for
 from llama_suffix.llama.server import REFUSED_A_FLAG, ServerFailure, parse_devices
-from llama_suffix.measure.runs import OTHER_DEVICES, Header, Kind, Launch, Phase, Run, Sample, Subject, all_runs
+from llama_suffix.measure.results import OTHER_DEVICES
+from llama_suffix.measure.runs import (
+    STALE,
+    Header,
+    Kind,
+    Launch,
+    Phase,
+    Run,
+    Sample,
+    Subject,
+    all_runs,
+    unreadable_after,
+)
 from llama_suffix.measure.tested_servers import TestedServer
 from llama_suffix.measure.workloads import Prompts, Workload, load_workload, prompts_of
 from llama_suffix.setups import Setup
@@ -60,7 +72,7 @@ class RunPlan:
             binary=self.binary.fingerprint, model=self.setup.facts.fingerprint, flags=self.setup.identities()[0]
         )
 
-    def header(self) -> Header:
+    def header(self, project: Project) -> Header:
         arms = [(arm.name, arm.binary.fingerprint, arm.flags.identity()) for arm in self.arms]
         env = [*sorted(self.setup.env.items()), *self.setup.sampling({}).items()]
         model = self.setup.model.name + (" (random weights; it shows only that drafting works)" * self.setup.is_tiny)
@@ -75,6 +87,7 @@ class RunPlan:
             started=datetime.now(UTC),
             plan=fingerprints.of_values(self.subject.model_dump(), env, arms, list(self.workloads), list(self.phases)),
             subject=self.subject,
+            pin=project.pin.name,
             series_hash=self.binary.series_hash,
             facts={name: value for name, value in facts.items() if value},
         )
@@ -84,7 +97,7 @@ class Runner:
     def __init__(self, project: Project, plan: RunPlan, run: Run, cards: ReservedCards) -> None:
         self.project, self.plan, self.run, self._cards = project, plan, run, cards
         self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
-        self._attempt = run.next_attempt() - 1
+        self._attempt = run.last_attempt()
 
     @cached_property
     def _warm_up(self) -> Workload:
@@ -140,11 +153,13 @@ class Runner:
             "Devices": "; ".join(f"{each} in {arm}" if len(devices) > 1 else each for each, arm in devices.items()),
         }
 
+    def saw_other_devices(self) -> bool:
+        return len({tuple(sorted(each.backend)) for each in self._done.values() if not each.error}) > 1
+
     def notes(self) -> list[str]:
         attempts = self.run.attempts()
         notes = list(dict.fromkeys(note for launch in attempts for note in launch.skipped))
-        backends = {tuple(sorted(each.backend)) for each in self._done.values() if not each.error}
-        notes += [OTHER_DEVICES] * (len(backends) > 1)
+        notes += [OTHER_DEVICES] * self.saw_other_devices()
         if voided := sum(bool(launch.void) for launch in attempts):
             notes.append(f"Launches that were discarded and repeated because llama-swap needed the cards: {voided}.")
         return notes
@@ -167,7 +182,7 @@ class Runner:
         cause, advice = f"{arm.name}: {failure.cause}", failure.next_step
         if self.plan.setup.facts.has_mtp is None:
             cause += f"\nThe model {self.plan.setup.model} looks damaged."
-        if self.plan.kind == "gate" and arm.binary != self.plan.binary and REFUSED_A_FLAG in failure.summary:
+        if self.plan.kind == "gate" and arm.binary != self.plan.binary and failure.why == REFUSED_A_FLAG:
             advice += " If the baseline is too old for that flag, give --baseline pin."
         if arm.binary.source == "release":
             advice += " If the release cannot run here, give --baseline or set gate.download = false."
@@ -189,6 +204,7 @@ class Runner:
                     self._run_pass(client, workload, turns, phase, launch, seed)
             if not launch.samples:
                 raise Failure(f"No workload fits the context of {client.context} tokens.", "Raise -c with --flags.")
+            launch.requests = len(launch.samples)
             launch.drafters = {name: _since(before.get(name), totals) for name, totals in client.drafters().items()}
             devices = parse_devices(server.log_text())
             launch.build, launch.devices = client.build, str(devices)
@@ -271,9 +287,10 @@ def measuring(
     for notice in dict.fromkeys(notices):
         console.warn(notice)
     with cards_reserved(project, yes=yes) as cards:
-        header = plan.header()
+        header = plan.header(project)
         last = next((run for run in all_runs(project, plan.kind) if run.header.plan == header.plan), None)
-        if last and not fresh and not last.header.stale and (not last.header.finished or extends(last)):
+        is_open = last and not fresh and last.state(project) != STALE and not unreadable_after(project, last)
+        if last and is_open and (not last.header.finished or extends(last)):
             console.note(f"Continuing the run {last.name}. Use --fresh to start a new one.")
             run = last
             run.update(finished=None, outcome=None)

@@ -1,29 +1,29 @@
 """Runs on disk. A run is a folder that grows as it is measured, so that nothing is lost when it stops."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
-from llama_suffix.core.reading import load_json, parse_json, read_text
+from llama_suffix.core.reading import load_json, read_text
 from llama_suffix.llama.client import Drafted
+from llama_suffix.setups import Setup
 
 Kind = Literal["gate", "bench", "tune"]
 Phase = Literal["cold", "warm"]
+Outcome = Literal["pass", "fail", "inconclusive", "done", "ungated", "improved", "nothing better", "failed"]
 Line = TypeVar("Line", bound=BaseModel)
 
-STALE = "stale"
-OTHER_DEVICES = "The arms ran on different devices, which may be the whole difference between them."
-UNGATED = "done without a passing gate"
+HEADER, RESULT = "run.json", "result.json"
+OVERALL = "overall"
+STALE, UNFINISHED, UNREADABLE = "stale", "unfinished", "unreadable"
 
 
 class Sample(BaseModel):
@@ -62,6 +62,7 @@ class Launch(BaseModel):
     skipped: list[str] = Field(default_factory=list)
     judged: dict[str, str | None] = Field(default_factory=dict)  # a reply's digest, and what is wrong with it
     samples: list[Sample] = Field(default_factory=list, exclude=True)
+    requests: int = 1  # it has at least so many samples
 
 
 class Subject(BaseModel):
@@ -73,16 +74,17 @@ class Subject(BaseModel):
 
 
 class Header(BaseModel):
-    version: Literal[1] = 1
+    format_name: ClassVar[str] = "run"
+    version: Literal[2] = 2
     kind: Kind
-    started: datetime
+    started: AwareDatetime
     plan: str  # runs with the same plan continue each other
     subject: Subject
+    pin: str | None  # the project's at the time, where that is known
     series_hash: str | None
     facts: dict[str, str]
-    finished: datetime | None = None
-    outcome: str | None = None
-    stale: str | None = None
+    finished: AwareDatetime | None = None
+    outcome: Outcome | None = None
 
 
 @dataclass
@@ -92,12 +94,12 @@ class Run:
 
     @classmethod
     def at(cls, folder: Path) -> "Run":
-        return cls(folder, load_json(Header, folder / "run.json"))
+        return cls(folder, load_json(Header, folder / HEADER))
 
     @classmethod
     def create(cls, project: Project, header: Header) -> "Run":
-        taken = [int(found[0]) for path in runs_folder(project).glob("*") if (found := re.match(r"\d+", path.name))]
-        run = cls(runs_folder(project) / f"{max(taken, default=0) + 1:04}-{header.kind}", header)
+        number = max(map(_number, runs_folder(project).glob("*")), default=0) + 1
+        run = cls(runs_folder(project) / f"{number:04}-{header.kind}", header)
         run.update()
         return run
 
@@ -105,11 +107,20 @@ class Run:
     def name(self) -> str:
         return self.folder.name
 
+    def is_of(self, setup: Setup) -> bool:
+        return self.header.subject.model == setup.facts.fingerprint and self.header.subject.flags in setup.identities()
+
+    def state(self, project: Project) -> str:
+        """A gate says nothing about another pin, however the pin came to move."""
+        if self.header.kind == "gate" and self.header.pin != project.pin.name:
+            return STALE
+        return "done without a passing gate" if self.header.outcome == "ungated" else self.header.outcome or UNFINISHED
+
     def update(self, **changes: Any) -> None:
         self.header = self.header.model_copy(update=changes)
-        write_atomic(self.folder / "run.json", self.header.model_dump_json(indent=2))
+        write_atomic(self.folder / HEADER, self.header.model_dump_json(indent=2))
 
-    def finish(self, outcome: str) -> None:
+    def finish(self, outcome: Outcome) -> None:
         self.update(finished=datetime.now(UTC), outcome=outcome)
 
     def append(self, line: Sample | Launch) -> None:
@@ -128,68 +139,80 @@ class Run:
         for sample in self._lines(Sample, "samples.jsonl"):
             if sample.attempt in launches:
                 launches[sample.attempt].samples.append(sample)
+        if any(len(each.samples) < each.requests for each in launches.values() if not (each.void or each.error)):
+            raise Failure(f"The run {self.name} has lost some of its samples.", "Start a new run with --fresh.")
         return list(launches.values())
 
-    def next_attempt(self) -> int:
-        lines: list[Sample | Launch] = [*self._lines(Sample, "samples.jsonl"), *self._lines(Launch, "launches.jsonl")]
-        return max((line.attempt for line in lines), default=0) + 1
+    def last_round(self) -> int:
+        return max((launch.round for launch in self.attempts()), default=0)
 
-    def _lines(self, model: type[Line], name: str) -> Iterator[Line]:
+    def last_attempt(self) -> int:
+        lines: list[Sample | Launch] = [*self._lines(Sample, "samples.jsonl"), *self._lines(Launch, "launches.jsonl")]
+        return max((line.attempt for line in lines), default=0)
+
+    def _lines(self, model: type[Line], name: str) -> list[Line]:
         path = self.folder / name
         *whole, _torn = (path.read_bytes() if path.exists() else b"").split(b"\n")
-        for number, line in enumerate(whole, 1):
-            try:
-                yield model.model_validate_json(line)
-            except ValidationError:
-                raise Failure(f"{path}, line {number}, is damaged.", "Start a new run with --fresh.") from None
+        try:
+            return [model.model_validate_json(line) for line in whole]
+        except ValidationError:
+            raise Failure(f"{path} is damaged.", "Start a new run with --fresh.") from None
 
 
 def runs_folder(project: Project) -> Path:
     return project.workspace.root / "runs"
 
 
+def run_folders(project: Project) -> dict[Path, Run | None]:
+    """Newest first, with None for a run whose header cannot be read."""
+    runs: dict[Path, Run | None] = {}
+    for folder in sorted(runs_folder(project).glob("*/"), key=_number, reverse=True):
+        if re.fullmatch(r"\d+-(gate|bench|tune)", folder.name) or (folder / HEADER).exists():
+            try:
+                runs[folder] = Run.at(folder)
+            except Failure:
+                runs[folder] = None
+    return runs
+
+
 def all_runs(project: Project, kind: Kind | None = None) -> list[Run]:
-    """Newest first. A damaged run is left out, so that it cannot stop new runs."""
-    runs = []
-    for header in runs_folder(project).glob("*/run.json"):
-        with suppress(Failure):
-            runs.append(Run.at(header.parent))
-    chosen = [run for run in runs if kind in (None, run.header.kind)]
-    return sorted(chosen, key=lambda run: (run.header.started, run.name), reverse=True)
+    """Those that can be read, newest first."""
+    return [run for run in run_folders(project).values() if run and kind in (None, run.header.kind)]
+
+
+def unreadable_after(project: Project, run: Run) -> Path | None:
+    """A run of its kind that cannot be read and may contradict it, since it was started or continued later."""
+    for folder, other in run_folders(project).items():
+        is_later = _number(folder) > _number(run.folder) or _measured_at(folder) > _measured_at(run.folder)
+        if is_later and not other and folder.name.endswith(run.header.kind):
+            return folder
+    return None
 
 
 def find_run(project: Project, name: str) -> Run:
     """By its folder or a file in it, its name, its number, or a kind for the newest of that kind."""
-    for folder in (Path(name), Path(name).parent, runs_folder(project) / name):
-        if (folder / "run.json").is_file() and (Path(name).exists() or folder.name == name):
+    for folder in (Path(name), Path(name).parent):
+        if (folder / HEADER).is_file() and Path(name).exists():
             return Run.at(folder.resolve())
-    for run in all_runs(project):
-        if (name == run.header.kind and run.header.finished) or name.zfill(4) == run.name.split("-")[0]:
-            return run
+    for folder, run in run_folders(project).items():
+        is_of_kind = name == run.header.kind and run.header.finished if run else folder.name.endswith(f"-{name}")
+        if is_of_kind or name == folder.name or name.zfill(4) == folder.name.split("-")[0]:
+            return Run.at(folder)
     raise Failure(f"There is no run {name!r}.", f"List them with `{PROGRAM} runs`.")
 
 
-def state_of(run: Run) -> str:
-    return STALE if run.header.stale else run.header.outcome or "unfinished"
-
-
-def latest_markdown(project: Project, kind: Literal["gate", "bench"], series_hash: str) -> str | None:
+def latest_markdown(project: Project, kind: Kind, series_hash: str) -> str | None:
     """The newest finished report on a build of that series, without its title, for use in another document."""
-    for run in all_runs(project, kind):
-        report = run.folder / "report.md"
-        if run.header.finished and run.header.series_hash == series_hash and report.exists():
-            _title, _, body = read_text(report).partition("\n")
-            return re.sub(r"(?m)^## (.*)", r"**\1**", body).strip() + "\n"
-    return None
+    run = next((e for e in all_runs(project, kind) if e.header.finished and e.header.series_hash == series_hash), None)
+    if not run or unreadable_after(project, run) or not (run.folder / "report.md").exists():
+        return None
+    _title, _, body = read_text(run.folder / "report.md").partition("\n")
+    return re.sub(r"(?m)^## (.*)", r"**\1**", body).strip() + "\n"
 
 
-def stored_result(run: Run) -> object:
-    path = run.folder / "result.json"
-    if not run.header.finished or not path.exists():
-        raise Failure(
-            f"The run {run.name} is not finished.", f"Run the same `{PROGRAM} {run.header.kind}` again to go on."
-        )
-    return parse_json(read_text(path), path, "Measure again.")
+def _number(folder: Path) -> int:
+    return int(found[0]) if (found := re.match(r"\d+", folder.name)) else 0
 
 
-OVERALL = "overall"
+def _measured_at(folder: Path) -> float:
+    return max((path.stat().st_mtime for path in folder.glob("launches.jsonl")), default=0)

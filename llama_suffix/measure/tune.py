@@ -110,7 +110,7 @@ def tune(project: Project, request: MeasureRequest, sweeps: Sequence[str]) -> Tu
     plan = RunPlan("tune", setup, binary, [*arms.values(), *later], workloads, facts=facts)
 
     def extends(run: Run) -> bool:
-        return _CONFIRMATION < max(each.round for each in run.attempts()) < _CONFIRMATION + definition.launches
+        return _CONFIRMATION < run.last_round() < _CONFIRMATION + definition.launches
 
     with measuring(project, plan, yes=request.yes, fresh=request.fresh, extends=extends) as runner:
         result = _run(runner, arms, definition, seeks_stock=seeks_stock)

@@ -1,6 +1,5 @@
 """`invoke rebase`: moves the patches, and then the pin."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from llama_suffix.core import journal
@@ -12,14 +11,12 @@ from llama_suffix.rebase.attempt import Attempt, RebaseReport
 from llama_suffix.upstream.source import known_proofs
 from llama_suffix.upstream.targets import LATEST, last_release_number, resolve_target
 
-BeforeMove = Callable[[Project, str], None]  # told why, just before the pin changes
-
 
 def range_diff_file(project: Project) -> Path:
     return project.workspace.logs / "rebase-range-diff.txt"
 
 
-def start(project: Project, onto: str, forced: SourceKind | None, before_move: BeforeMove) -> RebaseReport | None:
+def start(project: Project, onto: str, forced: SourceKind | None) -> RebaseReport | None:
     """None when the pin is there already."""
     with session.starting(project) as workspace:
         target, kind = resolve_target(project, onto, forced)
@@ -28,15 +25,15 @@ def start(project: Project, onto: str, forced: SourceKind | None, before_move: B
             return None
         attempt = Attempt.prepare(project, workspace, target, kind)
         session.begin(attempt)
-        return _carry_out(attempt, before_move, "start")
+        return _carry_out(attempt, "start")
 
 
-def resume(project: Project, before_move: BeforeMove, going: session.Going = "continue") -> RebaseReport:
+def resume(project: Project, going: session.Going = "continue") -> RebaseReport:
     with project.workspace.lock():
-        return _carry_out(session.in_progress(project, "rebase"), before_move, going)
+        return _carry_out(session.in_progress(project, "rebase"), going)
 
 
-def _carry_out(attempt: Attempt, before_move: BeforeMove, going: session.Going) -> RebaseReport:
+def _carry_out(attempt: Attempt, going: session.Going) -> RebaseReport:
     project, target = attempt.project, attempt.target
     report = session.carry_out(attempt, going)
     files = session.result_files(attempt)
@@ -44,6 +41,5 @@ def _carry_out(attempt: Attempt, before_move: BeforeMove, going: session.Going) 
         journal.back_up(project.root, files, project.workspace.backups)
     files |= repin.config_files(project.root, target, known_proofs(project, target.name).commit)
     write_atomic(range_diff_file(project), f"{report.range_diff}\n\n{report.upstream_changes}\n")
-    before_move(project, f"the pin moved from {report.old_tag} to {report.new_tag}")
     session.finish(project, files, attempt.state.source.kind)
     return report

@@ -80,8 +80,7 @@ def gate(
     from llama_suffix.measure.output import show
 
     request, allowed_loss = shared.request(), number("--margin", margin, Margin)
-    project = find_project()
-    with project.workspace.lock():
+    with find_project().locked() as project:
         result = gate(project, request, baseline, allowed_loss)
     show(result, as_json=json)
     if result.more_launches:
@@ -107,8 +106,8 @@ def bench(
     from llama_suffix.measure.bench import bench
     from llama_suffix.measure.output import show
 
-    request, project = shared.request(), find_project()
-    with project.workspace.lock():
+    request = shared.request()
+    with find_project().locked() as project:
         result = bench(project, request, arm or [], skip_gate=skip_gate)
     show(result, as_json=json)
     if result.answer and result.answer.more and (total := result.launches + result.answer.more) <= MAX_LAUNCHES:
@@ -128,8 +127,8 @@ def tune(
     from llama_suffix.measure.output import show
     from llama_suffix.measure.tune import tune
 
-    request, project = shared.request(), find_project()
-    with project.workspace.lock():
+    request = shared.request()
+    with find_project().locked() as project:
         result = tune(project, request, sweep or [])
     show(result, as_json=json)
     if result.improved and not json:
@@ -140,17 +139,18 @@ def tune(
 def runs(_: Context, json: bool = JSON) -> None:
     """List the saved runs of gate, bench and tune."""
     from llama_suffix.measure.output import print_table
-    from llama_suffix.measure.runs import all_runs, state_of
+    from llama_suffix.measure.runs import UNREADABLE, run_folders
 
+    project = find_project(read_only=True)
     listed = [
         {
-            "run": run.name,
-            "started": f"{run.header.started:%Y-%m-%d %H:%M} UTC",
-            "state": state_of(run),
-            "model": run.header.facts.get("Model", ""),
-            "folder": str(run.folder),
+            "run": folder.name,
+            "started": f"{run.header.started:%Y-%m-%d %H:%M} UTC" if run else "",
+            "state": run.state(project) if run else UNREADABLE,
+            "model": run.header.facts.get("Model", "") if run else "",
+            "folder": str(folder),
         }
-        for run in all_runs(find_project(read_only=True))
+        for folder, run in run_folders(project).items()
     ]
     if json:
         console.emit_json({"runs": listed})
@@ -167,10 +167,12 @@ def report(
     json: bool = JSON,
 ) -> None:
     """Show a saved run again."""
-    from llama_suffix.measure.output import saved_result, show
+    from llama_suffix.measure.output import show
+    from llama_suffix.measure.results import SAVED_AS, saved_result
     from llama_suffix.measure.runs import find_run
 
-    show(saved_result(find_run(find_project(read_only=True), run)), as_json=json)
+    found = find_run(find_project(read_only=True), run)
+    show(saved_result(found, SAVED_AS[found.header.kind]), as_json=json)
 
 
 @command()

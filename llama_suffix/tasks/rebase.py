@@ -32,7 +32,6 @@ def rebase(
 ) -> None:
     """Move the patches to another llama.cpp release or commit."""
     from llama_suffix.housekeeping.releases import has_older_series
-    from llama_suffix.measure.standing import mark_gate_stale
     from llama_suffix.rebase import dry_runs, resumable, session
     from llama_suffix.setups import flags_removed_at_pin
     from llama_suffix.upstream import tested
@@ -61,11 +60,11 @@ def rebase(
     else:
         report: RebaseReport | None
         if onto is None:
-            report = resumable.resume(project, mark_gate_stale, stop.going)
+            report = resumable.resume(project, stop.going)
         elif dry_run:
             report = dry_runs.dry_run(project, onto, kind)
         else:
-            report = resumable.start(project, onto, kind, mark_gate_stale)
+            report = resumable.start(project, onto, kind)
         for notice in flags_removed_at_pin(project) if report and not dry_run else []:
             console.warn(notice)
         details = None if dry_run else resumable.range_diff_file(project)

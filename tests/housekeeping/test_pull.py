@@ -8,7 +8,6 @@ import pytest
 
 from llama_suffix.housekeeping.pull import Pull
 from llama_suffix.housekeeping.releases import files_under
-from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import resumable
 from llama_suffix.series.apply import apply
 from llama_suffix.series.drift import find_drift
@@ -39,7 +38,7 @@ def clone(mini):
     for key, value in {"user.name": "User", "user.email": "user@example.invalid", "core.editor": "true"}.items():
         git(clone.root, "config", key, value)
     mini.release("b101", "step takes n_max", NEW_API)
-    resumable.start(clone.project, "b101", None, mark_gate_stale)
+    resumable.start(clone.project, "b101", None)
     fix_up(clone, "30, cached", "30, my edit")
     commit(clone.tree, "mine\n\nWhy.", {"mine.txt": "x\n"})
     export(clone.project)
@@ -74,7 +73,7 @@ def follow_status(cli, clone, expect=0):
 def test_the_command_that_status_prints_mends_it(mini, clone, cli, how, moves_the_pin):
     if moves_the_pin:
         mini.release("b102", "later", {"later.txt": ""})
-        resumable.start(mini.project, "b102", None, mark_gate_stale)
+        resumable.start(mini.project, "b102", None)
         commit(mini.root, "move to b102", {})
     pull(clone, how)
     said = follow_status(cli, clone).stderr

@@ -304,5 +304,5 @@ def test_the_gate_state_follows_the_binary_its_libraries_and_a_rebase(lab):
     library.write_bytes(b"other kernels")
     assert gate_state(lab) == "stale"
     library.unlink()
-    gates.mark_gate_stale(lab.project, "the pin moved")
+    lab.configure(upstream={"tag": "b11434"})
     assert gate_state(lab) == "stale"

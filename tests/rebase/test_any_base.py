@@ -7,7 +7,6 @@ import pytest
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
-from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import dry_runs, resumable
 from llama_suffix.rebase.merge import SeriesDoesNotFit
 from llama_suffix.series.apply import apply
@@ -31,14 +30,14 @@ def test_a_branch_is_pinned_by_its_commit_and_a_tag_restores_every_byte(mini, cl
     pinned = [commit(mini.upstream, name, {name: ""}) for name in "ab"][-1]
     name = f"b100-2-g{pinned[:9]}"
     assert json.loads(cli(mini.root, "rebase", "--onto", "master", "--json").stdout)["new_tag"] == name
-    assert resumable.start(mini.project, "latest", None, mark_gate_stale) is None
+    assert resumable.start(mini.project, "latest", None) is None
     mini.release("b103", "later", {"c": ""})
     remove(mini.project.workspace.root)
     assert apply(mini.project).source.base == pinned
     status = json.loads(cli(mini.root, "status", "--behind", "--json").stdout)
     assert [status[key] for key in ("pin", "tag", "commit", "tags_behind")] == [name, None, pinned, 1]
     assert mini.project.pin.number == 102
-    resumable.start(mini.project, "b100", None, mark_gate_stale)
+    resumable.start(mini.project, "b100", None)
     assert snapshot(mini.root) == before
 
 

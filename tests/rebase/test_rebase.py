@@ -7,7 +7,6 @@ import pytest
 
 from llama_suffix.core import journal
 from llama_suffix.core.errors import Failure
-from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import dry_runs, resumable, session
 from llama_suffix.rebase.merge import Merger, SeriesDoesNotFit
 from llama_suffix.series.drift import find_drift
@@ -34,7 +33,7 @@ def rebase_tree(mini):
 
 def stopped_at(mini, tag):
     with pytest.raises(SeriesDoesNotFit) as stop:
-        resumable.start(mini.project, tag, "git", mark_gate_stale)
+        resumable.start(mini.project, tag, "git")
     return stop.value.cause
 
 
@@ -49,7 +48,7 @@ def test_there_and_back_restores_every_byte(mini, cli):
     assert "common/engine.cpp" in report["upstream_changes"]
     assert "step(8, 0)" in (mini.tree / "common/engine.cpp").read_text()
     assert find_drift(mini.project, None) == []
-    resumable.start(mini.project, "b100", None, mark_gate_stale)
+    resumable.start(mini.project, "b100", None)
     assert snapshot(mini.root) == before
 
 
@@ -86,7 +85,7 @@ def test_a_local_mirrors_own_commits_stay_in_the_local_file(mini):
     local = f'[upstream]\ncommit = "{mini.project.pin.commit}"\n'
     write(mini.root, {"fork.local.toml": local, "ci/known-tags.toml": f'tags.b101.commit = "{"a" * 40}"\n'})
     mirrored = mini.release("b101", "later", {"later.txt": ""})
-    resumable.start(mini.project, "b101", "git", mark_gate_stale)
+    resumable.start(mini.project, "b101", "git")
     assert mini.project.pin.commit == mirrored
     assert "a" * 40 in (mini.root / "fork.toml").read_text()
 
@@ -101,13 +100,13 @@ def test_a_conflict_stops_aborts_continues_and_is_remembered(mini):
     assert "unrelated work" not in cause
     assert snapshot(mini.root) == before
     with pytest.raises(Failure, match="in progress"):
-        resumable.start(mini.project, "b101", None, mark_gate_stale)
+        resumable.start(mini.project, "b101", None)
     with pytest.raises(SeriesDoesNotFit, match="hunk at line 31"):
-        resumable.resume(mini.project, mark_gate_stale)
+        resumable.resume(mini.project)
 
     write(rebase_tree(mini), {"notes.txt": "half resolved\n>>>>>>> theirs\n"})
     with pytest.raises(SeriesDoesNotFit, match="hunk at line 2"):
-        resumable.resume(mini.project, mark_gate_stale)
+        resumable.resume(mini.project)
 
     write(rebase_tree(mini), {"notes.txt": "a resolution that is given up\n"})
     replace_in(mini.root / "templates/options.toml", "default = 8", "default = 9")
@@ -118,14 +117,14 @@ def test_a_conflict_stops_aborts_continues_and_is_remembered(mini):
 
     stopped_at(mini, "b101")
     write(rebase_tree(mini), RESOLVED | {"notes.txt.orig": "left by a merge tool"})
-    resumable.resume(mini.project, mark_gate_stale)
+    resumable.resume(mini.project)
     assert not (mini.tree / "notes.txt.orig").exists()
     assert (mini.tree / "notes.txt").read_text() == RESOLVED["notes.txt"]
 
     for name, content in before.items():
         (mini.root / name).write_bytes(content)
     assert dry_runs.dry_run(mini.project, "b101", None).new_tag == "b101"
-    resumable.start(mini.project, "b101", None, mark_gate_stale)
+    resumable.start(mini.project, "b101", None)
     assert (mini.tree / "notes.txt").read_text() == RESOLVED["notes.txt"]
 
 
@@ -153,9 +152,9 @@ def test_a_clean_merge_that_does_not_compile_stops_until_it_is_corrected(mini):
     assert snapshot(mini.root) == before
     replace_in(rebase_tree(mini) / "common/suffix-tree.cpp", "TYPE_NONE + 3", "TYPE_OFF + 4")
     with pytest.raises(SeriesDoesNotFit, match="Failing test"):
-        resumable.resume(mini.project, mark_gate_stale)
+        resumable.resume(mini.project)
     replace_in(rebase_tree(mini) / "common/suffix-tree.cpp", "+ 4", "+ 3")
-    resumable.resume(mini.project, mark_gate_stale)
+    resumable.resume(mini.project)
     assert len(mini.patches) == 3
     assert b"TYPE_OFF + 3" in mini.patches[0].read_bytes()
 
@@ -170,7 +169,7 @@ def test_a_missing_anchor_is_corrected_in_the_template(mini):
     assert "'// drafters' is missing from common/engine.cpp" in stopped_at(mini, "b101")
     replace_in(mini.root / "templates/wiring/patch.toml", "// drafters", "// guessers")
     mine = commit(rebase_tree(mini), "mine", {"mine.txt": ""})
-    assert resumable.resume(mini.project, mark_gate_stale).new_tag == "b101"
+    assert resumable.resume(mini.project).new_tag == "b101"
     assert "refs/kept/" in git(rebase_tree(mini), "for-each-ref", "--contains", mine)
 
 
@@ -185,12 +184,12 @@ def test_a_kill_in_mid_merge_is_taken_up(mini, monkeypatch, ending):
 
     with monkeypatch.context() as patch, pytest.raises(Failure, match="Interrupted"):
         patch.setattr(Merger, "_commit_index", die)
-        resumable.start(mini.project, "b101", None, mark_gate_stale)
+        resumable.start(mini.project, "b101", None)
     if ending == "abort":
         session.abort(mini.project, "rebase")
         assert snapshot(mini.root) == before
     else:
-        resumable.resume(mini.project, mark_gate_stale)
+        resumable.resume(mini.project)
         assert (mini.project.pin.tag, len(mini.patches)) == ("b101", 3)
     assert not mini.project.workspace.rebase_state.exists()
 
@@ -201,7 +200,7 @@ def test_a_patch_that_upstream_took_is_dropped_and_overlaps_are_called_out(mini)
         "common/arg.cpp": '// "--spec-suffix-n-max"\n',
     }
     mini.release("b101", "take the notes", CACHE_NOTES | theirs)
-    report = resumable.start(mini.project, "b101", None, mark_gate_stale)
+    report = resumable.start(mini.project, "b101", None)
     assert report.dropped == ["docs : describe the cache"]
     assert ["NGRAM_SUFFIX" in report.overlaps[0], "--spec-suffix-n-max" in report.overlaps[1]] == [True, True]
     assert len(mini.patches) == 2
@@ -222,7 +221,7 @@ def test_a_patch_is_not_dropped_because_other_lines_look_like_its_result(mini):
     alike = "".join(patched[2:9] + patched[27:34])
     mini.release("b101", "repeat", {"notes.txt": FILES["notes.txt"].replace("line 30\n", "line thirty\n") + alike})
     with pytest.raises(SeriesDoesNotFit, match="Conflict in the patch 'docs : describe the cache'"):
-        resumable.start(mini.project, "b101", None, mark_gate_stale)
+        resumable.start(mini.project, "b101", None)
 
 
 def test_dry_run_and_bisect_change_nothing(mini, cli):
@@ -242,13 +241,13 @@ def test_an_unknown_tag_a_lost_connection_and_a_dirty_tree_change_nothing(mini):
     before = snapshot(mini.root)
     mini.release("b105", "later", {"later.txt": ""})
     with pytest.raises(Failure, match="no tag b104") as unknown:
-        resumable.start(mini.project, "b104", None, mark_gate_stale)
+        resumable.start(mini.project, "b104", None)
     assert "b105" in unknown.value.next_step
     with pytest.raises(Failure, match="Cannot fetch"):
-        resumable.start(mini.project.with_mirror(str(mini.root / "nowhere")), "b105", "git", mark_gate_stale)
+        resumable.start(mini.project.with_mirror(str(mini.root / "nowhere")), "b105", "git")
     write(mini.tree, {"notes.txt": "mine"})
     with pytest.raises(Failure, match="uncommitted edits"):
-        resumable.start(mini.project, "b105", None, mark_gate_stale)
+        resumable.start(mini.project, "b105", None)
     assert (snapshot(mini.root), (mini.tree / "notes.txt").read_text()) == (before, "mine")
     assert not mini.project.workspace.rebase_state.exists()
 
@@ -262,7 +261,7 @@ def test_a_rebase_that_is_interrupted_while_it_writes_ends_with_pin_and_patches_
     mini.release("b101", "later", {"later.txt": "x"})
     with monkeypatch.context() as patch, pytest.raises(OSError):
         patch.setattr(journal, "write_atomic", fill_the_disk)
-        resumable.start(mini.project, "b101", "git", mark_gate_stale)
+        resumable.start(mini.project, "b101", "git")
     replace_in(mini.root / "fork.toml", "# the pin", "# edited")
     assert "The pin is b101" in cli(mini.root, "rebase", "--continue").stdout
     [backup] = mini.project.workspace.backups.rglob("fork.toml")

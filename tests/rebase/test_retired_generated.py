@@ -5,7 +5,6 @@ import pytest
 from llama_suffix.core.files import write_atomic
 from llama_suffix.housekeeping import releases
 from llama_suffix.housekeeping.upgrade import command as upgrade
-from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import resumable
 from llama_suffix.series.drift import find_drift
 from llama_suffix.series.export import adopt, export, generate
@@ -51,7 +50,7 @@ def hooked(mini):
 
 
 def move(mini, tag):
-    return resumable.start(mini.project, tag, None, mark_gate_stale)
+    return resumable.start(mini.project, tag, None)
 
 
 def test_it_retires_and_comes_back_in_its_place(hooked, cli):

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import resumable
 from llama_suffix.rebase.merge import SeriesDoesNotFit, TakenDifferently
 
@@ -25,7 +24,7 @@ MERGED = FASTER[1][2]
 
 
 def rebase(mini):
-    return resumable.start(mini.project, "master", None, mark_gate_stale)
+    return resumable.start(mini.project, "master", None)
 
 
 def carried(mini):
@@ -85,7 +84,7 @@ def test_another_version_that_would_merge_cleanly_stops_too_and_can_be_kept(mini
     commit_as(mini.upstream, ALICE, "something else", kernels(k25=f"kernel 25\n{helper}"))
     with pytest.raises(TakenDifferently, match="'add a helper'"):
         rebase(mini)
-    assert resumable.resume(mini.project, mark_gate_stale).dropped == []
+    assert resumable.resume(mini.project).dropped == []
     assert (mini.tree / KERNELS).read_text().count(helper) == 2
 
 
@@ -94,7 +93,7 @@ def test_a_pull_request_that_was_reverted_is_not_dropped(mini):
     git(mini.upstream, "revert", "--no-edit", commit_as(mini.upstream, ALICE, "ggml : faster (#7)", MERGED))
     with pytest.raises(TakenDifferently):
         rebase(mini)
-    resumable.resume(mini.project, mark_gate_stale)
+    resumable.resume(mini.project)
     assert carried(mini) == ["0010-pr-7"]
 
 
@@ -112,7 +111,7 @@ def test_a_version_with_all_of_the_item_and_more_stops_and_shows_the_rest(mini, 
     commit_as(mini.upstream, ALICE, title, MERGED | {"ggml/default.txt": "off unless asked for\n"})
     with pytest.raises(TakenDifferently, match=r"(?s)all of yours.*ggml/default\.txt.*\+off unless asked for"):
         rebase(mini)
-    assert (resumable.resume(mini.project, mark_gate_stale, going).dropped, carried(mini)) == (["pr-7"], [])
+    assert (resumable.resume(mini.project, going).dropped, carried(mini)) == (["pr-7"], [])
 
 
 def test_a_plain_conflict_says_whose_patch_it_is(mini):
@@ -120,4 +119,4 @@ def test_a_plain_conflict_says_whose_patch_it_is(mini):
     commit_as(mini.upstream, ALICE, "unrelated", kernels(k20="upstream's twentieth"))
     with pytest.raises(SeriesDoesNotFit, match=r"Conflict in the patch .* \(in the carried item sauce, by Bob\)"):
         rebase(mini)
-    assert resumable.resume(mini.project, mark_gate_stale, "skip").dropped == ["sauce"]
+    assert resumable.resume(mini.project, "skip").dropped == ["sauce"]

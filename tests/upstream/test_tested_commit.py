@@ -13,7 +13,6 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove, write_atomic
 from llama_suffix.core.project import cache_dir
 from llama_suffix.housekeeping import releases
-from llama_suffix.measure.standing import mark_gate_stale
 from llama_suffix.rebase import dry_runs, resumable
 from llama_suffix.series.apply import apply
 from llama_suffix.status import read_status
@@ -81,7 +80,7 @@ def index(mini, monkeypatch):
 
 def test_the_pin_moves_there_and_back_with_only_an_index(mini, index, capsys):
     before, made = snapshot(mini.root), index.publish({"new.txt": "new"})
-    assert resumable.start(mini.project, made[:9], None, mark_gate_stale).new_tag == made[:9]
+    assert resumable.start(mini.project, made[:9], None).new_tag == made[:9]
     for kind in (None, "archive"):
         remove(cache_dir())
         remove(mini.project.workspace.root)
@@ -91,8 +90,8 @@ def test_the_pin_moves_there_and_back_with_only_an_index(mini, index, capsys):
         assert "Nobody has proven" not in capsys.readouterr().err
     assert last_release_number(mini.project) == 101
     for onto in ("tested", "latest"):
-        assert resumable.start(mini.project, onto, None, mark_gate_stale) is None
-    resumable.start(mini.project, "b100", None, mark_gate_stale)
+        assert resumable.start(mini.project, onto, None) is None
+    resumable.start(mini.project, "b100", None)
     assert snapshot(mini.root) == before
 
 
@@ -122,7 +121,7 @@ def test_status_mentions_it_while_the_pin_is_older(mini, index, monkeypatch):
     monkeypatch.setattr(releases, "installed", lambda: releases.files_under(mini.root))
     assert "upgrade" not in read_status(mini.project).tested
     assert dry_runs.dry_run(mini.project, "tested", None).new_tag in read_status(mini.project).tested
-    resumable.start(mini.project, "tested", None, mark_gate_stale)
+    resumable.start(mini.project, "tested", None)
     assert read_status(mini.project).tested is None
 
 
