@@ -14,6 +14,20 @@ pytest.register_assert_rewrite("support.back_ends")
 CHECKOUT = Path(__file__).resolve().parent.parent
 NAMED_SERVER = os.environ.get("LLAMA_SUFFIX_TEST_SERVER")
 
+# The tests start Python hundreds of times. It should not compile the package, or start numpy's threads, each time.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not {mark.name for mark in item.iter_markers()} & {"real", "slow", "thorough", "wine"}:
+            item.add_marker("quick")
+        if item.get_closest_marker("quick") and {"staged_server", "served_project", "tested"} & set(item.fixturenames):
+            raise pytest.UsageError(f"{item.nodeid} needs llama.cpp, so it must be marked `real` and not `quick`.")
+
 
 @pytest.fixture(scope="session")
 def checkout():

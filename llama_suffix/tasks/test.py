@@ -12,9 +12,7 @@ from llama_suffix.tasks.command import command
 
 
 @command()
-def test(
-    _: Context, quick: bool = flag("Leave out what needs a compiled llama.cpp or a Windows Python.", False)
-) -> None:
+def test(_: Context, quick: bool = flag("Take under two minutes, with no build and no network.", False)) -> None:
     """Run ruff, mypy, the check of layers, the drift check, the real build and the tests."""
     from llama_suffix.core import process
 
@@ -23,7 +21,8 @@ def test(
         raise Failure(f"{root} has no tests.", f"Run `{PROGRAM} test` in a checkout of llama-suffix.")
     checks = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports", "--no-cache"]]
     real = [["invoke", "check"], ["invoke", "build", "--profile", "cpu"]]
-    pytest = ["pytest", "-n", "auto", "--dist", "loadfile", *(["-m", "not (real or slow or wine)"] if quick else [])]
+    # The tests of one file can share a real server, so the full run keeps them together.
+    pytest = ["pytest", "-n", "auto", *(["--dist", "worksteal", "-m", "quick"] if quick else ["--dist", "loadfile"])]
     for name, *arguments in (*checks, *([] if quick else real), pytest):
         console.note(f"$ {' '.join([name, *arguments])}")
         program = process.find_program(name) or name

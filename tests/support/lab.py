@@ -3,12 +3,13 @@
 import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import gguf
@@ -152,9 +153,14 @@ class Lab:
 def first_of_free_ports():
     """Below the ports that the system hands out, and apart for each worker."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    taken = {each.laddr.port for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN}
     first = 20000 + 200 * (worker % 8) + 1600 * (os.getppid() % 7)
-    return next(port for port in range(first, 32000, 10) if not taken & set(range(port, port + 10)))
+    return next(port for port in range(first, 32000, 10) if all(map(is_free, range(port, port + 10))))
+
+
+def is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 @pytest.fixture(name="lab")
