@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_suffix.carry import branches, patch_files
+from llama_suffix.carry import branches
 from llama_suffix.carry.excerpts import Excerpts
 from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo
 from llama_suffix.core.project import Project
 from llama_suffix.rebase import loose
+from llama_suffix.series import diffs
 from llama_suffix.series.carried import LONGEST_NAME, Record
 from llama_suffix.series.change import Change
 from llama_suffix.upstream import remote
@@ -92,7 +93,7 @@ class Origin:
     def fetch(self, project: Project, repo: Repo, base: str, item: str) -> Fetched:
         if self.file:
             user = Repo(project.root, shielded=False).user()
-            changes, tip = patch_files.read_file(repo, self.file, item, user)
+            changes, tip = diffs.read_file(repo, base, self.file, item, user)
             loose.borrow_originals(repo, changes, local_clones(project))
             return Fetched({loose.wrap(repo, change): change for change in changes}, True, tip)
         if self.pull_request:

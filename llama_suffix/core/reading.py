@@ -65,6 +65,17 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
+def read_diff(path: Path) -> bytes:
+    """A diff stays bytes, since it may change files of any encoding. Only what saving did to all of it is undone."""
+    with reading(path):
+        saved = path.read_bytes()
+        if saved.startswith(codecs.BOM_UTF16_LE):  # what `>` writes in Windows PowerShell
+            saved = saved.decode("utf-16").encode()
+    diff = saved.removeprefix(codecs.BOM_UTF8)
+    # One whose first line has a plain newline keeps the CRs in its hunks.
+    return diff.replace(b"\r\n", b"\n") if re.match(rb"[\r\n]*+.*\r\n", diff) else diff
+
+
 def saved_like(path: Path, text: str) -> bytes:
     """New text for a user's file, with the BOM and the line ends that it has now."""
     before = path.read_bytes() if path.exists() else b""

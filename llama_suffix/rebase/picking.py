@@ -75,7 +75,7 @@ def has_change(repo: Repo, tip: str, old: str, new: str) -> bool:
 
 def apply_diff(repo: Repo, subject: str, diff: bytes) -> list[str]:
     """Apply a diff whose own base is unknown, as far as it goes. Returns the files that need the user."""
-    apply = ("apply", "--index", "--whitespace=nowarn", f"-p{_prefix_length(repo, diff)}")
+    apply = ("apply", "--index", "--whitespace=nowarn")
     if repo.attempt(*apply, stdin=diff) is not None:
         return []
     with suppress(GitFailure):
@@ -89,12 +89,6 @@ def apply_diff(repo: Repo, subject: str, diff: bytes) -> list[str]:
         if skipped := re.findall(r"^error: (?!while searching|patch failed)(.+)", error.output, re.M):
             (repo.path / _WHOLE_PATCH).write_bytes("".join(f"{line}\n" for line in skipped).encode() + diff)
     return [name for name in repo.text("ls-files", "-z", "--others").split("\0") if name.endswith(REJECTS)]
-
-
-def _prefix_length(repo: Repo, diff: bytes) -> int:
-    """`diff -u` and `git diff --no-prefix` put no a/ and b/ before the paths."""
-    tops = set(re.findall(rb"^\+\+\+ \"?([^/\t\n]+)", diff, re.M) or re.findall(rb"^--- \"?([^/\t\n]+)", diff, re.M))
-    return 0 if tops - {b"b"} and tops <= set(repo.run("ls-tree", "-z", "--name-only", "HEAD").split(b"\0")) else 1
 
 
 def unresolved(folder: Path, files: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from llama_suffix.core.files import scratch_folder
 from llama_suffix.core.git import Repo
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.series.change import EPOCH, Change, describe_one
+from llama_suffix.series.hunks import Diff, FileDiff
 
 # Every setting that a repository's own config could otherwise change.
 _STABLE_FORMAT = (
@@ -28,7 +29,7 @@ _HAS_A_DIFF = re.compile(rb"^(diff -|@@ -)", re.M)
 _REWORD = "Reword it with `git rebase -i`"
 
 
-def split(repo: Repo, content: bytes) -> list[bytes]:
+def _split(repo: Repo, content: bytes) -> list[bytes]:
     """A file may hold several commits, as GitHub's .patch of a pull request does."""
     if b"\nFrom " not in content:
         return [content]
@@ -48,11 +49,24 @@ def parse(repo: Repo, name: str, mail: bytes) -> Change:
         fields[key] = f"{fields[key]} {value}" if fields.get(key) else value
     diffs = (changes,) if _HAS_A_DIFF.search(changes) else ()
     blank = Change(name, "", "", diffs, fields["Author"] or fields["Email"], fields["Email"], fields["Date"] or EPOCH)
-    return blank.with_message(_PREFIX.sub("", fields["Subject"]), body)
+    return blank.with_message(without_tag(fields["Subject"]), body)
+
+
+def without_tag(subject: str) -> str:
+    return _PREFIX.sub("", subject)
+
+
+def read_diff_of(change: Change, mail: Diff) -> tuple[Diff, list[FileDiff]]:
+    """The diff of a parsed mail and its files, or a refusal."""
+    diff = replace(mail, text=b"".join(change.diffs))
+    if b"diff --git " not in diff.text:  # the first lines that `diff -r` wrote may have gone into the message
+        replace(mail, text=change.body.encode()).read()
+    return diff, diff.read()[1]
 
 
 def parse_patches(repo: Repo, name: str, content: bytes) -> list[Change]:
-    mails = split(repo, content)
+    """A stored patch is read as `git am` reads it, and is refused where that would lose or misplace a line."""
+    mails = _split(repo, content)
     names = [f"commit {number} of {name}" for number in range(1, len(mails) + 1)] if mails[1:] else [name]
     changes = [parse(repo, *each) for each in zip(names, mails, strict=True)]
     for change in changes:
@@ -61,6 +75,7 @@ def parse_patches(repo: Repo, name: str, content: bytes) -> list[Change]:
                 f"{change.name} is not a `git format-patch` file: it needs From, Subject and a diff.",
                 f"Take it in with `{PROGRAM} carry --patch`, or commit it in the work tree and run `{PROGRAM} export`.",
             )
+        read_diff_of(change, Diff(name, content, content))
     return changes
 
 

@@ -1,6 +1,5 @@
 """patches/ on disk: `git format-patch` files, their order in `series`, and their groups in `groups.toml`."""
 
-import codecs
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.reading import Strict, load_toml, read_text, reading, saved_like
+from llama_suffix.core.reading import Strict, load_toml, read_diff, read_text, reading, saved_like
 from llama_suffix.series.change import GENERATED_TRAILER
 
 ORDER = "series"
@@ -144,10 +143,4 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def read_patch(path: Path) -> bytes:
-    """Undo an editor's BOM and CRLF. A patch whose header has plain newlines keeps the CRs in its hunks."""
-    with reading(path):
-        saved = path.read_bytes()
-        if saved.startswith(codecs.BOM_UTF16_LE):  # what `>` writes in Windows PowerShell
-            saved = saved.decode("utf-16").encode()
-    patch = saved.removeprefix(codecs.BOM_UTF8).lstrip(b"\r\n")
-    return patch.replace(b"\r\n", b"\n") if patch.partition(b"\n")[0].endswith(b"\r") else patch
+    return read_diff(path).lstrip(b"\r\n")
