@@ -8,8 +8,9 @@ from pathlib import Path
 from llama_suffix.build.stage import Extra
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.files import appearing, locked, remove
+from llama_suffix.core.files import remove
 from llama_suffix.core.git import Repo
+from llama_suffix.core.listings import made_once
 from llama_suffix.core.project import cache_dir
 from llama_suffix.core.reading import read_text
 from llama_suffix.core.settings import CMakeOptions
@@ -82,12 +83,12 @@ def _boringssl(tree: Path, requested: CMakeOptions) -> Path:
         raise Failure("This version of llama.cpp does not say where it is.")
     url, version = str(named["BORINGSSL_GIT"]), str(named["BORINGSSL_VERSION"])
     folder = cache_dir() / "sources" / f"boringssl-{fingerprints.of_values(url, version)[:8]}"
-    with locked(folder.parent / "boringssl.lock", "the source of BoringSSL"):
-        if not folder.exists():
-            console.note(f"Fetching BoringSSL {version} for HTTPS ...")
-            with appearing(folder) as draft:
-                repo = Repo.create(draft)
-                remote.fetch_elsewhere(url, repo, version)
-                repo.run("checkout", "--quiet", "--detach", "FETCH_HEAD")
-                remove(draft / ".git")
-    return folder
+
+    def fetch(draft: Path) -> None:
+        console.note(f"Fetching BoringSSL {version} for HTTPS ...")
+        repo = Repo.create(draft)
+        remote.fetch_elsewhere(url, repo, version)
+        repo.run("checkout", "--quiet", "--detach", "FETCH_HEAD")
+        remove(draft / ".git")
+
+    return made_once(folder, "the source of BoringSSL", fetch)

@@ -75,6 +75,7 @@ class _Choice(Stored):
     stage: str
     inputs: str  # a fingerprint of all that went into it
     on_disk: str  # a fingerprint of its files' sizes and times
+    stock: str | None = None  # what --stock named
 
 
 class _Current(Stored):
@@ -103,6 +104,12 @@ class Stage:
     def server(self) -> Path:
         return self.path / SERVER
 
+    @property
+    def stamps(self) -> str:
+        """Changes when one of its own files does. What the user puts beside them does not count."""
+        own = sorted(self.path / name for name in (*self.manifest.files, MANIFEST))
+        return fingerprints.of_values(*map(fingerprints.stamp, own))
+
 
 def current(workspace: Workspace, profile: str | None = None) -> Stage | None:
     """The last good stage of a profile; by default, of the profile that was built last."""
@@ -118,16 +125,23 @@ def previous(workspace: Workspace) -> Stage | None:
     return Stage.holding(workspace.stages / name) if name else None
 
 
-def current_paths(workspace: Workspace) -> set[Path]:
-    return {workspace.stages / choice.stage for choice in _read_pointer(workspace).profiles.values()}
+def named_stock(workspace: Workspace, profile: str) -> str | None:
+    """The --stock that the profile's stage was built with."""
+    choice = _read_pointer(workspace).profiles.get(profile)
+    return choice.stock if choice else None
+
+
+def still_needed(workspace: Workspace) -> set[Path]:
+    """The stage of each profile, and the stages that grafts among them are built on."""
+    choices = _read_pointer(workspace).profiles.values()
+    names = (name for choice in choices for name in (choice.stage, *Path(choice.stock or "").parts))
+    return {workspace.stages / name for name in names}
 
 
 def built_from(workspace: Workspace, profile: str, inputs: str) -> Stage | None:
     """The profile's stage, if these inputs made it and nobody has touched it since."""
-    choice = _read_pointer(workspace).profiles.get(profile)
-    if choice and choice.inputs == inputs and choice.on_disk == fingerprints.of_stamps(workspace.stages / choice.stage):
-        return current(workspace, profile)
-    return None
+    choice, stage = _read_pointer(workspace).profiles.get(profile), current(workspace, profile)
+    return stage if choice and stage and (choice.inputs, choice.on_disk) == (inputs, stage.stamps) else None
 
 
 @contextmanager
@@ -165,9 +179,9 @@ def changed_files(folder: Path, manifest: Manifest) -> list[str]:
     ]
 
 
-def select(workspace: Workspace, stage: Stage, inputs: str) -> None:
+def select(workspace: Workspace, stage: Stage, inputs: str, stock: str | None = None) -> None:
     pointer = _read_pointer(workspace)
-    choice = _Choice(stage=stage.path.name, inputs=inputs, on_disk=fingerprints.of_stamps(stage.path))
+    choice = _Choice(stage=stage.path.name, inputs=inputs, on_disk=stage.stamps, stock=stock)
     latest = pointer.profiles.get(pointer.latest or "", choice)
     updated = _Current(
         latest=stage.manifest.profile,

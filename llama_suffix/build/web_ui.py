@@ -9,7 +9,8 @@ from llama_suffix.build.plan import BuildPlan
 from llama_suffix.build.stage import Extra
 from llama_suffix.core import console, fingerprints, process
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.files import appearing, locked, remove, scratch_folder, write_atomic
+from llama_suffix.core.files import appearing, remove, scratch_folder, write_atomic
+from llama_suffix.core.listings import made_once
 from llama_suffix.core.project import cache_dir
 from llama_suffix.series.worktree import WorkTree
 from llama_suffix.upstream import releases
@@ -76,7 +77,7 @@ def _obtain(plan: BuildPlan) -> tuple[Path, str]:
         except Failure as failure:
             reasons = [failure.cause]
     try:
-        _build_once(plan, built)
+        made_once(built, "the web UI", lambda draft: _build_with_npm(plan, draft))
     except Failure as failure:
         raise _NotToBeHad(
             " ".join([*reasons, failure.cause]),
@@ -94,25 +95,22 @@ def _page_folder(root: Path) -> Path:
     raise Failure(f"{root} holds no web UI: it has no index.html.", "Correct or remove the setting build.web_ui.")
 
 
-def _build_once(plan: BuildPlan, built: Path) -> None:
-    with locked(built.parent / "lock", "the web UI"):
-        if built.exists():
-            return
-        if not (npm := process.find_program("npm")):
-            raise Failure("npm is not installed.")
-        console.note("Building the web UI with npm, which is done once for each pin ...")
-        with scratch_folder() as scratch, appearing(built) as draft:
-            top, app = _layout(plan)
-            shutil.copytree(plan.workspace.tree / top, scratch / top, ignore=shutil.ignore_patterns("node_modules"))
-            sources = scratch / app
-            names = {"LLAMA_UI_VERSION": plan.pin.name, "LLAMA_BUILD_NUMBER": str(plan.pin.number)}
-            env = os.environ | names | {"LLAMA_UI_OUT_DIR": str(sources / "dist")}
-            log = plan.workspace.logs / "build-web-ui.log"
-            for step in (("ci", "--no-audit", "--no-fund", "--fetch-retries=0"), ("run", "build")):
-                done = process.run([npm, *step], cwd=sources, env=env, timeout=_NPM_SECONDS, check=False, guarded=True)
-                write_atomic(log, console.without_credentials(done.stdout + done.stderr))
-                if done.returncode and (needed := re.search(r'Required: .*"node":"([^"]+)"', done.stderr)):
-                    raise Failure(f"Building it needs Node.js {needed[1]}, and the installed one does not fit.")
-                if done.returncode:
-                    raise Failure(f"`npm {step[0]}` failed, and {log.name} in the work folder's logs says why.")
-            shutil.copytree(_page_folder(sources / "dist"), draft)
+def _build_with_npm(plan: BuildPlan, draft: Path) -> None:
+    if not (npm := process.find_program("npm")):
+        raise Failure("npm is not installed.")
+    console.note("Building the web UI with npm, which is done once for each pin ...")
+    with scratch_folder() as scratch:
+        top, app = _layout(plan)
+        shutil.copytree(plan.workspace.tree / top, scratch / top, ignore=shutil.ignore_patterns("node_modules"))
+        sources = scratch / app
+        names = {"LLAMA_UI_VERSION": plan.pin.name, "LLAMA_BUILD_NUMBER": str(plan.pin.number)}
+        env = os.environ | names | {"LLAMA_UI_OUT_DIR": str(sources / "dist")}
+        log = plan.workspace.logs / "build-web-ui.log"
+        for step in (("ci", "--no-audit", "--no-fund", "--fetch-retries=0"), ("run", "build")):
+            done = process.run([npm, *step], cwd=sources, env=env, timeout=_NPM_SECONDS, check=False, guarded=True)
+            write_atomic(log, console.without_credentials(done.stdout + done.stderr))
+            if done.returncode and (needed := re.search(r'Required: .*"node":"([^"]+)"', done.stderr)):
+                raise Failure(f"Building it needs Node.js {needed[1]}, and the installed one does not fit.")
+            if done.returncode:
+                raise Failure(f"`npm {step[0]}` failed, and {log.name} in the work folder's logs says why.")
+        shutil.copytree(_page_folder(sources / "dist"), draft)

@@ -13,6 +13,7 @@ from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import appearing
 from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.listings import write_listing
 from llama_suffix.core.project import Project
 from llama_suffix.deploy.alias import production_entry
 from llama_suffix.deploy.checks import Soak, check_reply, reply_before, server_of
@@ -191,6 +192,8 @@ def _copy_server(binary: TestedServer, server: Path) -> None:
         draft.mkdir()
         for path in filter(Path.is_file, files):
             shutil.copy2(path, draft / path.name)
+        if not stage:  # a stage brings its manifest
+            write_listing(server.parent, draft)
     if binary_fingerprint(server) != binary.fingerprint:
         raise Failure(f"The copy of {origin} differs from what was gated.", "Run the command again.")
 

@@ -10,12 +10,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from llama_suffix.core import console, fingerprints, process
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.files import remove, write_atomic
+from llama_suffix.core.files import HALF_REMOVED, remove, write_atomic
 from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.listings import all_but
 from llama_suffix.core.project import Workspace
 from llama_suffix.core.settings import CMakeOptions, CMakeValue, Pin
 from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.profile import Profile, is_on
+
+STAMP = "configured"  # marks a build folder that is ready for Ninja
 
 _STEP = re.compile(r"\[(\d+)/(\d+)\] ")
 _ERROR = re.compile(r"\berror\b[: ]|undefined reference|^CMake Error", re.I)
@@ -52,6 +55,12 @@ _LLAMA_OPTIONS: dict[str, CMakeValue] = {
 _UNUSED = re.compile(r"Manually-specified variables were not used by the project:\s+((?:\w+\s*?\n\s+)+)")
 _WORTH_RECORDING = re.compile(r"(GGML|LLAMA)_\w+|BUILD_SHARED_LIBS|CMAKE_BUILD_TYPE|CMAKE_(C|CXX)_FLAGS")
 _SWITCH_VALUES = ("ON", "OFF", "TRUE", "FALSE", "YES", "NO", "1", "0")
+# What CMake and the linkers leave beside the files that Ninja records.
+_BYPRODUCTS = re.compile(
+    rf"{STAMP}|CMake(Files|Cache\.txt)|Testing|build\.ninja|\.ninja_\w+|compile_commands\.json|DartConfiguration\.tcl"
+    rf"|(cmake_install|CTestTestfile|.*-(config|version))\.cmake|license\.cpp|.*\.(pc|pdb|ilk|exp|lib|manifest)"
+    rf"|.*{HALF_REMOVED}"
+)
 
 
 class CompileFailure(Failure):
@@ -89,7 +98,7 @@ class CMakeBuild:
         """Start a new log. A folder with these very tools and options is kept, and only configured `again` if asked."""
         remove(self.log)
         definitions = [f"-D{name}={_as_text(value)}" for name, value in (self.tools.options | dict(options)).items()]
-        stamp = self.folder / "configured"
+        stamp = self.folder / STAMP
         wanted = fingerprints.of_values(
             str(sources), str(self.folder), sorted(definitions), self.tools.versions, self.tools.fingerprint
         )
@@ -97,9 +106,14 @@ class CMakeBuild:
         if is_current and not again:
             return
         console.note(f"Configuring {self.name} ...")
-        remove(stamp if is_current else self.folder)
+        remove(stamp) if is_current else self.discard()
         self._run([self.tools.cmake, "-S", sources, "-B", self.folder, "-G", "Ninja", *definitions], "Configuring")
         write_atomic(stamp, wanted)
+
+    def discard(self) -> None:
+        """Remove the folder, but for the user's files in it."""
+        for path in (self.folder / STAMP, *all_but(self.folder, foreign_files(self.folder))):
+            remove(path)
 
     def compile(self, targets: Sequence[str], jobs: int | None) -> None:
         self._run([self.tools.ninja, "-C", self.folder, *([f"-j{jobs}"] if jobs else []), *targets], "Compiling")
@@ -133,6 +147,19 @@ class CMakeBuild:
             f"{activity} failed:\n{_first_error(output)}",
             f"Correct that and run the command again. The full log is {self.log}.",
         )
+
+
+def foreign_files(folder: Path) -> list[Path]:
+    """What somebody else has put into a build folder, or beside the programs in its bin/. Ninja's log lists its own."""
+    log = folder / ".ninja_log"
+    records = log.read_text(encoding="utf-8", errors="replace").splitlines() if log.exists() else []
+    outputs = [Path(fields[3]) for record in records if len(fields := record.split("\t")) > 3]
+    built = {folder / "bin", *(folder / path for output in outputs for path in (output, *output.parents))}
+    return [
+        path
+        for path in sorted([*folder.glob("*"), *folder.glob("bin/*")])
+        if not (path in built or _BYPRODUCTS.fullmatch(path.name) or any(path.glob("**/CMakeFiles")))
+    ]
 
 
 def _as_text(value: CMakeValue) -> str:
@@ -182,7 +209,7 @@ def require_enabled(build: CMakeBuild, profile: Profile, requested: Mapping[str,
     """CMake turns a feature off without failing when a library is missing."""
     output = build.log.read_text(encoding="utf-8", errors="replace") if build.log.exists() else ""
     if faults := [*_dropped(build, profile, requested), *_overruled(build, requested), *_unused(output, requested)]:
-        remove(build.folder)  # so that CMake looks again next time
+        build.discard()  # so that CMake looks again next time
         raise Failure(
             "\n  ".join(["CMake did not do what was asked:", *faults]),
             f"`{PROGRAM} doctor --profile {profile.name}` says what is missing. Install it, or correct the option or "

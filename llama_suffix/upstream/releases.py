@@ -15,7 +15,8 @@ from rich.progress import DownloadColumn, Progress
 
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.files import appearing, locked, remove
+from llama_suffix.core.files import appearing, remove
+from llama_suffix.core.listings import made_once
 from llama_suffix.core.project import cache_dir
 
 API_VARIABLE = "LLAMA_SUFFIX_RELEASES_API"
@@ -60,14 +61,17 @@ def asset_name(tag: str, profile: str, system: str = sys.platform, machine: str 
 def downloaded(tag: str, asset_name: str) -> Path:
     """The folder into which a file of the release is unpacked. A warm cache needs no network."""
     folder = cache_folder(tag, asset_name)
-    with locked(folder.parent / "lock", f"the releases of {tag}"):
-        if not folder.exists():
-            archive = folder.with_name(asset_name)
-            if not archive.exists():  # it outlives a failure to unpack it
-                with appearing(archive) as draft:
-                    _download(_find_asset(tag, asset_name), draft)
-            _unpack(archive, folder)
-            remove(archive)
+    archive = folder.with_name(asset_name)
+
+    def fetch(into: Path) -> None:
+        if not archive.exists():  # it outlives a failure to unpack it
+            with appearing(archive) as draft:
+                _download(_find_asset(tag, asset_name), draft)
+        _unpack(archive, into)
+
+    if not folder.exists():
+        made_once(folder, f"the releases of {tag}", fetch)
+        remove(archive)
     return folder
 
 
@@ -78,10 +82,7 @@ def cache_folder(tag: str, asset_name: str) -> Path:
 def unpacked(archive: Path) -> Path:
     """The folder into which an archive of the user's is unpacked. The archive is only read."""
     folder = cache_dir() / "releases" / "local" / fingerprints.of_file(archive)[:16]
-    with locked(folder.parent / "lock", "the unpacked releases"):
-        if not folder.exists():
-            _unpack(archive, folder)
-    return folder
+    return made_once(folder, "the unpacked releases", lambda draft: _unpack(archive, draft))
 
 
 def are_published_for(url: str) -> bool:
@@ -166,14 +167,13 @@ def _unreachable(what: str, error: requests.RequestException) -> Failure:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
+    folder.mkdir()
     try:
-        with appearing(folder) as draft:
-            draft.mkdir()
-            if zipfile.is_zipfile(archive):
-                with zipfile.ZipFile(archive) as zipped:
-                    zipped.extractall(draft)
-            else:
-                with tarfile.open(archive) as bundle:
-                    bundle.extractall(draft, filter="data")
+        if zipfile.is_zipfile(archive):
+            with zipfile.ZipFile(archive) as zipped:
+                zipped.extractall(folder)
+        else:
+            with tarfile.open(archive) as bundle:
+                bundle.extractall(folder, filter="data")
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError):
         raise Failure(f"{archive} is not a whole zip or tar archive.", "Delete it and download it again.") from None

@@ -107,7 +107,7 @@ def test_promotions_are_undone_one_by_one_and_clean_leaves_what_they_need(lab):
     assert all_promotions(lab.project)[0].record.evidence.gate_skipped
     assert clean(lab.project, everything=True, cache=True) == []
     rollback(lab.project)
-    assert [path.parent.name[:4] for path in clean(lab.project, everything=True, cache=True)] == ["0002"]
+    assert [path.parent.name[:4] for path in clean(lab.project, everything=True, cache=True)] == ["0002"] * 2
     assert answers(swap) == "first"
     rollback(lab.project)
     assert answers(swap) == "production"
