@@ -1,12 +1,13 @@
 """Where things stand and what to run next. Reading it changes nothing."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from llama_suffix.build import stage
 from llama_suffix.build.plan import BuildPlan, BuildRequest
 from llama_suffix.core import journal
+from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
@@ -27,80 +28,60 @@ from llama_suffix.toolchain.profile import load_profile
 from llama_suffix.upstream import tested
 
 
-@dataclass(frozen=True)
-class Status:
-    pin: str
-    tag: str | None
-    commit: str | None
-    tested: str | None  # how to move to a newer commit that this release was tested on
-    source: str | None
-    patches: int
-    carried: list[str]
-    tree: Path
-    unexported: str | None
-    profile: str | None
-    stage: Path | None
-    server: Path | None
-    built_without: list[str]
-    up_to_date: bool
-    gate: str
-    gate_reason: str
-    serving: list[str]
-    rebase_in_progress: bool
-    unfinished_change: bool
-    pull_conflicts: list[str]
-    next: str
-
-
-def read_status(project: Project, profile: str | None = None) -> Status:
+def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
+    """The keys are those of `status --json`."""
     workspace = project.workspace
     tree = WorkTree(workspace.tree)
     applied, own = tree.applied(), tree.pending_work()
     staged = stage.current(workspace, load_profile(project, profile).name if profile else None)
-    pull = Pull.stopped_in(project.root)
-    up_to_date = staged is not None and not pull and _is_up_to_date(project, tree, staged)
-    gate = _gate(project, staged.server) if staged and staged.server.exists() else Standing("none", "nothing is built")
-    stopped = workspace.stopped_command()
     built_as = staged.manifest.profile if staged else profile
-    unfinished = journal.is_unfinished(project.root)
-    patches = project.resource("patches")
+    request = BuildRequest(profile=built_as, stock=stage.named_stock(workspace, built_as) if built_as else None)
+    pull = Pull.stopped_in(project.root)
+    up_to_date = staged is not None and not pull and _is_up_to_date(project, request, staged)
+    gate = _gate(project, staged.server) if staged and staged.server.exists() else Standing("none", "nothing is built")
+    stopped, unfinished = workspace.stopped_command(), journal.is_unfinished(project.root)
+    patches, is_older = project.resource("patches"), has_older_series(project)
+    flags = ["--profile", built_as, *(["--stock", request.stock] if request.stock else [])] if built_as else []
     steps = (
-        (unfinished, f"{PROGRAM} export" if own else f"{PROGRAM} apply"),
-        (stopped, f"{PROGRAM} {stopped} --continue"),
-        (pull, f"{PROGRAM} upgrade"),
-        (not up_to_date, f"{PROGRAM} build" + (f" --profile {built_as}" if built_as else "")),
-        (own, f"{PROGRAM} export"),
-        (not gate.passed, f"{PROGRAM} gate"),
+        (unfinished, "export" if own else "apply"),
+        (stopped, f"{stopped} --continue"),
+        (pull, "upgrade"),
+        (is_older, "export" if own else "upgrade"),  # before a build, which the new series would make out of date
+        (not up_to_date, for_shell(["build", *flags])),
+        (own, "export"),
+        (not gate.passed, "gate"),
     )
-    return Status(
-        pin=project.pin.name,
-        tag=project.pin.tag,
-        commit=project.pin.commit,
-        tested=_tested(project),
-        source=applied.source.kind if applied else None,
-        patches=len(list(patches.glob("*.patch")) if unfinished or pull else read_series(patches)),
-        carried=[] if unfinished else [item.name for item in read_items(project)],
-        tree=workspace.tree,
-        unexported=own,
-        profile=staged.manifest.profile if staged else None,
-        stage=staged.path if staged else None,
-        server=staged.server if staged else None,
-        built_without=staged.manifest.without if staged else [],
-        up_to_date=up_to_date,
-        gate=gate.state,
-        gate_reason=gate.reason,
-        serving=_serving(project),
-        rebase_in_progress=stopped is not None,
-        unfinished_change=unfinished,
-        pull_conflicts=pull.conflicts if pull else [],
-        next=next((step for due, step in steps if due), f"{PROGRAM} bench"),
-    )
+    return {
+        "pin": project.pin.name,
+        "tag": project.pin.tag,
+        "commit": project.pin.commit,
+        "tested": _tested(project, is_older=is_older),
+        "source": applied.source.kind if applied else None,
+        "patches": len(list(patches.glob("*.patch")) if unfinished or pull else read_series(patches)),
+        "upgrade_available": is_older,
+        "carried": [] if unfinished else [item.name for item in read_items(project)],
+        "tree": workspace.tree,
+        "unexported": own,
+        "profile": staged and staged.manifest.profile,
+        "stock": request.stock,
+        "stage": staged and staged.path,
+        "server": staged and staged.server,
+        "built_without": staged.manifest.without if staged else [],
+        "up_to_date": up_to_date,
+        "gate": gate.state,
+        "gate_reason": gate.reason,
+        "serving": _serving(project),
+        "rebase_in_progress": stopped is not None,
+        "unfinished_change": unfinished,
+        "pull_conflicts": pull.conflicts if pull else [],
+        "next": f"{PROGRAM} {next((step for due, step in steps if due), 'bench')}",
+    }
 
 
-def _tested(project: Project) -> str | None:
+def _tested(project: Project, *, is_older: bool) -> str | None:
     if not (commit := tested.newer_than(project.pin)):
         return None
-    first = f"`{PROGRAM} upgrade` and then " if has_older_series(project) else ""
+    first = f"`{PROGRAM} upgrade` and then " if is_older else ""
     return f"{commit[:SHORT_COMMIT]} is newer than the pin. To move there, run {first}`{PROGRAM} rebase --onto tested`."
 
 
@@ -132,13 +113,14 @@ def _serving(project: Project) -> list[str]:
     return list(serving.values())
 
 
-def _is_up_to_date(project: Project, tree: WorkTree, staged: stage.Stage) -> bool:
+def _is_up_to_date(project: Project, request: BuildRequest, staged: stage.Stage) -> bool:
+    project, tree = request.applied_to(project), WorkTree(project.workspace.tree)
     applied = tree.applied()
     if not (applied and applied.complete and applied.source.satisfies(project.pin, None)):
         return False
     profile = load_profile(project, staged.manifest.profile)
     plan = BuildPlan(project, project.workspace, project.pin, profile, applied, tree.contents())
-    if not set(BuildRequest().programs(project)) <= set(staged.manifest.programs):
+    if not set(request.programs(project)) <= set(staged.manifest.programs):
         return False
     applied_is_current = plan.unexported or applied.inputs_hash == inputs_of(project)
     return applied_is_current and stage.built_from(project.workspace, profile.name, plan.inputs) is not None

@@ -10,7 +10,7 @@ from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
-from llama_suffix.core.settings import GraftSettings, Pin
+from llama_suffix.core.settings import Pin
 from llama_suffix.series.carried import find_item
 from llama_suffix.series.sync import sync
 from llama_suffix.series.worktree import WorkTree
@@ -19,10 +19,10 @@ from llama_suffix.toolchain.profile import Profile, load_profile
 
 
 def build(project: Project, request: BuildRequest) -> stage.Stage:
-    profile = load_profile(project, request.profile)
-    if request.stock:
-        project = _with_stock(project, profile, request.stock)
-    with project.workspace.lock():
+    with project.locked() as project:
+        project, profile = request.applied_to(project), load_profile(project, request.profile)
+        if request.stock and not profile.graft:
+            raise Failure(f"The profile {profile.name} has no use for --stock.", "Add `--profile graft`.")
         without = sorted({find_item(project, name).name for name in request.without})
         is_first = stage.current(project.workspace, profile.name) is None
         tools = _checked_toolchain(project, profile, project.pin, request) if is_first else None  # before a download
@@ -41,22 +41,19 @@ def build_stock(project: Project, pin: Pin, profile: str) -> stage.Stage:
     """The unpatched pin, built like the patched one in a workspace of its own. The cards are not used."""
     from llama_suffix.series.apply import apply_stock
 
-    workspace = project.workspace.nested("stock")
-    chosen = load_profile(project, profile)
-    with workspace.lock():
+    with project.locked() as project:
+        workspace = project.workspace.nested("stock")
         tree = WorkTree(workspace.tree)
-        applied = apply_stock(tree, pin)
-        return _stage_for(
-            BuildPlan(project, workspace, pin, chosen, applied, tree.contents()),
-            BuildRequest(targets=(), use_cards=False),
-        )
+        chosen, applied = load_profile(project, profile), apply_stock(tree, pin)
+        plan = BuildPlan(project, workspace, pin, chosen, applied, tree.contents())
+        return _stage_for(plan, BuildRequest(targets=(), use_cards=False))
 
 
 def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str, Any]:
     """The smoke test of a finished stage, which stays as it is. It fails unless every back end was tested."""
     from llama_suffix.build import smoke
 
-    with project.workspace.lock():
+    with project.locked() as project:
         found = stage.Stage.at(folder) if folder else stage.current(project.workspace)
         if found is None:
             raise Failure("Nothing has been built yet.", f"Run `{PROGRAM} build`, or name one with --stage.")
@@ -79,13 +76,6 @@ def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str
     return result
 
 
-def _with_stock(project: Project, profile: Profile, stock: str) -> Project:
-    if not profile.graft:
-        raise Failure(f"The profile {profile.name} has no use for --stock.", "Add `--profile graft`.")
-    graft = GraftSettings(stock=str(Path(stock).expanduser().resolve()))
-    return replace(project, config=project.config.model_copy(update={"graft": graft}))
-
-
 def _checked_toolchain(project: Project, profile: Profile, pin: Pin, request: BuildRequest) -> Toolchain:
     from llama_suffix.toolchain.doctor import MachineChecks
 
@@ -104,7 +94,7 @@ def _stage_for(plan: BuildPlan, request: BuildRequest, tools: Toolchain | None =
         tools = tools or _checked_toolchain(plan.project, plan.profile, plan.pin, request)
         result = make_stage(plan, tools, request)
         WorkTree(plan.workspace.tree).settle()
-    stage.select(plan.workspace, result, inputs)
+    stage.select(plan.workspace, result, inputs, request.stock)
     return result
 
 

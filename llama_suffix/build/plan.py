@@ -1,11 +1,11 @@
 """What a build is made from, gathered without starting a compiler, because `status` needs it quickly too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llama_suffix.core import fingerprints
 from llama_suffix.core.project import Project, Workspace
-from llama_suffix.core.settings import Pin, SourceKind
+from llama_suffix.core.settings import GraftSettings, Pin, SourceKind
 from llama_suffix.series.worktree import Applied, Contents, WorkTree
 from llama_suffix.toolchain import build_tools
 from llama_suffix.toolchain.profile import Profile
@@ -20,7 +20,7 @@ class BuildRequest:
     jobs: int | None = None
     targets: tuple[str, ...] | None = None  # in place of build.targets
     recheck: bool = False  # look again for the web UI and HTTPS
-    stock: str | None = None  # in place of graft.stock
+    stock: str | None = None  # in place of graft.stock, as an absolute path
     without: tuple[str, ...] = ()  # carried items to switch off
     use_cards: bool = True
     yes: bool = False  # consent to taking the cards from llama-swap
@@ -28,6 +28,10 @@ class BuildRequest:
     def programs(self, project: Project) -> list[str]:
         named = project.config.build.targets if self.targets is None else self.targets
         return list(dict.fromkeys(["llama-server", *(name.removesuffix(".exe") for name in named)]))
+
+    def applied_to(self, project: Project) -> Project:
+        config = project.config.model_copy(update={"graft": GraftSettings(stock=self.stock)})
+        return replace(project, config=config) if self.stock else project
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,8 @@ def has_older_series(project: Project) -> bool:
         return False
     newest = installed()
     ours = release_of(project.root, newest)
+    if not any((project.root / name).exists() for name in ours if name.endswith((".patch", "/patch.toml"))):
+        return False  # the series is wholly the user's
     return any(ours.get(name) != data for name, data in newest.items() if name.startswith(("patches/", "templates/")))
 
 

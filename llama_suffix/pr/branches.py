@@ -31,10 +31,10 @@ _UNWRITTEN = "spec : WRITE THIS MESSAGE"
 
 
 def make_branches(project: Project, request: PrRequest) -> Outcome:
-    groups = read_groups(project.resource("patches"))
-    chosen = None if request.branch is None else groups_for(request.branch, groups)[-1]
     with offering(project, request) as offer:
-        repo, base, clone = offer.repo, offer.base, offer.clone
+        project, repo, base, clone = offer.project, offer.repo, offer.base, offer.clone
+        groups = read_groups(project.resource("patches"))
+        chosen = None if request.branch is None else groups_for(request.branch, groups)[-1]
         stack = [replace(each, branch=clone.name_in_use(each.branch)) for each in _stack(offer, groups, request)]
         if not (offered := [each for each in stack if chosen in (None, each.group)]):
             raise Failure(
@@ -139,7 +139,7 @@ def _describe(clone: Clone, texts: BranchTexts, update: Update) -> Branch:
 def make_carried_branch(project: Project, request: PrRequest, wanted: str) -> Outcome:
     """One carried item as a branch of its own, with each commit's author and message."""
     with offering(project, request) as offer:
-        item = find_item(project, wanted).name
+        item = find_item(offer.project, wanted).name
         repo, base, clone, name = offer.repo, offer.base, offer.clone, CARRIED_PREFIX + item
         last = merged(repo, base, list(offer.select(lambda change: change.item == item)), offer.templates)
         if last == base:

@@ -127,7 +127,7 @@ class Offer:
 
 @contextmanager
 def offering(project: Project, request: PrRequest) -> Iterator[Offer]:
-    with project.workspace.lock(), trial_workspace(project) as workspace:
+    with project.locked() as project, trial_workspace(project) as workspace:
         _require_exported(WorkTree(project.workspace.tree))
         clone = Clone.at(request.clone, project.workspace.tree)
         base, user = clone.base(project.pin, request.onto), clone.author(request.author)

@@ -43,7 +43,7 @@ def build(
         jobs=number("--jobs", jobs, Jobs),
         targets=None if targets is None else tuple(targets.replace(",", " ").split()),
         recheck=recheck,
-        stock=stock,
+        stock=str(Path(stock).expanduser().resolve()) if stock else None,
         without=tuple(",".join(without or []).replace(",", " ").split()),
         use_cards=cards,
         yes=yes,

@@ -1,6 +1,5 @@
 """status, init and clean."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 from invoke.context import Context
@@ -23,7 +22,7 @@ def status(
     from llama_suffix.status import read_status
 
     project = project_amid_pull(upstream.mirror) or upstream.project(read_only=True)
-    report = asdict(read_status(project, profile))
+    report = read_status(project, profile)
     if behind:
         from llama_suffix.upstream.targets import TagList, last_release_number, tag_number
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from llama_suffix.build import pipeline
-from llama_suffix.core import fingerprints
+from llama_suffix.core import command_line, fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama.server_files import SERVER, libraries_in
@@ -49,6 +49,8 @@ def test_a_graft_generates_tokens_on_stocks_back_end(cli, checkout, stock, tmp_p
     assert set(ggml) == {name for name in libraries_in(stock) if "ggml" in name} <= set(manifest["graft"]["files"])
     assert not any((staged / name).samefile(stock / name) for name in ggml)
     assert "up to date" in cli(tmp_path, *build).stderr
+    status = json.loads(cli(tmp_path, "status", "--json").stdout)
+    assert (status["stock"], status["up_to_date"], status["next"]) == (str(stock), True, "llama-suffix gate")
 
     # An equal compiler makes equal files, so mark stock's to see which ones the stage has.
     marked = shutil.copytree(stock, tmp_path / "marked", symlinks=True)
@@ -58,6 +60,11 @@ def test_a_graft_generates_tokens_on_stocks_back_end(cli, checkout, stock, tmp_p
     build[4] = marked
     staged = Path(json.loads(cli(tmp_path, *build).stdout)["stage"])
     assert all((staged / name).read_bytes().endswith(b"stock") for name in ggml)
+
+    (marked / ggml[0]).touch()
+    _, *again = command_line.split(json.loads(cli(tmp_path, "status", "--json").stdout)["next"])
+    assert again == ["build", "--profile", "graft", "--stock", str(marked)]
+    assert json.loads(cli(tmp_path, *again, "--json").stdout)["stage"] == str(staged)
 
     (Project.at(tmp_path).workspace.tree / "ggml" / "src" / "ggml.c").write_text("")
     assert "changes ggml/src/ggml.c" in json.loads(cli(tmp_path, *build, expect=1).stdout)["error"]

@@ -117,12 +117,12 @@ def test_bisect_ends_at_the_tested_commit(mini, index, has_git):
 def test_status_mentions_it_while_the_pin_is_older(mini, index, monkeypatch):
     index.publish({"new.txt": "new"})
     write_atomic(mini.root / releases.RECORD, releases.record_of(releases.files_under(mini.root)))
-    assert re.search("upgrade` and then `.* rebase --onto tested`", read_status(mini.project).tested)
+    assert re.search("upgrade` and then `.* rebase --onto tested`", read_status(mini.project)["tested"])
     monkeypatch.setattr(releases, "installed", lambda: releases.files_under(mini.root))
-    assert "upgrade" not in read_status(mini.project).tested
-    assert dry_runs.dry_run(mini.project, "tested", None).new_tag in read_status(mini.project).tested
+    assert "upgrade" not in read_status(mini.project)["tested"]
+    assert dry_runs.dry_run(mini.project, "tested", None).new_tag in read_status(mini.project)["tested"]
     resumable.start(mini.project, "tested", None)
-    assert read_status(mini.project).tested is None
+    assert read_status(mini.project)["tested"] is None
 
 
 @pytest.mark.windows

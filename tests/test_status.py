@@ -1,0 +1,24 @@
+import json
+
+from llama_suffix.build import stage
+from llama_suffix.build.plan import BuildPlan, BuildRequest
+from llama_suffix.series.sync import sync
+from llama_suffix.toolchain.profile import load_profile
+
+from support.miniature import write
+from support.stages import staged
+
+
+def test_it_remembers_the_stock_of_a_graft(mini, cli, tmp_path):
+    """tests/build/test_graft.py has the real build, and runs the command."""
+    stock, workspace = tmp_path / "my stock", mini.project.workspace
+    write(stock, {"ggml.dll": "one"})
+    write(workspace.stages, {"b100-graft-1/ggml.dll": "one"})
+    project = BuildRequest(stock=str(stock)).applied_to(mini.project)
+    plan = BuildPlan(project, workspace, project.pin, load_profile(project, "graft"), *sync(project, None))
+    stage.select(workspace, staged(workspace.stages / "b100-graft-1", profile="graft"), plan.inputs, str(stock))
+    status = json.loads(cli(mini.root, "status", "--json").stdout)
+    assert (status["stock"], status["up_to_date"]) == (str(stock), True)
+    write(stock, {"ggml.dll": "another"})
+    status = json.loads(cli(mini.root, "status", "--json").stdout)
+    assert status["next"] == f"llama-suffix build --profile graft --stock '{stock}'"
