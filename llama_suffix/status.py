@@ -35,7 +35,7 @@ def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
     applied, own = tree.applied(), tree.pending_work()
     staged = stage.current(workspace, load_profile(project, profile).name if profile else None)
     built_as = staged.manifest.profile if staged else profile
-    request = BuildRequest(profile=built_as, stock=stage.named_stock(workspace, built_as) if built_as else None)
+    request = BuildRequest(stock=stage.named_stock(workspace, built_as), use_cards=False)
     pull = Pull.stopped_in(project.root)
     up_to_date = staged is not None and not pull and _is_up_to_date(project, request, staged)
     gate = _gate(project, staged.server) if staged and staged.server.exists() else Standing("none", "nothing is built")
@@ -120,7 +120,6 @@ def _is_up_to_date(project: Project, request: BuildRequest, staged: stage.Stage)
         return False
     profile = load_profile(project, staged.manifest.profile)
     plan = BuildPlan(project, project.workspace, project.pin, profile, applied, tree.contents())
-    if not set(request.programs(project)) <= set(staged.manifest.programs):
-        return False
     applied_is_current = plan.unexported or applied.inputs_hash == inputs_of(project)
-    return applied_is_current and stage.built_from(project.workspace, profile.name, plan.inputs) is not None
+    is_built = stage.built_from(project.workspace, profile.name, plan.inputs) is not None
+    return applied_is_current and is_built and request.is_met_by(staged.manifest, project)

@@ -48,9 +48,10 @@ def test_its_fingerprints_still_match(root):
 def test_its_manifest_profiles_and_tasks_py_open(root):
     project = Project.at(root)
     manifest = current(project.workspace).manifest
-    assert (manifest.tag, manifest.programs, manifest.is_from_first_release) == ("b10488", ["llama-server"], True)
+    assert (manifest.tag, manifest.programs, manifest.https) == ("b10488", ["llama-server"], None)
     profiles = {path.stem: load_profile(project, path.stem) for path in root.glob("buildenv/*.toml")}
-    assert "ur_loader.dll" in profiles["sycl"].windows.optional_files
+    assert "ur_loader.dll" in profiles["sycl"].windows.if_present
+    assert "ur_loader.dll" not in profiles["sycl"].windows.loaded_by_name
     done = subprocess.run([sys.executable, "-m", "invoke", "status", "--json"], cwd=root, capture_output=True)
     assert json.loads(done.stdout)["patches"] == 10
 

@@ -2,16 +2,16 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 
-from llama_suffix.build import batches, graft, https, smoke, stage, web_ui
+from llama_suffix.build import batches, extras, graft, smoke, stage
 from llama_suffix.build.plan import BuildPlan, BuildRequest
-from llama_suffix.core import console
+from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import temporary
 from llama_suffix.llama.server_files import SERVER, executable_name, libraries_in
-from llama_suffix.toolchain import cmake, libraries
+from llama_suffix.toolchain import libraries
 from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.cmake import CMakeBuild, llama_options
 from llama_suffix.toolchain.profile import Profile, requested_options
@@ -25,16 +25,21 @@ def make_stage(plan: BuildPlan, tools: Toolchain, request: BuildRequest) -> stag
     ggml_changes = plan.ggml_changes
 
     build, jobs = CMakeBuild(workspace, profile.name, tools), request.jobs or project.config.build.jobs
-    tls = _configure(plan, build, again=request.recheck)
+    requested = requested_options(project, profile)
+    tls = extras.choose_https(workspace.tree, requested, wanted=project.config.build.https)
+    options = llama_options(plan.pin) | batches.cmake_options(workspace) | tls.options | requested
+    build.configure(workspace.tree, options, again=request.recheck)
+    checked = {name: value for name, value in requested.items() if name not in extras.BORINGSSL_OPTIONS}
+    build.require_enabled(profile, checked)
     wanted = request.programs(project)
     targets = _ninja_targets(build, wanted)
-    ui = web_ui.provide(plan, build.folder)
+    ui = extras.provide_web_ui(plan, build.folder)
     tls.compile_first(build, jobs)
     build.compile(targets, jobs)
-    own = _own_files(build, [*wanted, *batches.compile_checker(build)])
-    needed = _with_libraries(stock.under(own) if stock else own, profile, build)
+    needed = _files_to_stage(build, profile, [*wanted, *batches.compile_checker(build)], stock)
 
-    with stage.assembling(workspace, needed.files) as (draft, hashes):
+    with temporary(workspace.stages / "partial") as draft:
+        libraries.copy_into(draft, needed.files)
         if stock and not smoke.accelerator_in(draft):
             console.warn(f"The stock in {stock.folder} has only the CPU back end, and so has this stage.")
         console.note("Smoke-testing ...")
@@ -56,12 +61,12 @@ def make_stage(plan: BuildPlan, tools: Toolchain, request: BuildRequest) -> stag
             ggml_changes=ggml_changes,
             profile=profile.name,
             toolchain=tools.versions,
-            cmake=cmake.options_in_effect(build),
-            files=hashes,
+            cmake=build.options_in_effect(),
+            files={name: fingerprints.of_file(draft / name) for name in sorted(needed.files)},
             from_system=sorted(needed.from_system | needed.absent_drivers),
             graft=stage.Graft(stock=stock.build, files=sorted(stock.files)) if stock else None,
             programs=wanted,
-            web_ui=web_ui.as_served(ui, served=tested["web_ui"]),
+            web_ui=extras.web_ui_as_served(ui, served=tested["web_ui"]),
             https=tls.outcome(build),
             smoke=tested,
             built=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -69,26 +74,19 @@ def make_stage(plan: BuildPlan, tools: Toolchain, request: BuildRequest) -> stag
         return stage.publish(workspace, draft, manifest)
 
 
-def _configure(plan: BuildPlan, build: CMakeBuild, *, again: bool) -> https.HttpsChoice:
-    requested = requested_options(plan.project, plan.profile)
-    tls = https.choose(plan.workspace.tree, requested, wanted=plan.project.config.build.https)
-    options = llama_options(plan.pin) | batches.cmake_options(plan.workspace) | tls.options | requested
-    build.configure(plan.workspace.tree, options, again=again)
-    checked = {name: value for name, value in requested.items() if name not in https.SOURCE_OPTIONS}
-    cmake.require_enabled(build, plan.profile, checked)
-    return tls
-
-
-def _with_libraries(own: Mapping[str, Path], profile: Profile, build: CMakeBuild) -> libraries.Closure:
-    folders = [build.folder / "bin", *build.tools.runtime_folders, *https.library_folders(build)]
-    search = libraries.Search(folders, profile.here.required_files, profile.here.optional_files)
-    needed = libraries.gather(own, search, libraries.machine_of(own[SERVER]))
+def _files_to_stage(
+    build: CMakeBuild, profile: Profile, programs: Sequence[str], stock: graft.Stock | None
+) -> libraries.Closure:
+    """The programs, and ggml with its back ends. Their other libraries are found by following the imports."""
+    folder = build.folder / "bin"
+    ggml = {name: path for name, path in libraries_in(folder).items() if name.removeprefix("lib").startswith("ggml")}
+    own = {name: folder / name for name in map(executable_name, programs)} | (stock.files if stock else ggml)
+    folders = [folder, *build.tools.runtime_folders, *extras.openssl_folders(build)]
+    needed = libraries.Closure(own, folders, libraries.machine_of(own[SERVER]), profile.here)
     for remark in needed.passed_over:
         console.warn(f"{remark}.")
-    if needed.absent_drivers:
-        console.warn(
-            f"This machine lacks {', '.join(sorted(needed.absent_drivers))}, which the card's driver installs."
-        )
+    if drivers := ", ".join(sorted(needed.absent_drivers)):
+        console.warn(f"This machine lacks {drivers}, which the card's driver installs.")
     return needed
 
 
@@ -102,10 +100,3 @@ def _ninja_targets(build: CMakeBuild, programs: Sequence[str]) -> list[str]:
                 f"Correct --targets or build.targets. It has: {', '.join(similar)}.",
             )
     return [f"bin/{executable_name(name)}" for name in programs]
-
-
-def _own_files(build: CMakeBuild, programs: Sequence[str]) -> dict[str, Path]:
-    """The programs, and ggml with its back ends. Their other libraries are found by following the imports."""
-    folder = build.folder / "bin"
-    ggml = {name: path for name, path in libraries_in(folder).items() if name.removeprefix("lib").startswith("ggml")}
-    return {name: folder / name for name in map(executable_name, programs)} | ggml

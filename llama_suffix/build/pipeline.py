@@ -57,27 +57,17 @@ def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str
         found = stage.Stage.at(folder) if folder else stage.current(project.workspace)
         if found is None:
             raise Failure("Nothing has been built yet.", f"Run `{PROGRAM} build`, or name one with --stage.")
-        if changed := stage.changed_files(found.path, found.manifest):
-            raise Failure(
-                f"{found.path} differs from its manifest in: {', '.join(changed)}.", "Build or copy it again."
-            )
+        if changed := ", ".join(stage.changed_files(found.path, found.manifest)):
+            raise Failure(f"{found.path} differs from its manifest in: {changed}.", "Build or copy it again.")
         patched = bool(found.manifest.smoke["drafters"])
-        result = smoke.prove(
-            project,
-            found.path,
-            project.workspace.logs,
-            patched=patched,
-            use_cards=True,
-            yes=yes,
-            has_checker=not found.manifest.is_from_first_release,
-        )
+        result = smoke.prove(project, found.path, project.workspace.logs, patched=patched, use_cards=True, yes=yes)
     if "unproven" in result:
         raise Failure(result["unproven"], "Run this on a machine with the card, with a complete stage.")
     return result
 
 
 def _checked_toolchain(project: Project, profile: Profile, pin: Pin, request: BuildRequest) -> Toolchain:
-    from llama_suffix.toolchain.doctor import MachineChecks
+    from llama_suffix.build.doctor import MachineChecks
 
     console.note(f"Checking the toolchain for the profile {profile.name} ...")
     return MachineChecks(project, profile, pin, use_cards=request.use_cards).toolchain()
@@ -86,7 +76,7 @@ def _checked_toolchain(project: Project, profile: Profile, pin: Pin, request: Bu
 def _stage_for(plan: BuildPlan, request: BuildRequest, tools: Toolchain | None = None) -> stage.Stage:
     inputs = plan.inputs
     result = stage.built_from(plan.workspace, plan.profile.name, inputs)
-    if result and _satisfies(result.manifest, plan.project, request):
+    if result and request.is_met_by(result.manifest, plan.project):
         console.note("The stage is up to date.")
     else:
         from llama_suffix.build.new_stage import make_stage  # NumPy and requests load slowly
@@ -96,8 +86,3 @@ def _stage_for(plan: BuildPlan, request: BuildRequest, tools: Toolchain | None =
         WorkTree(plan.workspace.tree).settle()
     stage.select(plan.workspace, result, inputs, request.stock)
     return result
-
-
-def _satisfies(manifest: stage.Manifest, project: Project, request: BuildRequest) -> bool:
-    awaits_cards = request.use_cards and manifest.smoke.get("cards_skipped")
-    return not (request.recheck or awaits_cards) and set(request.programs(project)) <= set(manifest.programs)

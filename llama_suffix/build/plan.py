@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from llama_suffix.build.stage import Manifest
 from llama_suffix.core import fingerprints
 from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.settings import GraftSettings, Pin, SourceKind
@@ -29,6 +30,10 @@ class BuildRequest:
         named = project.config.build.targets if self.targets is None else self.targets
         return list(dict.fromkeys(["llama-server", *(name.removesuffix(".exe") for name in named)]))
 
+    def is_met_by(self, manifest: Manifest, project: Project) -> bool:
+        awaits_cards = self.use_cards and manifest.smoke.get("cards_skipped")
+        return not (self.recheck or awaits_cards) and set(self.programs(project)) <= set(manifest.programs)
+
     def applied_to(self, project: Project) -> Project:
         config = project.config.model_copy(update={"graft": GraftSettings(stock=self.stock)})
         return replace(project, config=config) if self.stock else project
@@ -51,15 +56,18 @@ class BuildPlan:
     def unexported(self) -> bool:
         return self.contents.head != self.applied.tip or bool(self.contents.edited)
 
+    def sources_in(self, folder: str) -> tuple[str, bool]:
+        """A fingerprint that does not depend on how they are split into patches, and whether they differ from stock."""
+        repo, commits = WorkTree(self.workspace.tree).repo, (self.contents.head, self.applied.source.base)
+        ours, stocks = (repo.attempt("rev-parse", f"{commit}:{folder}") for commit in commits)
+        edits = sorted(edit for edit in self.contents.edited.items() if edit[0].startswith(f"{folder}/"))
+        return fingerprints.of_values(ours, edits), bool(edits) or ours != stocks
+
     @property
     def ggml_changes(self) -> str:
-        """Empty if ggml/ is upstream's. Equal for equal sources, however they are split into patches."""
-        repo = WorkTree(self.workspace.tree).repo
-        ours, stocks = (
-            repo.attempt("rev-parse", f"{each}:ggml") for each in (self.contents.head, self.applied.source.base)
-        )
-        edits = sorted(edit for edit in self.contents.edited.items() if edit[0].startswith("ggml/"))
-        return fingerprints.of_values(ours, edits) if edits or ours != stocks else ""
+        """Empty if ggml/ is upstream's."""
+        sources, is_changed = self.sources_in("ggml")
+        return sources if is_changed else ""
 
     @property
     def inputs(self) -> str:

@@ -6,21 +6,21 @@
 import os
 import re
 import shutil
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from llama_suffix.build import batches
-from llama_suffix.core import console
+from llama_suffix.core import console, process
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import scratch_folder
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
-from llama_suffix.host import cards
 from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server import CPU, Devices, Server, ServerFailure, parse_devices, serve
 from llama_suffix.llama.server_files import SERVER
@@ -37,18 +37,18 @@ _SPEC_TYPES = ("suffix", "suffix,draft-mtp")
 _LOG_LAG_SECONDS = 5
 
 _BACK_END = re.compile(r"(?:lib)?ggml-(?!base|cpu|rpc|blas|zendnn)(\w+)\.(?:dll|so)", re.IGNORECASE)
-_MAKERS = {"sycl": ("Intel card", {cards.INTEL}), "cuda": ("NVIDIA card", {cards.NVIDIA})}
-_ANY_MAKER = ("graphics card", {cards.INTEL, cards.NVIDIA, cards.AMD})
+INTEL, NVIDIA, AMD = "8086", "10de", "1002"
+_DISPLAY_CLASS = "0x03"
+_MAKERS = {"sycl": ("Intel card", {INTEL}), "cuda": ("NVIDIA card", {NVIDIA})}
+_ANY_MAKER = ("graphics card", {INTEL, NVIDIA, AMD})
 _WHAT_TO_DO = (
     f"Run `{PROGRAM} doctor`, and update the card's driver. "
     f"`{PROGRAM} build --no-cards` stages the server without testing the cards, so that you can look into it."
 )
 
 
-@dataclass(frozen=True)
-class _Reply:
-    tokens: list[int]
-    drafted: int
+class _NoCard(Exception):
+    """What the server did on a machine with no card for it."""
 
 
 def smoke_test(
@@ -68,33 +68,23 @@ def smoke_test(
         check_devices(devices)
         has_web_ui = server.has_page("/")
         # The model's own text in the prompt gives the drafter something to find again.
-        prompt = [*_PROMPT, *_generate(server, _PROMPT).tokens, *_PROMPT[1:]]
-        plain = _generate(server, prompt)
+        prompt = [*_PROMPT, *_generate(server, _PROMPT)[0], *_PROMPT[1:]]
+        plain, _ = _generate(server, prompt)
     drafters = {}
     for spec_type in _SPEC_TYPES if patched else ():
         flags = (*_FLAGS, "--spec-type", spec_type, "--spec-suffix-policy", "fixed")
         with start(flags, logs / f"smoke-{spec_type.replace(',', '-')}.log") as server:
-            reply = _generate(server, prompt)
+            tokens, drafted = _generate(server, prompt)
             accepted = _accepted_suffix_tokens(server)
         if not accepted:
             raise ServerFailure(f"accepted no suffix draft with --spec-type {spec_type}", server.log)
-        if exact and reply.tokens != plain.tokens:
-            at = next(n for n, pair in enumerate(zip(reply.tokens, plain.tokens, strict=True)) if pair[0] != pair[1])
+        if exact and tokens != plain:
+            at = next(n for n, pair in enumerate(zip(tokens, plain, strict=True)) if pair[0] != pair[1])
             raise Failure(
                 f"With --spec-type {spec_type}, greedy token {at} differs from plain decoding's.", f"Read {server.log}."
             )
-        drafters[spec_type] = {
-            "drafted": reply.drafted,
-            "suffix_accepted": accepted,
-            "same_tokens": reply.tokens == plain.tokens,
-        }
-    return {
-        "tokens": _TOKENS,
-        "drafters": drafters,
-        "web_ui": has_web_ui,
-        "backend": devices.backend,
-        **asdict(devices),
-    }
+        drafters[spec_type] = {"drafted": drafted, "suffix_accepted": accepted, "same_tokens": tokens == plain}
+    return {"tokens": _TOKENS, "drafters": drafters, "web_ui": has_web_ui, "backend": devices.backend} | asdict(devices)
 
 
 def _devices_in_use(server: Server) -> Devices:
@@ -105,13 +95,14 @@ def _devices_in_use(server: Server) -> Devices:
     return parse_devices(server.log_text())
 
 
-def _generate(server: Server, prompt: list[int]) -> _Reply:
+def _generate(server: Server, prompt: list[int]) -> tuple[list[int], int]:
+    """The tokens, and how many were drafted."""
     request = {"n_predict": _TOKENS, "temperature": 0, "ignore_eos": True, "cache_prompt": False, "return_tokens": True}
     reply = server.post("/completion", {"prompt": prompt, **request})
     tokens = reply.get("tokens", [])
     if len(tokens) != _TOKENS:
         raise ServerFailure(f"generated {len(tokens)} tokens, not {_TOKENS}", server.log)
-    return _Reply(tokens, reply.get("timings", {}).get("draft_n", 0))
+    return tokens, reply.get("timings", {}).get("draft_n", 0)
 
 
 def _accepted_suffix_tokens(server: Server) -> int:
@@ -121,79 +112,68 @@ def _accepted_suffix_tokens(server: Server) -> int:
     return int(counts[0]) if counts else 0
 
 
-class NoCard(Exception):
-    """What the server did on a machine with no card for it."""
-
-
-@dataclass(frozen=True)
-class Accelerator:
-    """A back end that runs on cards, such as sycl or cuda."""
-
-    name: str
-
-    @property
-    def card(self) -> str:
-        return _MAKERS.get(self.name, _ANY_MAKER)[0]
-
-    @property
-    def is_fitted(self) -> bool:
-        """The system is asked, since a broken run-time also sees no card. If it will not say, assume one."""
-        vendors = cards.vendors()
-        return vendors is None or bool(vendors & _MAKERS.get(self.name, _ANY_MAKER)[1])
-
-    def require_in_use(self, project: Project, devices: Devices, *, fitted: bool) -> None:
-        if devices.backend == CPU and not fitted:
-            raise NoCard("The server ran on the CPU.")
-        wanted = sycl_backend_wanted(project) if self.name == "sycl" else self.name
-        if devices.backend == CPU or (self.name == "sycl" and devices.backend != wanted):
-            raise Failure(f"The server fell back to {devices}, though {wanted} cards were asked for.", _WHAT_TO_DO)
-
-
-def accelerator_in(folder: Path) -> Accelerator | None:
-    """Told from the files and not from the profile, since a graft or an extra option may bring any back end."""
+def accelerator_in(folder: Path) -> str | None:
+    """The back end for cards, such as sycl. Its file tells, since a graft or an extra option may bring any."""
     names = [found[1].lower() for path in sorted(folder.iterdir()) if (found := _BACK_END.fullmatch(path.name))]
-    return Accelerator("sycl" if "sycl" in names else names[0]) if names else None
+    return "sycl" if "sycl" in names else next(iter(names), None)
 
 
-def prove(
-    project: Project, folder: Path, logs: Path, *, patched: bool, use_cards: bool, yes: bool, has_checker: bool = True
-) -> dict[str, Any]:
-    """Smoke-test a stage. In the result, `unproven` says what could not be shown, and why.
+def card_vendors() -> set[str] | None:
+    """The PCI vendor ids that the system lists, whatever state the drivers are in. None where it will not say."""
+    with suppress(Failure, OSError):
+        if sys.platform == "win32":
+            shell = Path(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32/WindowsPowerShell/v1.0/powershell.exe")
+            query = "(Get-CimInstance Win32_VideoController -ErrorAction Stop).PNPDeviceID"
+            listing = process.run([shell, "-NoProfile", "-NonInteractive", "-Command", query], timeout=60).stdout
+            return {vendor.lower() for vendor in re.findall(r"PCI\\VEN_(\w{4})", listing)}
+        devices = Path("/sys/bus/pci/devices").glob("*")
+        cards = (each for each in devices if (each / "class").read_text().startswith(_DISPLAY_CLASS))
+        return {(card / "vendor").read_text().strip().removeprefix("0x") for card in cards}
+    return None
 
-    `has_checker` is false for a stage of the first release, which had no program to compare a card with the CPU.
-    """
-    accelerator = accelerator_in(folder)
-    if accelerator is None:
+
+def prove(project: Project, folder: Path, logs: Path, *, patched: bool, use_cards: bool, yes: bool) -> dict[str, Any]:
+    """Smoke-test a stage. In the result, `unproven` says what could not be shown, and why."""
+    if not (backend := accelerator_in(folder)):
         return smoke_test(folder / SERVER, logs, patched=patched, exact=True)
     cause = "The build was told not to use the cards (--no-cards)."
     if use_cards:
         try:
-            result = _on_cards(project, accelerator, folder, logs, patched=patched, yes=yes)
-            return result if result["batches"] or not has_checker else result | {"unproven": batches.NOT_COMPARED}
-        except NoCard as outcome:
-            cause = f"This machine has no {accelerator.card}. {outcome}"
-    with _without_accelerators(folder, logs) as copy:
+            return _on_cards(project, backend, folder, logs, patched=patched, yes=yes)
+        except _NoCard as outcome:
+            cause = f"This machine has no {_MAKERS.get(backend, _ANY_MAKER)[0]}. {outcome}"
+    # The server opens every back end that lies beside it, whatever its flags, so a copy runs without them.
+    logs.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(logs) as copy:
+        for path in folder.iterdir():
+            if path.is_file() and not _BACK_END.fullmatch(path.name):
+                try:
+                    os.link(path, copy / path.name)
+                except OSError:
+                    shutil.copy(path, copy)
         result = smoke_test(copy / SERVER, logs / "cpu", patched=patched, exact=True)
-    return result | {
-        "unproven": f"The {accelerator.name} back end has not run. {cause}",
-        "cards_skipped": not use_cards,
-    }
+    return result | {"unproven": f"The {backend} back end has not run. {cause}", "cards_skipped": not use_cards}
 
 
-def _on_cards(
-    project: Project, accelerator: Accelerator, folder: Path, logs: Path, *, patched: bool, yes: bool
-) -> dict[str, Any]:
-    fitted = accelerator.is_fitted
+def _on_cards(project: Project, backend: str, folder: Path, logs: Path, *, patched: bool, yes: bool) -> dict[str, Any]:
+    # The system is asked, since a broken run-time also sees no card. If it will not say, assume one.
+    vendors = card_vendors()
+    fitted = vendors is None or bool(vendors & _MAKERS.get(backend, _ANY_MAKER)[1])
     started: list[Devices] = []
 
     def check(devices: Devices) -> None:
         started.append(devices)
-        accelerator.require_in_use(project, devices, fitted=fitted)
+        if devices.backend == CPU and not fitted:
+            raise _NoCard("The server ran on the CPU.")
+        wanted = sycl_backend_wanted(project) if backend == "sycl" else backend
+        if devices.backend == CPU or (backend == "sycl" and devices.backend != wanted):
+            raise Failure(f"The server fell back to {devices}, though {wanted} cards were asked for.", _WHAT_TO_DO)
 
     def run() -> dict[str, Any]:
         env = card_environment(project)
         result = smoke_test(folder / SERVER, logs, patched=patched, exact=False, env=env, check_devices=check)
-        return result | {"batches": batches.compare_with_cpu(folder, logs, bare_environment(env))}
+        compared = batches.compare_with_cpu(folder, logs, bare_environment(env))
+        return result | {"batches": compared} | ({} if compared else {"unproven": batches.NOT_COMPARED})
 
     with cards_reserved(project, yes=yes) as reserved_cards:
         if fitted:
@@ -206,18 +186,4 @@ def _on_cards(
             if fitted:
                 raise Failure(failure.cause, f"{failure.next_step} {_WHAT_TO_DO}") from None
             reason = re.search(r"what\(\): +(.*)", failure.log_text)
-            raise NoCard(f"{failure.summary}: {reason[1].strip()}" if reason else f"{failure.summary}.") from None
-
-
-@contextmanager
-def _without_accelerators(folder: Path, scratch: Path) -> Iterator[Path]:
-    """The same server with the CPU back end alone: it opens every back end that lies beside it, whatever its flags."""
-    scratch.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(scratch) as copy:
-        for path in folder.iterdir():
-            if path.is_file() and not _BACK_END.fullmatch(path.name):
-                try:
-                    os.link(path, copy / path.name)
-                except OSError:
-                    shutil.copy(path, copy)
-        yield copy
+            raise _NoCard(f"{failure.summary}: {reason[1].strip()}" if reason else f"{failure.summary}.") from None

@@ -1,8 +1,5 @@
 """Stages: self-contained folders with a manifest. One appears whole or not at all, and is never written to again."""
 
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from llama_suffix.core import fingerprints
-from llama_suffix.core.files import rename, temporary, write_atomic
+from llama_suffix.core.files import rename, write_atomic
 from llama_suffix.core.project import Workspace
 from llama_suffix.core.reading import Stored, load_json
 from llama_suffix.core.settings import SourceKind
@@ -60,10 +57,6 @@ class Manifest(Stored):
     @property
     def pin_name(self) -> str:
         return self.tag or self.described or ""
-
-    @property
-    def is_from_first_release(self) -> bool:
-        return self.https is None
 
     @property
     def unproven(self) -> str | None:
@@ -125,9 +118,9 @@ def previous(workspace: Workspace) -> Stage | None:
     return Stage.holding(workspace.stages / name) if name else None
 
 
-def named_stock(workspace: Workspace, profile: str) -> str | None:
+def named_stock(workspace: Workspace, profile: str | None) -> str | None:
     """The --stock that the profile's stage was built with."""
-    choice = _read_pointer(workspace).profiles.get(profile)
+    choice = _read_pointer(workspace).profiles.get(profile or "")
     return choice.stock if choice else None
 
 
@@ -144,20 +137,6 @@ def built_from(workspace: Workspace, profile: str, inputs: str) -> Stage | None:
     return stage if choice and stage and (choice.inputs, choice.on_disk) == (inputs, stage.stamps) else None
 
 
-@contextmanager
-def assembling(workspace: Workspace, files: Mapping[str, Path]) -> Iterator[tuple[Path, dict[str, str]]]:
-    """A folder with copies of `files`, and their hashes. It is removed unless it gets published."""
-    from llama_suffix.toolchain.executables import search_only_beside  # a build with nothing to do must not load this
-
-    with temporary(workspace.stages / "partial") as draft:
-        draft.mkdir()
-        for name, origin in files.items():
-            shutil.copyfile(origin, draft / name)
-            (draft / name).chmod(0o755)  # the original may be read-only, or from a zip, which keeps no modes
-            search_only_beside(draft / name)
-        yield draft, {name: fingerprints.of_file(draft / name) for name in sorted(files)}
-
-
 def publish(workspace: Workspace, draft: Path, manifest: Manifest) -> Stage:
     """Give a draft its final name. An equal stage that is already there, perhaps in use, is left alone."""
     identity = manifest.model_dump(exclude={"built", "smoke"}), manifest.unproven
@@ -171,12 +150,8 @@ def publish(workspace: Workspace, draft: Path, manifest: Manifest) -> Stage:
 
 
 def changed_files(folder: Path, manifest: Manifest) -> list[str]:
-    expected = manifest.files.items()
-    return [
-        name
-        for name, hashed in expected
-        if not (folder / name).exists() or fingerprints.of_file(folder / name) != hashed
-    ]
+    hashes = {name: fingerprints.of_file(folder / name) for name in manifest.files if (folder / name).is_file()}
+    return [name for name, expected in manifest.files.items() if hashes.get(name) != expected]
 
 
 def select(workspace: Workspace, stage: Stage, inputs: str, stock: str | None = None) -> None:

@@ -39,8 +39,20 @@ def _first_answer(bench: Document) -> Document | None:
     return {"of": best["arm"], "over": bench["reference"], "verdict": verdict, "speedup": best["speedup"]}
 
 
+def _profile_with_an_optional_loader(profile: Document) -> Document:
+    """The first release's profiles require a library that oneAPI 2026.2 does not have."""
+    for system in ("windows", "linux"):
+        match profile.get(system):
+            case {"loaded_by_name": list(names), **rules} if isinstance(optional := rules.get("if_present", []), list):
+                loaders = [name for name in names if name in ("ur_loader.dll", "libur_loader.so.?")]
+                rules |= {"loaded_by_name": [n for n in names if n not in loaders], "if_present": optional + loaders}
+                profile = profile | {system: rules}
+    return profile
+
+
 # By the format's name and the version that the step reads.
 STEPS: dict[tuple[str, int], Callable[[Document], Document]] = {
+    ("profile", 1): _profile_with_an_optional_loader,
     ("run", 1): _run_with_its_pin,
     ("result", 1): _result_with_facts_as_fields,
 }

@@ -53,44 +53,30 @@ def capture(scripts: Sequence[Path], env: process.Env) -> Captured:
         captured = capture_batch(scripts, env, [os.environ.get("COMSPEC", "cmd.exe")])
         captured.env["PATH"] = joined(captured.env.get("PATH", ""), env.get("PATH", "").replace('"', ""))
         return captured
-    return _capture_bash(scripts, env)
+    program = "".join(f'source "${_SCRIPT}{index}"\n' for index in range(len(scripts))) + _BASH_END
+    with scratch_folder() as folder:
+        dump, output = _run(["bash", "-c", program], folder, scripts, {**env, f"{_SCRIPT}FOLDER": str(folder)})
+    variables = _variables(os.fsdecode(dump).split("\0"))
+    return Captured({name: value for name, value in variables.items() if name not in ("PWD", "OLDPWD")}, output)
 
 
 def capture_batch(scripts: Sequence[Path | str], env: process.Env, cmd: Sequence[str]) -> Captured:
     calls = "".join(f'call "%{_SCRIPT}{index}%"\n@echo off\n' for index in range(len(scripts)))
     with scratch_folder() as folder:
         (folder / "capture.bat").write_text(_BATCH_START + calls + _BATCH_END, encoding="ascii", newline="\r\n")
-        output = _run([*cmd, "/d", "/c", r".\capture.bat"], folder, scripts, env)
-        lines = _dump(folder).decode("utf-16-le", "replace").split("\r\n")
-    return Captured({name.upper(): value for name, value in _variables(lines).items()}, output)
+        dump, output = _run([*cmd, "/d", "/c", r".\capture.bat"], folder, scripts, env)
+    variables = _variables(dump.decode("utf-16-le", "replace").split("\r\n"))
+    return Captured({name.upper(): value for name, value in variables.items()}, output)
 
 
-def _capture_bash(scripts: Sequence[Path], env: process.Env) -> Captured:
-    program = "".join(f'source "${_SCRIPT}{index}"\n' for index in range(len(scripts))) + _BASH_END
-    with scratch_folder() as folder:
-        output = _run(["bash", "-c", program], folder, scripts, {**env, f"{_SCRIPT}FOLDER": str(folder)})
-        variables = _variables(os.fsdecode(_dump(folder)).split("\0"))
-    return Captured({name: value for name, value in variables.items() if name not in ("PWD", "OLDPWD")}, output)
-
-
-def _run(argv: process.Argv, folder: Path, scripts: Sequence[Path | str], env: process.Env) -> str:
+def _run(argv: process.Argv, folder: Path, scripts: Sequence[Path | str], env: process.Env) -> tuple[bytes, str]:
+    """The shell's dump of its variables, which is empty if a script ended it, and what it printed."""
     # Paths travel in variables, where no shell takes them for syntax and no code page garbles them.
-    paths = {f"{_SCRIPT}{index}": str(script) for index, script in enumerate(scripts)}
-    done = process.run(
-        argv,
-        cwd=folder,
-        env=without_prompt_variables(env) | paths,
-        timeout=_TIMEOUT,
-        check=False,
-        encoding="oem" if sys.platform == "win32" else "utf-8",
-    )
-    return done.stdout + done.stderr
-
-
-def _dump(folder: Path) -> bytes:
-    """Empty when a script ended the shell."""
-    file = folder / "environment"
-    return file.read_bytes() if file.exists() else b""
+    env = without_prompt_variables(env) | {f"{_SCRIPT}{index}": str(script) for index, script in enumerate(scripts)}
+    encoding = "oem" if sys.platform == "win32" else "utf-8"
+    done = process.run(argv, cwd=folder, env=env, timeout=_TIMEOUT, check=False, encoding=encoding)
+    dump = folder / "environment"
+    return dump.read_bytes() if dump.exists() else b"", done.stdout + done.stderr
 
 
 def _variables(lines: Sequence[str]) -> dict[str, str]:

@@ -59,10 +59,6 @@ def find(chosen: Path | None = None) -> VisualStudio:
     return max(wanted, key=lambda each: (not each.prerelease, each.version))
 
 
-def environment(studio: VisualStudio) -> dict[str, str]:
-    return capture(studio, []).env
-
-
 def capture(studio: VisualStudio | None, then: Sequence[Path]) -> vendor_scripts.Captured:
     """The environment after Visual Studio's script, on a system that has one, and the scripts `then`."""
     if studio is None:
@@ -73,12 +69,6 @@ def capture(studio: VisualStudio | None, then: Sequence[Path]) -> vendor_scripts
     if not process.find_program("rc", captured.env):
         raise Failure(f"{studio} has no Windows SDK (rc.exe is missing).", f"{_MODIFY} Keep its Windows SDK ticked.")
     return captured
-
-
-def runtime_folders(env: process.Env) -> list[Path]:
-    """The redistributable C++ and OpenMP libraries of the captured toolset."""
-    redist = env.get("VCTOOLSREDISTDIR")
-    return sorted(Path(redist).glob("x64/Microsoft.VC*")) if redist else []
 
 
 def _ask_vswhere(*filters: str) -> list[VisualStudio]:

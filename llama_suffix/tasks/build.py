@@ -101,18 +101,18 @@ def doctor(
     json: bool = JSON,
 ) -> None:
     """Say what this machine lacks for a build, and how to get it. Installs nothing."""
-    from llama_suffix.toolchain.doctor import MachineChecks
+    from llama_suffix.build.doctor import MachineChecks
     from llama_suffix.toolchain.profile import load_profile
 
     project = find_project(read_only=True)
     chosen = load_profile(project, profile)
     console.note(f"Checking for the profile {chosen.name} ({chosen.description}) ...")
     findings = MachineChecks(project, chosen, project.pin).findings
-    ready = not findings.having("failed")
+    ready = all(finding.status != "failed" for finding in findings)
     if json:
-        console.emit_json({"version": 1, "profile": chosen.name, "ok": ready, **asdict(findings)})
+        console.emit_json({"version": 1, "profile": chosen.name, "ok": ready, "checks": [*map(asdict, findings)]})
     else:
-        for finding in findings.checks:
+        for finding in findings:
             console.out.print(f"{finding.status:<8}", style=_STYLES[finding.status], end="")
             console.out.print(f"{finding.name:<16}{finding.detail}")
             for index, line in enumerate(finding.fix.splitlines()):

@@ -126,6 +126,34 @@ class CMakeBuild:
     def ninja_rules(self) -> str:
         return (self.folder / "build.ninja").read_text(encoding="utf-8", errors="replace")
 
+    def options_in_effect(self) -> dict[str, str]:
+        return {name: value for name, value in self.cache().items() if _WORTH_RECORDING.fullmatch(name)}
+
+    def compiled_macros(self) -> set[str]:
+        lines = re.findall(r"^ *DEFINES = (.*)", self.ninja_rules(), re.MULTILINE)
+        return {word.removeprefix("-D") for line in lines for word in line.split()}
+
+    def require_enabled(self, profile: Profile, requested: CMakeOptions) -> None:
+        """CMake turns a feature off without failing when a library is missing."""
+        output = self.log.read_text(encoding="utf-8", errors="replace") if self.log.exists() else ""
+        macros, unused = self.compiled_macros(), " ".join(_UNUSED.findall(output)).split()
+        faults = [
+            f"{option} is on, but nothing is compiled with {macro}"
+            for option, macro in profile.defines.items()
+            if is_on(requested.get(option, False)) and macro not in macros
+        ]
+        for option, value in self.options_in_effect().items():
+            if option in requested and value.upper() in _SWITCH_VALUES and is_on(value) != is_on(requested[option]):
+                faults.append(f"{option} became {value}")
+        faults += [f"{name} is not an option of this build" for name in requested if name in unused]
+        if faults:
+            self.discard()  # so that CMake looks again next time
+            raise Failure(
+                "\n  ".join(["CMake did not do what was asked:", *faults]),
+                f"`{PROGRAM} doctor --profile {profile.name}` says what is missing. Install it, or correct the option "
+                f"or turn it off in fork.local.toml. CMake's output is in {self.log}.",
+            )
+
     def _run(self, argv: process.Argv, activity: str) -> None:
         # With paths made relative to the workspace, every checkout hits the same ccache entries.
         ccache = {"CCACHE_BASEDIR": str(self.workspace.root), "CCACHE_NOHASHDIR": "1"}
@@ -203,46 +231,3 @@ def _run_with_progress(argv: process.Argv, env: process.Env, log: Path, activity
 def llama_options(pin: Pin) -> CMakeOptions:
     """What every build of llama.cpp starts from."""
     return _LLAMA_OPTIONS | {"LLAMA_BUILD_NUMBER": pin.number, "LLAMA_BUILD_COMMIT": (pin.commit or "unknown")[:7]}
-
-
-def require_enabled(build: CMakeBuild, profile: Profile, requested: Mapping[str, CMakeValue]) -> None:
-    """CMake turns a feature off without failing when a library is missing."""
-    output = build.log.read_text(encoding="utf-8", errors="replace") if build.log.exists() else ""
-    if faults := [*_dropped(build, profile, requested), *_overruled(build, requested), *_unused(output, requested)]:
-        build.discard()  # so that CMake looks again next time
-        raise Failure(
-            "\n  ".join(["CMake did not do what was asked:", *faults]),
-            f"`{PROGRAM} doctor --profile {profile.name}` says what is missing. Install it, or correct the option or "
-            f"turn it off in fork.local.toml. CMake's output is in {build.log}.",
-        )
-
-
-def options_in_effect(build: CMakeBuild) -> dict[str, str]:
-    return {name: value for name, value in build.cache().items() if _WORTH_RECORDING.fullmatch(name)}
-
-
-def compiled_macros(build: CMakeBuild) -> set[str]:
-    lines = re.findall(r"^ *DEFINES = (.*)", build.ninja_rules(), re.MULTILINE)
-    return {word.removeprefix("-D") for line in lines for word in line.split()}
-
-
-def _dropped(build: CMakeBuild, profile: Profile, requested: Mapping[str, CMakeValue]) -> list[str]:
-    macros = compiled_macros(build)
-    return [
-        f"{option} is on, but nothing is compiled with {macro}"
-        for option, macro in profile.defines.items()
-        if is_on(requested.get(option, False)) and macro not in macros
-    ]
-
-
-def _overruled(build: CMakeBuild, requested: Mapping[str, CMakeValue]) -> list[str]:
-    return [
-        f"{option} became {value}"
-        for option, value in options_in_effect(build).items()
-        if option in requested and value.upper() in _SWITCH_VALUES and is_on(value) != is_on(requested[option])
-    ]
-
-
-def _unused(output: str, requested: Mapping[str, CMakeValue]) -> list[str]:
-    names = {name for listed in _UNUSED.findall(output) for name in listed.split()}
-    return [f"{name} is not an option of this build" for name in requested if name in names]

@@ -1,19 +1,28 @@
-"""Finds every library that a set of programs needs, by following their import tables."""
+"""Finds every library that a set of programs needs, by following the import tables of their PE or ELF files."""
 
 import os
+import posixpath
 import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+import pefile
+from elftools.common.exceptions import ELFError
+from elftools.elf.dynamic import DynamicSegment
+from elftools.elf.elffile import ELFFile
 
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
-from llama_suffix.toolchain import executables
-from llama_suffix.toolchain.executables import Executable, Unusable
+from llama_suffix.toolchain.profile import Platform
+
+_OWN_FOLDER = "$ORIGIN"
+_ANY_MACHINE = "SPIR-V"
 
 # These belong to the machine that runs the server; a copy would be the wrong one there.
 _OF_THE_SYSTEM = re.compile(
@@ -27,40 +36,100 @@ _VC_RUNTIME = re.compile(r"(msvcp|vcruntime|vcomp|concrt)\d+.*\.dll", re.IGNOREC
 _REPAIR = "Repair or reinstall the package that it comes from."
 
 
+class Unusable(Exception):
+    """Why a file cannot be loaded, as words that follow its name."""
+
+
 @dataclass(frozen=True)
-class Search:
-    folders: Sequence[Path] = ()
-    required: Sequence[str] = ()  # patterns of files that are loaded by name, and so are in no import table
-    optional: Sequence[str] = ()
+class Executable:
+    path: Path
+    machine: str
+    imports: tuple[str, ...] = ()
+    delayed_imports: tuple[str, ...] = ()
 
 
-@dataclass
-class Closure:
-    files: dict[str, Path] = field(default_factory=dict)
-    from_system: set[str] = field(default_factory=set)
-    absent_drivers: set[str] = field(default_factory=set)
-    passed_over: list[str] = field(default_factory=list)
-
-
-def gather(own: Mapping[str, Path], search: Search, machine: str, system: Iterable[Path] | None = None) -> Closure:
-    """`own`, the files that `search` names, and all that they import apart from the system's libraries."""
-    walk = _Walk(search.folders, machine, system_libraries() if system is None else system)
-    walk.adopt(own)
-    for pattern in (*search.required, *search.optional):
-        walk.add_matching(pattern, required=pattern in search.required)
-    walk.follow_imports()
-    return walk.closure
-
-
-def inspect(path: Path) -> Executable:
+def read(path: Path) -> Executable:
     try:
-        return executables.read(path)
-    except Unusable as fault:
-        raise Failure(f"{path} {fault}.", _REPAIR) from None
+        with path.open("rb") as stream:
+            magic = stream.read(4)
+    except OSError as error:
+        raise Unusable(f"cannot be read ({error.strerror})") from error
+    if not magic:
+        raise Unusable("is empty")
+    if path.suffix == ".spv":
+        return Executable(path, _ANY_MACHINE)
+    try:
+        return _read_pe(path) if magic.startswith(b"MZ") else _read_elf(path)
+    except (pefile.PEFormatError, ELFError) as error:
+        raise Unusable("is not a whole program or library") from error
+
+
+def _read_pe(path: Path) -> Executable:
+    with pefile.PE(str(path), fast_load=True) as pe:
+        _require_size(path, max((each.PointerToRawData + each.SizeOfRawData for each in pe.sections), default=0))
+        tables = ("IMPORT", "DELAY_IMPORT")
+        wanted = [pefile.DIRECTORY_ENTRY[f"IMAGE_DIRECTORY_ENTRY_{table}"] for table in tables]
+        pe.parse_data_directories(wanted, import_dllnames_only=True)
+        imports, delayed = (
+            tuple(entry.dll.decode() for entry in getattr(pe, f"DIRECTORY_ENTRY_{table}", [])) for table in tables
+        )
+        machine = pefile.MACHINE_TYPE.get(pe.FILE_HEADER.Machine, "unknown").removeprefix("IMAGE_FILE_MACHINE_")
+        return Executable(path, f"PE {machine}", imports, delayed)
+
+
+def _read_elf(path: Path) -> Executable:
+    with path.open("rb") as stream:
+        elf = ELFFile(stream)
+        _require_size(path, max((each["p_offset"] + each["p_filesz"] for each in elf.iter_segments()), default=0))
+        names = tuple(vars(tag)["needed"] for table in _dynamic(elf) for tag in table.iter_tags("DT_NEEDED"))
+        return Executable(path, f"ELF {elf.get_machine_arch()}", names)
+
+
+def _require_size(path: Path, size: int) -> None:
+    if path.stat().st_size < size:
+        raise Unusable("is cut short")
+
+
+def _dynamic(elf: ELFFile) -> list[DynamicSegment]:
+    return [segment for segment in elf.iter_segments() if isinstance(segment, DynamicSegment)]
+
+
+def file_version(path: Path) -> tuple[int, int]:
+    """A PE file's version, for comparing; zeros where it has none."""
+    with suppress(pefile.PEFormatError, OSError, ValueError), pefile.PE(str(path), fast_load=True) as pe:
+        pe.parse_data_directories([pefile.DIRECTORY_ENTRY["IMAGE_DIRECTORY_ENTRY_RESOURCE"]])
+        for info in getattr(pe, "VS_FIXEDFILEINFO", []):
+            return info.FileVersionMS, info.FileVersionLS
+    return 0, 0
+
+
+def _search_only_beside(path: Path) -> None:
+    """Cut an ELF file's search path down to its own folder: one into the toolchain would hide a missing library."""
+    with path.open("r+b") as stream:
+        if stream.read(4) != b"\x7fELF":
+            return
+        for table in _dynamic(ELFFile(stream)):
+            for tag in list(table.iter_tags()):
+                old = getattr(tag, "rpath", None) or getattr(tag, "runpath", "")
+                if old and not {posixpath.normpath(entry) for entry in old.split(":") if entry} <= {_OWN_FOLDER}:
+                    stream.seek(table.get_table_offset("DT_STRTAB")[1] + tag["d_val"])
+                    stream.write(_OWN_FOLDER.encode() + b"\0" if len(old) >= len(_OWN_FOLDER) else b"\0")
 
 
 def machine_of(program: Path) -> str:
-    return inspect(program).machine
+    try:
+        return read(program).machine
+    except Unusable as fault:
+        raise Failure(f"{program} {fault}.", _REPAIR) from None
+
+
+def copy_into(folder: Path, files: Mapping[str, Path]) -> None:
+    """Copies that run, and that load their libraries from `folder` alone."""
+    folder.mkdir(exist_ok=True)
+    for name, origin in files.items():
+        shutil.copyfile(origin, folder / name)
+        (folder / name).chmod(0o755)  # the original may be read-only, or from a zip, which keeps no modes
+        _search_only_beside(folder / name)
 
 
 def system_libraries() -> list[Path]:
@@ -71,27 +140,41 @@ def system_libraries() -> list[Path]:
     return [*map(Path, cached), *Path("/").glob("lib*/*.so*"), *Path("/usr").glob("lib*/*.so*")]
 
 
-def _is_empty(path: Path) -> bool:
-    return path.exists() and not path.stat().st_size
+class Closure:
+    """`own`, the files that `rules` names as loaded by name, and all that they import apart from the system's."""
 
-
-class _Walk:
-    def __init__(self, folders: Sequence[Path], machine: str, system: Iterable[Path]) -> None:
-        self.closure = Closure()
-        self._folders = folders
-        self._machine = machine
-        self._system = {self._key(path.name): path for path in system}
+    def __init__(
+        self,
+        own: Mapping[str, Path],
+        folders: Sequence[Path],
+        machine: str,
+        rules: Platform | None = None,
+        system: Iterable[Path] | None = None,
+    ) -> None:
+        self.files: dict[str, Path] = {}
+        self.from_system: set[str] = set()
+        self.absent_drivers: set[str] = set()
+        self.passed_over: list[str] = []
+        self._folders, self._machine = folders, machine
+        self._key = str.lower if machine.startswith("PE ") else str
+        self._system = {self._key(path.name): path for path in (system_libraries() if system is None else system)}
         self._copies: dict[str, list[Path]] = {}
         for path in (path for folder in folders for path in sorted(folder.glob("*")) if not path.is_dir()):
             self._copies.setdefault(self._key(path.name), []).append(path)
         self._seen: set[str] = set()
         self._unread: list[Executable] = []
 
-    def adopt(self, own: Mapping[str, Path]) -> None:
         for name, path in own.items():
             self._add(self._key(name), [path], "the server", name)
+        for pattern in (*rules.loaded_by_name, *rules.if_present) if rules else ():
+            self._add_matching(pattern, required=bool(rules and pattern in rules.loaded_by_name))
+        while self._unread:
+            binary = self._unread.pop()
+            for name in (*binary.imports, *binary.delayed_imports):
+                if self._key(name) not in self._seen:
+                    self._resolve(name, binary)
 
-    def add_matching(self, pattern: str, *, required: bool) -> None:
+    def _add_matching(self, pattern: str, *, required: bool) -> None:
         alternatives = self._key(pattern).split("|")
         keys = [key for key in self._copies if any(fnmatchcase(key, each) for each in alternatives)]
         if required and not keys:
@@ -100,54 +183,38 @@ class _Walk:
             if key not in self._seen:
                 self._add(key, self._copies[key], "the run-time, which loads it by name")
 
-    def follow_imports(self) -> None:
-        while self._unread:
-            binary = self._unread.pop()
-            for name in (*binary.imports, *binary.delayed_imports):
-                if self._key(name) not in self._seen:
-                    self._resolve(name, binary)
-
     def _resolve(self, name: str, importer: Executable) -> None:
         key = self._key(name)
         if _OF_THE_DRIVER.fullmatch(name):
-            (self.closure.from_system if key in self._system else self.closure.absent_drivers).add(key)
+            (self.from_system if key in self._system else self.absent_drivers).add(key)
         elif key in self._copies and not _OF_THE_SYSTEM.fullmatch(name):
             self._add(key, self._copies[key], importer.path.name)
         elif key in self._system or _OF_THE_SYSTEM.fullmatch(name):
-            self.closure.from_system.add(key)
+            self.from_system.add(key)
         elif name in importer.imports:
             raise self._missing(name, importer.path.name)
 
     def _add(self, key: str, copies: Sequence[Path], needed_by: str, name: str | None = None) -> None:
         if _VC_RUNTIME.fullmatch(key) and key in self._system:
-            copies = sorted([*copies, self._system[key]], key=executables.file_version, reverse=True)
+            copies = sorted([*copies, self._system[key]], key=file_version, reverse=True)
         faults: list[str] = []
         for path in copies:
             try:
-                self._unread += self._inspect(path)
+                binary = read(path)
+                if binary.machine not in (self._machine, _ANY_MACHINE):
+                    raise Unusable(f"is for {binary.machine}, not {self._machine}")
             except Unusable as fault:
                 faults.append(f"{path} {fault}")
-            else:
-                self._seen.add(key)
-                self.closure.files[name or path.name] = path
-                # An empty copy further on is not used here, but a program of the toolchain may load it.
-                faults += [f"{later} is empty" for later in copies[copies.index(path) + 1 :] if _is_empty(later)]
-                self.closure.passed_over += [f"{fault}; {path} is used instead" for fault in faults]
-                return
-        raise Failure(
-            f"There is no usable {copies[0].name} for {needed_by}: {'; '.join(faults)}.",
-            _REPAIR,
-        )
-
-    def _inspect(self, path: Path) -> list[Executable]:
-        if path.suffix == ".spv":
-            if not path.exists() or not path.stat().st_size:
-                raise Unusable("is empty")
-            return []
-        binary = executables.read(path)
-        if binary.machine != self._machine:
-            raise Unusable(f"is for {binary.machine}, not {self._machine}")
-        return [binary]
+                continue
+            self._unread.append(binary)
+            self._seen.add(key)
+            self.files[name or path.name] = path
+            # An empty copy further on is not used here, but a program of the toolchain may load it.
+            later = filter(Path.exists, copies[copies.index(path) + 1 :])
+            faults += [f"{each} is empty" for each in later if not each.stat().st_size]
+            self.passed_over += [f"{fault}; {path} is used instead" for fault in faults]
+            return
+        raise Failure(f"There is no usable {copies[0].name} for {needed_by}: {'; '.join(faults)}.", _REPAIR)
 
     def _missing(self, name: str, needed_by: str) -> Failure:
         places = "".join(f"\n  {folder}" for folder in self._folders)
@@ -155,6 +222,3 @@ class _Walk:
             f"{name} is missing; it is needed by {needed_by}. It is not on the system, or in:{places}",
             f"Install or repair the package that it comes from; `{PROGRAM} doctor` checks the toolchain.",
         )
-
-    def _key(self, name: str) -> str:
-        return name.lower() if self._machine.startswith("PE ") else name

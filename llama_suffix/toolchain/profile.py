@@ -1,47 +1,37 @@
 """Build profiles: one small TOML file each in buildenv/."""
 
 import sys
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Strict, read_toml, validate
-from llama_suffix.core.settings import CMakeValue
-
-# Profiles that an earlier `init` wrote require these, but oneAPI 2026.2 does not have them.
-_NO_LONGER_REQUIRED = ("ur_loader.dll", "libur_loader.so.?")
+from llama_suffix.core.settings import CMakeOptions, CMakeValue
 
 
 class Platform(Strict):
     """What a profile needs on one operating system."""
 
-    cmake: dict[str, CMakeValue] = Field(default_factory=dict)
+    cmake: CMakeOptions = Field(default_factory=dict)
     programs: dict[str, str] = Field(default_factory=dict)  # each with the way to install it
     path: list[str] = Field(default_factory=list)  # where they are when PATH lacks them
     runtime: list[str] = Field(default_factory=list)  # folders of libraries, relative to theirs
-    loaded_by_name: list[str] = Field(default_factory=list)
+    loaded_by_name: list[str] = Field(default_factory=list)  # patterns of files that are in no import table
     if_present: list[str] = Field(default_factory=list)
-
-    @property
-    def required_files(self) -> list[str]:
-        return [pattern for pattern in self.loaded_by_name if pattern not in _NO_LONGER_REQUIRED]
-
-    @property
-    def optional_files(self) -> list[str]:
-        return [*self.if_present, *(pattern for pattern in self.loaded_by_name if pattern in _NO_LONGER_REQUIRED)]
 
 
 class Profile(Strict):
-    version: Literal[1] = 1
+    format_name: ClassVar[str] = "profile"
+    version: Literal[2] = 2
     name: str  # the file's stem
     description: str
     toolchain: Literal["system", "oneapi"] = "system"
     graft: bool = False
     disk_gb: float = Field(default=1, gt=0)
     architectures: list[str] = Field(default_factory=list)  # that icx must know
-    cmake: dict[str, CMakeValue] = Field(default_factory=dict)
+    cmake: CMakeOptions = Field(default_factory=dict)
     defines: dict[str, str] = Field(default_factory=dict)  # for each option, the macro that shows it took effect
     windows: Platform = Field(default_factory=Platform)
     linux: Platform = Field(default_factory=Platform)
@@ -68,7 +58,7 @@ def load_profile(project: Project, name: str | None) -> Profile:
     return profile.model_copy(update={"cmake": options})
 
 
-def requested_options(project: Project, profile: Profile) -> dict[str, CMakeValue]:
+def requested_options(project: Project, profile: Profile) -> CMakeOptions:
     return profile.cmake | project.config.build.cmake
 
 

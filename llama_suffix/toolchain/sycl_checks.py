@@ -15,8 +15,8 @@ from llama_suffix.host import oneapi, vendor_scripts
 from llama_suffix.llama.server import LEVEL_ZERO
 from llama_suffix.setups import sycl_backend_wanted
 from llama_suffix.toolchain import build_tools, libraries
-from llama_suffix.toolchain.compilers import GRAFT_OFFER, Compilers
-from llama_suffix.toolchain.profile import Profile, is_on, requested_options
+from llama_suffix.toolchain.build_tools import GRAFT_OFFER, Compilers
+from llama_suffix.toolchain.profile import Platform, Profile, is_on, requested_options
 from llama_suffix.upstream import tested
 
 _WINDOWS = sys.platform == "win32"
@@ -54,13 +54,6 @@ class ListedDevice:
 
 def parse_sycl_ls(text: str) -> list[ListedDevice]:
     return [ListedDevice(*groups) for groups in _DEVICE.findall(text)]
-
-
-def require_chosen_version(project: Project, banner: str) -> None:
-    chosen = project.config.sycl.oneapi_version
-    actual = re.search(r"\d{4}\.\d+", banner)
-    if chosen and not (actual and oneapi.same_version(actual[0], chosen)):
-        raise Failure(f"sycl.oneapi_version is {chosen}, but the compiler is {banner}.", "Correct the setting.")
 
 
 @dataclass
@@ -116,11 +109,10 @@ class SyclChecks:
         return str(header.parent)
 
     def runtime(self) -> str:
-        if self._runtime.passed_over:
-            raise CheckWarning(
-                f"{'; '.join(self._runtime.passed_over)}.", "The stage gets the good copy, so you need not do anything."
-            )
-        return f"{len(self._runtime.files)} libraries are present and readable"
+        needed = libraries.Closure({}, self._folders, _MACHINE, self.profile.here)
+        if remarks := "; ".join(needed.passed_over):
+            raise CheckWarning(f"{remarks}.", "The stage gets the good copy, so you need not do anything.")
+        return f"{len(needed.files)} libraries are present and readable"
 
     def kernels(self) -> str:
         targets = requested_options(self.project, self.profile).get("GGML_SYCL_DEVICE_ARCH")
@@ -161,11 +153,6 @@ class SyclChecks:
     def _folders(self) -> list[Path]:
         return build_tools.runtime_folders(self.profile, self.found)
 
-    @cached_property
-    def _runtime(self) -> libraries.Closure:
-        search = libraries.Search(self._folders, self.profile.here.required_files, self.profile.here.optional_files)
-        return libraries.gather({}, search, _MACHINE)
-
     def _wants(self, option: str) -> bool:
         return is_on(requested_options(self.project, self.profile)[option])
 
@@ -173,9 +160,10 @@ class SyclChecks:
         package = next(self._files("", "lib*/cmake", package_file), None)
         if not package:
             raise Failure(f"{title} was not found (no {package_file}).", fix)
+        folders = [*self._folders, package.parents[2]]
         try:
             # One from another release of oneAPI imports a SYCL run-time that this compiler does not have.
-            closure = libraries.gather({}, libraries.Search([*self._folders, package.parents[2]], [library]), _MACHINE)
+            closure = libraries.Closure({}, folders, _MACHINE, Platform(loaded_by_name=[library]))
         except Failure as failure:
             raise Failure(f"{title} is incomplete, or of another version than icx: {failure.cause}", fix) from None
         return str(next(iter(closure.files.values())))
@@ -183,11 +171,8 @@ class SyclChecks:
     def _files(self, variable: str, subfolder: str, name: str) -> Iterator[Path]:
         """Where CMake would find `name`."""
         env = self.found.env
-        prefixes = [
-            *vendor_scripts.folders(env["CMAKE_PREFIX_PATH"]),
-            *([] if _WINDOWS else map(Path, ("/usr/local", "/usr"))),
-        ]
-        for prefix in prefixes:
+        system = [] if _WINDOWS else [Path("/usr/local"), Path("/usr")]
+        for prefix in (*vendor_scripts.folders(env["CMAKE_PREFIX_PATH"]), *system):
             yield from prefix.glob(f"{subfolder}/{name}")
             yield from prefix.glob(f"{subfolder}/*-linux-gnu/{name}")
         for folder in vendor_scripts.folders(env.get(variable, "")):

@@ -26,10 +26,10 @@ _TIMEOUT = (10, 120)
 
 def tag_hashes(pin: Pin) -> dict[str, str]:
     """The sha256 that the index gives for each tag's archive."""
-    with _index(pin, TAG_ARCHIVES) as index:
+    with _index(pin, TAG_ARCHIVES) as (_, sdists):
         return {
             f"b{number[1]}": each.digests["sha256"]
-            for version, each in _sdists(index, TAG_ARCHIVES).items()
+            for version, each in sdists.items()
             if "sha256" in each.digests and (number := re.fullmatch(r"(\d+)\.0\.0", version))
         }
 
@@ -37,9 +37,8 @@ def tag_hashes(pin: Pin) -> dict[str, str]:
 def fetch_pin(pin: Pin, expected: str, into: Repo) -> str:
     download = into.path / "download.tar.gz"
     name, _, version = package_of(pin.tag, pin.commit).partition("==")
-    with _index(pin, name) as index:
-        package = _sdists(index, name).get(version)
-        if package is None:
+    with _index(pin, name) as (index, sdists):
+        if not (package := sdists.get(version)):
             raise Failure(f"There is no source archive of {pin.name}.", "Check the tag, or use `--source git`.")
         _require_hash(pin, package.digests.get("sha256", expected), expected)
         index.download_package(package, download, verify=False, timeout=_TIMEOUT)
@@ -110,16 +109,13 @@ def _require_hash(pin: Pin, actual: str, expected: str) -> None:
         )
 
 
-def _sdists(index: PyPISimple, name: str) -> dict[str, DistributionPackage]:
-    packages = index.get_project_page(name, timeout=_TIMEOUT).packages
-    return {each.version: each for each in packages if each.package_type == "sdist" and each.version}
-
-
 @contextmanager
-def _index(pin: Pin, name: str) -> Iterator[PyPISimple]:
+def _index(pin: Pin, name: str) -> Iterator[tuple[PyPISimple, dict[str, DistributionPackage]]]:
+    """The package index, and the project's sdist of each version."""
     try:
         with PyPISimple(pin.archive_index or PYPI_SIMPLE_ENDPOINT) as index:
-            yield index
+            packages = index.get_project_page(name, timeout=_TIMEOUT).packages
+            yield index, {each.version: each for each in packages if each.package_type == "sdist" and each.version}
     except NoSuchProjectError:
         raise Failure(f"The package index has no {name}.", "Check upstream.archive_index.") from None
     except requests.RequestException as error:

@@ -8,16 +8,18 @@ import time
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import requests
 from pydantic import BaseModel, ValidationError
-from rich.progress import DownloadColumn, Progress
+from rich.progress import track
 
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import appearing, remove
 from llama_suffix.core.listings import made_once
 from llama_suffix.core.project import cache_dir
+from llama_suffix.core.reading import MIB
 
 API_VARIABLE = "LLAMA_SUFFIX_RELEASES_API"
 DEFAULT_API = "https://api.github.com/repos/ggml-org/llama.cpp"
@@ -66,7 +68,7 @@ def downloaded(tag: str, asset_name: str) -> Path:
     def fetch(into: Path) -> None:
         if not archive.exists():  # it outlives a failure to unpack it
             with appearing(archive) as draft:
-                _download(_find_asset(tag, asset_name), draft)
+                _download(tag, asset_name, draft)
         _unpack(archive, into)
 
     if not folder.exists():
@@ -99,12 +101,6 @@ def is_ready(tag: str, profile: str | None) -> bool:
     return name in assets if (name := asset_name(tag, profile or "cpu")) else bool(assets)
 
 
-def _find_asset(tag: str, name: str) -> _Asset:
-    if name not in (assets := _assets(tag)):
-        raise Failure(f"The release {tag} has no {name}. It has: {', '.join(assets) or 'nothing yet'}.", _BY_HAND)
-    return assets[name]
-
-
 def _assets(tag: str) -> dict[str, _Asset]:
     api = os.environ.get(API_VARIABLE, DEFAULT_API).rstrip("/")
     headers = {"Accept": "application/vnd.github+json"}
@@ -135,22 +131,19 @@ def _require_success(response: requests.Response, tag: str) -> None:
         raise Failure(f"Asking for the release {tag} gave HTTP {response.status_code}.", f"Try again. {_BY_HAND}")
 
 
-def _download(asset: _Asset, target: Path) -> None:
+def _download(tag: str, name: str, target: Path) -> None:
+    if not (asset := (assets := _assets(tag)).get(name)):
+        raise Failure(f"The release {tag} has no {name}. It has: {', '.join(assets) or 'nothing yet'}.", _BY_HAND)
     algorithm, _, expected = (asset.digest or "").partition(":")
     if algorithm != "sha256":
         raise Failure(f"GitHub gives no sha256 digest for {asset.name}, so it cannot be checked.", _BY_HAND)
     console.note(f"Downloading {asset.name} ({asset.size / 1e6:.0f} MB) ...")
-    columns = (*Progress.get_default_columns(), DownloadColumn())
+    bar: dict[str, Any] = {"console": console.err, "transient": True, "disable": not console.err.is_terminal}
     try:
-        with (
-            requests.get(asset.browser_download_url, stream=True, timeout=_TIMEOUT) as response,
-            target.open("wb") as stream,
-            Progress(*columns, console=console.err, transient=True, disable=not console.err.is_terminal) as progress,
-        ):
+        with requests.get(asset.browser_download_url, stream=True, timeout=_TIMEOUT) as response:
             response.raise_for_status()
-            bar = progress.add_task("", total=asset.size)
-            for chunk in response.iter_content(1 << 20):
-                progress.advance(bar, stream.write(chunk))
+            with target.open("wb") as stream:
+                stream.writelines(track(response.iter_content(MIB), "", asset.size / MIB, **bar))
     except requests.RequestException as error:
         raise _unreachable(asset.name, error) from None
     if (actual := fingerprints.of_file(target)) != expected.lower():

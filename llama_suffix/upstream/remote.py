@@ -31,10 +31,8 @@ def location(pin: Pin) -> str:
 
 def tag_commits(pin: Pin, pattern: str = "b*") -> dict[str, str]:
     """The commit of each b-tag that matches. This is also the quick test of whether git can be reached."""
-    with scratch_folder() as folder:
-        patterns = (f"refs/tags/{pattern}", f"refs/tags/{pattern}^{{}}")
-        seconds = PROBE_SECONDS * (3 if "*" in pattern else 1)
-        listing = _talk(folder, location(pin), "ls-remote", "--tags", "--", location(pin), *patterns, timeout=seconds)
+    patterns = (f"refs/tags/{pattern}", f"refs/tags/{pattern}^{{}}")
+    listing = _list_refs(location(pin), *patterns, seconds=PROBE_SECONDS * (3 if "*" in pattern else 1))
     # An annotated tag is listed twice, its commit last.
     return {tag: commit for commit, tag in re.findall(r"^(\w+)\trefs/tags/(b\d+)(?:\^\{\})?$", listing, re.M)}
 
@@ -59,15 +57,14 @@ def fetch(url: str, into: Repo, refs: Sequence[str], *options: str) -> None:
     _talk(into.path, url, "-c", "fetch.unpackLimit=1", "fetch", "-q", "--no-tags", *options, "--", url, *refs)
 
 
-def has_ref(url: str, ref: str) -> bool:
+def has_ref(url: str, ref: str, seconds: float = PROBE_SECONDS * 3) -> bool:
+    return bool(_list_refs(url, ref, seconds=seconds))
+
+
+def _list_refs(url: str, *patterns: str, seconds: float) -> str:
+    tags_only = ["--tags"] if patterns[0].startswith("refs/tags/") else []  # upstream has a ref for each pull request
     with scratch_folder() as folder:
-        return bool(_talk(folder, url, "ls-remote", "--", url, ref, timeout=PROBE_SECONDS * 3))
-
-
-def fetch_elsewhere(url: str, into: Repo, ref: str) -> None:
-    """Fetch one commit of another project as FETCH_HEAD, and give up quickly if its server does not answer."""
-    _talk(into.path, url, "ls-remote", "--", url, ref, timeout=PROBE_SECONDS)
-    _talk(into.path, url, "fetch", "-q", "--no-tags", "--depth=1", "--", url, ref)
+        return _talk(folder, url, "ls-remote", *tags_only, "--", url, *patterns, timeout=seconds)
 
 
 def _talk(folder: Path, url: str, *args: str, timeout: float | None = None) -> str:

@@ -9,7 +9,6 @@ import pytest
 from llama_suffix.build import batches, smoke
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.host import cards
 from llama_suffix.llama.server_files import SERVER
 
 from support.lab import lab_fixture  # noqa: F401
@@ -36,37 +35,35 @@ def prove(staged_server, tmp_path, monkeypatch):
     folder = shutil.copytree(staged_server.parent, tmp_path / "stage")
     (folder / batches.CHECKER).unlink()  # this stand-in only talks; test_batches.py has one that computes
 
-    def run(behaviour, vendors, *, root=tmp_path, use_cards=True, patched=False, yes=False, has_checker=False):
+    def run(behaviour, vendors, *, root=tmp_path, use_cards=True, patched=False, yes=False):
         source = BACK_END.replace("BEHAVIOUR", behaviour)
         compile_source("c++", folder / "libggml-sycl.so", source, "-shared", "-fPIC")
-        monkeypatch.setattr(cards, "vendors", lambda: vendors)
+        monkeypatch.setattr(smoke, "card_vendors", lambda: vendors)
         project = Project.at(root)
-        return smoke.prove(
-            project, folder, tmp_path / "logs", patched=patched, use_cards=use_cards, yes=yes, has_checker=has_checker
-        )
+        return smoke.prove(project, folder, tmp_path / "logs", patched=patched, use_cards=use_cards, yes=yes)
 
     return run
 
 
 def test_level_zero_cards_are_reported(prove):
-    result = prove(says("level_zero:gpu", "level_zero:gpu"), {cards.INTEL})
+    result = prove(says("level_zero:gpu", "level_zero:gpu"), {smoke.INTEL})
     assert result["backend"] == "level_zero"
     assert [device["description"] for device in result["devices"]] == [B70, B70]
-    assert "unproven" not in result
+    assert result["unproven"] == batches.NOT_COMPARED  # and for no other reason
 
 
 def test_a_card_that_was_not_compared_with_the_cpu_is_unproven(prove):
-    assert "not compared" in prove(says("level_zero:gpu"), {cards.INTEL}, has_checker=True)["unproven"]
+    assert "not compared" in prove(says("level_zero:gpu"), {smoke.INTEL})["unproven"]
 
 
 @pytest.mark.parametrize(
     ("behaviour", "vendors", "cause"),
     [
-        (says("opencl:gpu"), {cards.INTEL}, "fell back to opencl"),
+        (says("opencl:gpu"), {smoke.INTEL}, "fell back to opencl"),
         (says("opencl:gpu"), set(), "fell back to opencl"),
-        ("", {cards.INTEL}, "fell back to cpu"),
+        ("", {smoke.INTEL}, "fell back to cpu"),
         ("", None, "fell back to cpu"),
-        (NO_GPU, {cards.INTEL}, "can not find preferred GPU platform"),
+        (NO_GPU, {smoke.INTEL}, "can not find preferred GPU platform"),
     ],
     ids=["opencl", "opencl, card unlisted", "cpu", "cpu, cards unknown", "abort"],
 )
@@ -77,12 +74,12 @@ def test_a_fall_back_fails(prove, behaviour, vendors, cause):
 
 def test_opencl_passes_when_the_user_selected_it(prove, tmp_path):
     (tmp_path / "fork.local.toml").write_text("[measure.env]\nONEAPI_DEVICE_SELECTOR = 'opencl:gpu'\n")
-    assert prove(says("opencl:gpu"), {cards.INTEL})["backend"] == "opencl"
+    assert prove(says("opencl:gpu"), {smoke.INTEL})["backend"] == "opencl"
 
 
 @pytest.mark.parametrize(("behaviour", "cause"), [(NO_GPU, "can not find preferred GPU"), ("", "ran on the CPU")])
 def test_without_a_card_the_stage_is_unproven_but_drafts(prove, behaviour, cause):
-    result = prove(behaviour, {cards.NVIDIA}, patched=True)
+    result = prove(behaviour, {smoke.NVIDIA}, patched=True)
     assert "no Intel card" in result["unproven"]
     assert cause in result["unproven"]
     assert result["drafters"]["suffix"]["suffix_accepted"] > 0
@@ -91,11 +88,11 @@ def test_without_a_card_the_stage_is_unproven_but_drafts(prove, behaviour, cause
 def test_the_cards_of_a_llama_swap_are_used_only_with_consent(prove, lab, tmp_path):
     swap, opened = lab.swap(), tmp_path / "opened"
     behaviour = f'fclose(fopen("{opened}", "w")); {says("level_zero:gpu")}'
-    assert "--no-cards" in prove(behaviour, {cards.INTEL}, root=lab.root, use_cards=False)["unproven"]
+    assert "--no-cards" in prove(behaviour, {smoke.INTEL}, root=lab.root, use_cards=False)["unproven"]
     with pytest.raises(Failure, match="consent"):
-        prove(behaviour, {cards.INTEL}, root=lab.root)
+        prove(behaviour, {smoke.INTEL}, root=lab.root)
     assert (swap.history, opened.exists()) == ([], False)
-    assert prove(behaviour, {cards.INTEL}, root=lab.root, yes=True)["backend"] == "level_zero"
+    assert prove(behaviour, {smoke.INTEL}, root=lab.root, yes=True)["backend"] == "level_zero"
     assert (swap.history, opened.exists()) == (["unload prod", "load prod"], True)
 
 

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from llama_suffix.build import pipeline
+from llama_suffix.build import graft, pipeline
 from llama_suffix.core import command_line, fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama.server_files import SERVER, libraries_in
-from llama_suffix.toolchain import graft_stock
 from llama_suffix.upstream import releases
 
 from support.github_stand_in import serving
@@ -84,16 +83,16 @@ def test_a_graft_at_the_tested_commit(cli, tested):
 def test_stock_as_a_server_a_zip_and_a_download(stock, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_SUFFIX_CACHE", str(tmp_path / "cache"))
     archive = Path(shutil.make_archive(tmp_path / "stock", "zip", stock))
-    names = set(graft_stock.Stock(stock, "").files)
+    names = set(graft.Stock(stock, "").files)
     for place in (stock / SERVER, archive):
         project = project_on(place, tmp_path)
-        assert set(graft_stock.open_stock(project, project.pin).files) == names
+        assert set(graft.open_stock(project, project.pin).files) == names
     (tmp_path / "fork.local.toml").unlink()
     with serving() as github:
         monkeypatch.setenv(releases.API_VARIABLE, github.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        github.publish(project.pin.tag, graft_stock.asset_for(project.pin), archive.read_bytes())
-        assert set(graft_stock.open_stock(Project.at(tmp_path), project.pin).files) == names
+        github.publish(project.pin.tag, graft.asset_for(project.pin), archive.read_bytes())
+        assert set(graft.open_stock(Project.at(tmp_path), project.pin).files) == names
 
 
 def test_a_stock_with_an_empty_library_is_refused(stock, tmp_path):
@@ -101,13 +100,13 @@ def test_a_stock_with_an_empty_library_is_refused(stock, tmp_path):
     (damaged / "umf.dll").touch()
     project = project_on(damaged, tmp_path)
     with pytest.raises(Failure, match=r"umf\.dll is empty"):
-        graft_stock.open_stock(project, project.pin)
+        graft.open_stock(project, project.pin)
 
 
 def test_another_tag_is_refused(stock, tmp_path):
     project = project_on(stock, tmp_path)
     with pytest.raises(Failure, match=f"is {project.pin.tag}, but the pin is b99999"):
-        graft_stock.open_stock(project, project.pin.model_copy(update={"tag": "b99999", "commit": "f" * 40}))
+        graft.open_stock(project, project.pin.model_copy(update={"tag": "b99999", "commit": "f" * 40}))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="links ELF files")
@@ -119,7 +118,7 @@ def test_a_stock_with_linked_back_ends_is_refused(tmp_path):
     compile_source("c++", tmp_path / SERVER, "int f(); int main() { return f(); }", cpu)
     project = project_on(tmp_path, tmp_path)
     with pytest.raises(Failure, match="no loadable back ends"):
-        graft_stock.open_stock(project, project.pin)
+        graft.open_stock(project, project.pin)
 
 
 def test_the_files_taken_from_the_windows_zip(tmp_path):
@@ -127,7 +126,4 @@ def test_the_files_taken_from_the_windows_zip(tmp_path):
     theirs += ["mkl_core.2.dll", "libsycl-native-bfloat16.spv", "sycl-ls.exe"]
     for name in (*theirs, "llama.dll", "llama-cli-impl.dll", "mtmd.dll", "llama-server.exe", "model.gguf", "keys.yaml"):
         (tmp_path / name).touch()
-    ours = {name: Path("ours", name) for name in ("llama-server.exe", "llama.dll", "ggml.dll", "ggml-cpu.dll")}
-    assert graft_stock.Stock(tmp_path, "").under(ours) == {name: tmp_path / name for name in theirs} | {
-        name: ours[name] for name in ("llama-server.exe", "llama.dll")
-    }
+    assert graft.Stock(tmp_path, "").files == {name: tmp_path / name for name in theirs}

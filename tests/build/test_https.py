@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from llama_suffix.build import https
+from llama_suffix.build import extras
 
 from support.miniature import commit, file_url, git, write
 
@@ -26,15 +26,15 @@ def tree(tmp_path, monkeypatch):
 
 @pytest.mark.windows
 def test_windows_fetches_the_named_boringssl_once(tree, tmp_path):
-    options = https.choose(tree, {}, wanted=True, windows=True).options
+    options = extras.choose_https(tree, {}, wanted=True, windows=True).options
     assert options["LLAMA_BUILD_BORINGSSL"] is True
     assert Path(options["FETCHCONTENT_SOURCE_DIR_BORINGSSL"], "LICENSE").read_text() == "the named version"
     shutil.move(tmp_path / "boringssl", tmp_path / "gone")
-    assert https.choose(tree, {}, wanted=True, windows=True).options == options
+    assert extras.choose_https(tree, {}, wanted=True, windows=True).options == options
 
 
 def test_without_boringssl_it_tries_openssl_and_keeps_the_reason(tree, tmp_path):
-    choice = https.choose(tree, {"BORINGSSL_GIT": str(tmp_path / "absent")}, wanted=True, windows=True)
+    choice = extras.choose_https(tree, {"BORINGSSL_GIT": str(tmp_path / "absent")}, wanted=True, windows=True)
     assert choice.options == {"LLAMA_OPENSSL": True}
     assert "BoringSSL could not be fetched" in choice.why_not
 
@@ -43,4 +43,4 @@ def test_without_boringssl_it_tries_openssl_and_keeps_the_reason(tree, tmp_path)
     ("requested", "wanted"), [({}, False), ({"LLAMA_OPENSSL": "OFF"}, True), ({"LLAMA_BUILD_LIBRESSL": True}, True)]
 )
 def test_the_users_own_choice_holds(tree, requested, wanted):
-    assert "LLAMA_BUILD_BORINGSSL" not in https.choose(tree, requested, wanted=wanted, windows=True).options
+    assert "LLAMA_BUILD_BORINGSSL" not in extras.choose_https(tree, requested, wanted=wanted, windows=True).options

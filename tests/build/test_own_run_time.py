@@ -8,7 +8,6 @@ from llama_suffix.clean import clean
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.series.sync import sync
-from llama_suffix.toolchain import graft_stock
 from llama_suffix.toolchain.profile import load_profile
 
 from support.carrying import KERNELS, carry_branch
@@ -32,7 +31,7 @@ def built_now(mini, name, **changes):
 def graft_on(mini, monkeypatch):
     """The checks of the libraries themselves need a real server."""
     monkeypatch.setattr(
-        graft_stock, "open_stock", lambda project, pin: graft_stock.Stock(project.path(project.config.graft.stock), "")
+        graft, "open_stock", lambda project, pin: graft.Stock(project.path(project.config.graft.stock), "")
     )
 
     def run(folder):
@@ -75,7 +74,7 @@ def test_kernels_that_the_fork_does_not_have_are_refused(mini, graft_on):
 
 def test_an_untagged_pin_has_no_official_build(mini):
     with pytest.raises(Failure, match="has no tag, so there is no official build") as refusal:
-        graft_stock.asset_for(mini.project.pin.model_copy(update={"tag": None}))
+        graft.asset_for(mini.project.pin.model_copy(update={"tag": None}))
     assert "--stock" in refusal.value.next_step
 
 

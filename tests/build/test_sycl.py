@@ -28,7 +28,6 @@ import pytest
 
 from llama_suffix.build import batches
 from llama_suffix.core.project import cache_dir
-from llama_suffix.host import cards
 from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server import serve
 from llama_suffix.llama.server_files import libraries_in
@@ -54,7 +53,7 @@ def test_it_is_proven_on_level_zero_or_says_why_not(built):
     smoke = built.manifest.smoke
     assert "oneAPI" in built.manifest.toolchain["cxx"]
     assert smoke["drafters"]["suffix,draft-mtp"]["suffix_accepted"] > 0
-    if cards.vendors() is None or cards.INTEL in cards.vendors():
+    if smoke.card_vendors() is None or smoke.INTEL in smoke.card_vendors():
         assert smoke["backend"] == "level_zero"
     else:
         assert "no Intel card" in built.manifest.unproven

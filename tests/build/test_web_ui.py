@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from llama_suffix.build import web_ui
+from llama_suffix.build import extras
 from llama_suffix.build.plan import BuildPlan
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
@@ -51,7 +51,8 @@ def provide(mini, github, tmp_path, monkeypatch):
 
     def run(setting="true", app="tools/ui"):
         write(mini.root, {"fork.local.toml": f"[build]\nweb_ui = {setting}\n"})
-        extra, page = web_ui.provide(plan_of(mini.project), tmp_path / "b"), tmp_path / "b" / app / "dist/index.html"
+        extra = extras.provide_web_ui(plan_of(mini.project), tmp_path / "b")
+        page = tmp_path / "b" / app / "dist/index.html"
         assert extra.present == page.exists()
         return extra, page.read_text() if extra.present else None
 

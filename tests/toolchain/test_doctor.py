@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from llama_suffix.build.doctor import MachineChecks
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project, Workspace
 from llama_suffix.host import oneapi, visual_studio
 from llama_suffix.toolchain import build_tools
 from llama_suffix.toolchain.cmake import CMakeBuild
-from llama_suffix.toolchain.doctor import MachineChecks
 from llama_suffix.toolchain.profile import default_profile, load_profile
 from llama_suffix.toolchain.sycl_checks import ListedDevice, parse_sycl_ls
 from llama_suffix.upstream import tested
@@ -89,7 +89,7 @@ class Machine:
         return MachineChecks(self.project, self.profile, self.project.pin, **options)
 
     def finding(self, name, status, **options):
-        found = next(each for each in self.check(**options).findings.checks if each.name == name)
+        found = next(each for each in self.check(**options).findings if each.name == name)
         assert found.status == status, found
         return f"{found.detail}\n{found.fix}"
 
@@ -108,7 +108,7 @@ def machine(tmp_path, monkeypatch):
 @pytest.mark.windows
 def test_a_complete_machine_gets_the_compilers_of_upstreams_release(machine):
     checks = machine.check()
-    assert {each.name for each in checks.findings.checks if each.status != "ok"} <= {"compiler cache"}
+    assert {each.name for each in checks.findings if each.status != "ok"} <= {"compiler cache"}
     tools = checks.toolchain()
     names = [Path(tools.options[f"CMAKE_{language}_COMPILER"]).stem.lower() for language in ("C", "CXX")]
     assert names == (["cl", "icx"] if ON_WINDOWS else ["icx", "icpx"])
@@ -277,4 +277,4 @@ def test_an_empty_library_later_in_the_search_order_does_not_stop_the_build(mach
     library(machine.umf, "ur_loader", 0).write_bytes(b"")
     machine.lists(CPU, OPENCL)
     assert "is empty" in machine.finding("run-time", "warning")
-    assert machine.check().findings.having("failed") == []
+    assert machine.check().having("failed") == []

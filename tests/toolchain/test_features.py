@@ -8,7 +8,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Workspace
 from llama_suffix.series.apply import apply_stock
 from llama_suffix.series.worktree import WorkTree
-from llama_suffix.toolchain import build_tools, cmake
+from llama_suffix.toolchain import build_tools
 from llama_suffix.toolchain.cmake import CMakeBuild, llama_options
 from llama_suffix.toolchain.profile import load_profile
 
@@ -38,8 +38,8 @@ def configure(checkout, tmp_path):
 
     def run(**requested):
         build.configure(workspace.tree, llama_options(checkout.pin) | requested)
-        cmake.require_enabled(build, load_profile(checkout, "sycl"), requested)
-        return cmake.options_in_effect(build)
+        build.require_enabled(load_profile(checkout, "sycl"), requested)
+        return build.options_in_effect()
 
     return run
 
@@ -76,8 +76,8 @@ def test_the_data_only_profiles_configure_the_real_tree(checkout, tmp_path, name
     apply_stock(WorkTree(workspace.tree), checkout.pin)
     build = CMakeBuild(workspace, name, build_tools.resolve(checkout, profile))
     build.configure(workspace.tree, llama_options(checkout.pin) | profile.cmake)
-    cmake.require_enabled(build, profile, profile.cmake)
-    assert cmake.options_in_effect(build)[f"GGML_{name.upper()}"] == "ON"
+    build.require_enabled(profile, profile.cmake)
+    assert build.options_in_effect()[f"GGML_{name.upper()}"] == "ON"
 
 
 def test_every_shipped_profile_names_a_macro_for_its_back_end(checkout):

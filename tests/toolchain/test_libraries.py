@@ -7,16 +7,16 @@ from fnmatch import fnmatch
 
 import pytest
 
-from llama_suffix.build import stage
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo
-from llama_suffix.core.project import Workspace
-from llama_suffix.toolchain import executables, libraries
+from llama_suffix.core.project import Project
+from llama_suffix.toolchain import libraries
 from llama_suffix.toolchain.profile import Platform, load_profile
 from llama_suffix.upstream import tested
 from llama_suffix.upstream.source import pin_at
 from llama_suffix.upstream.source_cache import obtain
 
+from support.first_release import first_release
 from support.intel_run_times import RELEASES, intel_run_time
 from support.windows_programs import Windows, compile_source, mingw
 
@@ -49,8 +49,8 @@ class TestIntelsDlls:
 
         def run(*components):
             folders = [first, *(intel_dlls / name for name in components or ("compiler", "umf", "tcm"))]
-            search = libraries.Search(folders, rules.required_files, rules.optional_files)
-            return libraries.gather({"sycl8.dll": intel_dlls / "compiler" / "sycl8.dll"}, search, "PE AMD64", system)
+            own = {"sycl8.dll": intel_dlls / "compiler" / "sycl8.dll"}
+            return libraries.Closure(own, folders, "PE AMD64", rules, system)
 
         return run
 
@@ -88,30 +88,31 @@ class TestIntelsDlls:
             gather("compiler", "umf")
 
     def test_a_missing_adapter_is_noticed_though_nothing_imports_it(self, checkout, intel_dlls):
-        required = load_profile(checkout, "sycl").windows.required_files
+        rules = load_profile(checkout, "sycl").windows
         with pytest.raises(Failure, match=r"ur_adapter_level_zero\.dll or .* is missing"):
-            libraries.gather({}, libraries.Search([intel_dlls / "umf"], required), "PE AMD64", [])
+            libraries.Closure({}, [intel_dlls / "umf"], "PE AMD64", rules, [])
 
     def test_the_newer_cpp_runtime_wins(self, intel_dlls, first, tmp_path):
         old, new = sorted(
-            [intel_dlls / "umf" / "umf.dll", intel_dlls / "compiler" / "libmmd.dll"], key=executables.file_version
+            [intel_dlls / "umf" / "umf.dll", intel_dlls / "compiler" / "libmmd.dll"], key=libraries.file_version
         )
-        assert executables.file_version(old) < executables.file_version(new)
+        assert libraries.file_version(old) < libraries.file_version(new)
         toolset, system = first / "msvcp140.dll", tmp_path / "msvcp140.dll"
-        search = libraries.Search([first, intel_dlls / "tcm"], ["msvcp140.dll"])
+        folders, rules = [first, intel_dlls / "tcm"], Platform(loaded_by_name=["msvcp140.dll"])
         others = [path for path in Windows().system32.glob("*.dll") if path.name != system.name]
         for winner, loser in ((toolset, system), (system, toolset)):
             shutil.copy(new, winner)
             shutil.copy(old, loser)
-            assert libraries.gather({}, search, "PE AMD64", [*others, system]).files["msvcp140.dll"] == winner
+            assert libraries.Closure({}, folders, "PE AMD64", rules, [*others, system]).files["msvcp140.dll"] == winner
 
     def test_windows_loads_level_zero_from_the_stage_but_not_with_the_empty_file(self, gather, first, tmp_path):
         (first / "umf.dll").touch()
         loader = compile_source(mingw(), tmp_path / "load.exe", LOADER, "-static")
-        with stage.assembling(Workspace(tmp_path), gather().files | {"load.exe": loader}) as (draft, _):
-            assert Windows().run(draft / "load.exe", "ur_adapter_level_zero.dll").returncode == 0
-            (draft / "umf.dll").write_bytes(b"")
-            assert Windows().run(draft / "load.exe", "ur_adapter_level_zero.dll").returncode == 1
+        draft = tmp_path / "stage"
+        libraries.copy_into(draft, gather().files | {"load.exe": loader})
+        assert Windows().run(draft / "load.exe", "ur_adapter_level_zero.dll").returncode == 0
+        (draft / "umf.dll").write_bytes(b"")
+        assert Windows().run(draft / "load.exe", "ur_adapter_level_zero.dll").returncode == 1
 
 
 @pytest.mark.parametrize("profile", ["shipped", "written by the first release"])
@@ -120,16 +121,18 @@ def test_each_oneapi_release_is_staged_and_windows_loads_it(checkout, tmp_path, 
     folders = [intel_run_time(release) / name for name in ("compiler", "umf", "tcm")]
     rules = load_profile(checkout, "sycl").windows
     if profile != "shipped":
-        rules = Platform(loaded_by_name=["ur_loader.dll", "ur_adapter_level_zero.dll"])
+        rules = load_profile(Project.at(first_release(tmp_path)), "sycl").windows
     [sycl] = folders[0].glob("sycl?.dll")
-    search = libraries.Search(folders, rules.required_files, rules.optional_files)
-    files = libraries.gather({sycl.name: sycl}, search, "PE AMD64", list(Windows().system32.glob("*.dll"))).files
+    files = libraries.Closure(
+        {sycl.name: sycl}, folders, "PE AMD64", rules, list(Windows().system32.glob("*.dll"))
+    ).files
     assert ("ur_loader.dll" in files) == (release != "2026.2")
     assert not [name for name in files if name.endswith(("zerod.dll", "v2d.dll"))]  # debug builds
     loader = compile_source(mingw(), tmp_path / "load.exe", LOADER, "-static")
-    with stage.assembling(Workspace(tmp_path), files | {"load.exe": loader}) as (draft, _):
-        for name in (sycl.name, "ur_adapter_level_zero.dll"):
-            assert Windows().run(draft / "load.exe", name).returncode == 0, name
+    draft = tmp_path / "stage"
+    libraries.copy_into(draft, files | {"load.exe": loader})
+    for name in (sycl.name, "ur_adapter_level_zero.dll"):
+        assert Windows().run(draft / "load.exe", name).returncode == 0, name
 
 
 @pytest.mark.real
@@ -139,7 +142,7 @@ def test_the_sycl_profile_stages_every_library_that_upstreams_windows_release_sh
     workflow = Repo(source.repository).file_at(source.base, ".github/workflows/release.yml").decode()
     shipped = re.findall(r'cp "[^"]*ONEAPI_ROOT[^"]*/([^/"]+\.(?:dll|spv))"', workflow)
     rules = load_profile(checkout, "sycl").windows
-    patterns = "|".join([*rules.required_files, *rules.optional_files, *IN_IMPORT_TABLES]).split("|")
+    patterns = "|".join([*rules.loaded_by_name, *rules.if_present, *IN_IMPORT_TABLES]).split("|")
     assert "ur_adapter_level_zero.dll" in shipped
     assert [name for name in shipped if not any(fnmatch(name, pattern) for pattern in patterns)] == []
 
@@ -155,10 +158,11 @@ def test_an_elf_stage_runs_on_its_own_copies(tmp_path):
     mid = compile_source("c++", tools / "libmid.so.1", source, deep, *library, "-Wl,-soname,libmid.so.1")
     program = compile_source("c++", tmp_path / "run", "int mid(); int main() { return mid(); }", mid, library[-1])
     (tools / "libc.so.6").touch()
-    closure = libraries.gather({"run": program}, libraries.Search([tools]), libraries.machine_of(program))
+    closure = libraries.Closure({"run": program}, [tools], libraries.machine_of(program))
     assert set(closure.files) == {"run", "libmid.so.1", "libdeep.so.3"}
     assert "libc.so.6" in closure.from_system
-    with stage.assembling(Workspace(tmp_path), closure.files) as (draft, _):
-        assert subprocess.run([draft / "run"], env={"PATH": os.defpath}).returncode == 7
-        (draft / "libdeep.so.3").unlink()  # the toolchain still has it, and must not be asked
-        assert b"libdeep.so.3" in subprocess.run([draft / "run"], env={}, capture_output=True).stderr
+    draft = tmp_path / "stage"
+    libraries.copy_into(draft, closure.files)
+    assert subprocess.run([draft / "run"], env={"PATH": os.defpath}).returncode == 7
+    (draft / "libdeep.so.3").unlink()  # the toolchain still has it, and must not be asked
+    assert b"libdeep.so.3" in subprocess.run([draft / "run"], env={}, capture_output=True).stderr

@@ -14,7 +14,7 @@ import pytest
 
 from llama_suffix.core.fingerprints import of_file
 from llama_suffix.core.project import cache_dir
-from llama_suffix.toolchain import executables
+from llama_suffix.toolchain import libraries
 from llama_suffix.upstream.source_cache import obtain
 
 from support.wine import python, visual_studio
@@ -104,7 +104,7 @@ def assert_accepts_suffix_drafts(smoke):
 def test_the_build_ends_with_a_windows_server_that_accepts_suffix_drafts(developer, built):
     manifest = built["manifest"]
     assert "Microsoft (R) C/C++" in manifest["toolchain"]["cxx"]
-    assert executables.read(developer.machine.path(built["server"])).machine == "PE AMD64"
+    assert libraries.read(developer.machine.path(built["server"])).machine == "PE AMD64"
     assert {"llama-server.exe", "ggml-base.dll", "msvcp140.dll", "vcomp140.dll"} <= manifest["files"].keys()
     assert manifest["web_ui"]["present"]
     assert_accepts_suffix_drafts(manifest["smoke"])

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from llama_suffix.build import stage
 from llama_suffix.core import process
-from llama_suffix.core.project import Project, Workspace, cache_dir
+from llama_suffix.core.project import Project, cache_dir
 from llama_suffix.llama.environment import bare_environment
 from llama_suffix.toolchain import libraries
 
@@ -39,14 +38,15 @@ def test_a_program_in_the_current_folder_is_not_taken_for_a_tool(tmp_path, monke
 def test_a_staged_program_runs_on_the_libraries_that_its_imports_name(tmp_path):
     home = Path(sys.base_prefix)
     python = {"python.exe": home / "python.exe"}
-    closure = libraries.gather(python, libraries.Search([home, home / "Library" / "bin"]), "PE AMD64")
+    closure = libraries.Closure(python, [home, home / "Library" / "bin"], "PE AMD64")
     interpreter = "python{}{}.dll".format(*sys.version_info)
     assert {interpreter, "vcruntime140.dll"} <= closure.files.keys()
     assert "kernel32.dll" in closure.from_system
     assert not any(name.startswith(("api-ms-", "ucrtbase")) for name in closure.files)
-    with stage.assembling(Workspace(tmp_path), closure.files) as (draft, _):
-        argv = [draft / "python.exe", "--version"]
-        assert subprocess.check_output(argv, env=bare_environment()).startswith(b"Python 3")
+    draft = tmp_path / "stage"
+    libraries.copy_into(draft, closure.files)
+    argv = [draft / "python.exe", "--version"]
+    assert subprocess.check_output(argv, env=bare_environment()).startswith(b"Python 3")
 
 
 def test_a_folder_that_path_has_in_quotes_is_searched(tmp_path):
