@@ -13,6 +13,11 @@ class Failure(Exception):
         self.exit_code = exit_code
 
 
+def says_disk_full(output: str) -> bool:
+    signs = ("No space left on device", "not enough space on the disk", "Disk quota exceeded", "Out of diskspace")
+    return any(sign in output for sign in signs)
+
+
 def disk_full(where: object) -> Failure:
     return Failure(
         f"The disk is full ({where}).",

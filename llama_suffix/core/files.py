@@ -5,12 +5,14 @@ import os
 import re
 import shutil
 import stat
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from llama_suffix.core import console
@@ -23,8 +25,26 @@ _WHILE_HELD = (errno.EACCES, errno.EBUSY, errno.ENOTEMPTY)
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:
+    """A link is followed, and a file keeps its mode and owner. No lock is needed."""
+    is_file = path.is_file()
+    path = path.resolve() if is_file or not path.exists() else path
+    remove_drafts(path.parent)
     with appearing(path, draft_name=f".{path.name}.{os.getpid()}.partial") as draft:
+        draft.touch(0o600 if is_file else 0o666, exist_ok=False)
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        if is_file and sys.platform != "win32":
+            for owner in (-1, path.stat().st_uid):  # only root may give a file away, but others may set its group
+                with suppress(OSError):
+                    os.chown(draft, owner, path.stat().st_gid)
+            shutil.copymode(path, draft)
+
+
+def remove_drafts(*folders: Path) -> None:
+    """Delete what a killed `write_atomic` left. The next one does so by itself, but only in its own folder."""
+    for draft in (each for folder in folders for each in folder.glob(".*.partial")):
+        if (writer := re.fullmatch(r".+\.([0-9]{1,9})", draft.stem)) and not psutil.pid_exists(int(writer[1])):
+            with suppress(OSError):
+                draft.unlink()
 
 
 @contextmanager

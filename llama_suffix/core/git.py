@@ -1,6 +1,8 @@
 """Runs git without the user's settings, so that results are the same on every machine."""
 
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,11 +12,15 @@ from typing import Any
 
 from llama_suffix.core import process
 from llama_suffix.core.console import without_credentials
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import Failure, disk_full
 from llama_suffix.core.files import scratch_folder
 
 OLDEST_GIT = (2, 32)  # for GIT_CONFIG_GLOBAL and `apply --cached --3way`
 AUTHOR, AUTHOR_EMAIL = "llama-suffix", "llama-suffix@example.invalid"
+
+# git often leaves out why it could not write, and deletes the part that it wrote.
+_CANNOT_WRITE = re.compile(r"(?im)^(error|fatal): (.*: )?(unable to|failed to|could not|couldn't) write (?!.*: ).*")
+_FULL_BELOW = 64 << 20  # bytes
 
 _NOTHING = "/dev/null"  # git itself understands this name on Windows
 
@@ -111,7 +117,7 @@ class Repo:
             with process.supervised(started.proc, guarded=slow):
                 output, errors = process.output_of(started.proc, "git", timeout)
         if started.proc.returncode:
-            process.raise_if_disk_full(errors.decode(errors="replace"), self.path)
+            _raise_unless_an_answer(started.proc.returncode, errors.decode(errors="replace"), self.path)
             raise GitFailure(str(args[0]), self.path, (output + errors).decode(errors="replace"))
         return output
 
@@ -166,6 +172,19 @@ class Repo:
     def copy_blobs_to(self, other: "Repo", blobs: Iterable[str]) -> None:
         listing = "".join(f"{blob}\n" for blob in blobs).encode()
         other.run("unpack-objects", "-q", stdin=self.run("pack-objects", "--quiet", "--stdout", stdin=listing))
+
+
+def _raise_unless_an_answer(code: int, errors: str, folder: Path) -> None:
+    """Callers take a GitFailure for a no, such as "this patch does not apply". A failed write is none."""
+    process.raise_if_disk_full(errors, folder)
+    if code < 0 or _CANNOT_WRITE.search(errors):
+        for place in (folder, tempfile.gettempdir()):
+            if shutil.disk_usage(place).free < _FULL_BELOW:
+                raise disk_full(place)
+        raise Failure(
+            f"git could not finish writing in {folder}:\n{process.tail(errors or f'It was ended by signal {-code}.')}",
+            "Check that there is room on the disk and in memory, and that no other program holds those files.",
+        )
 
 
 def identity(name: str, email: str, date: str | None = None) -> dict[str, str]:

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from llama_suffix.core import reaper, windows_job
+from llama_suffix.core import reaper
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.errors import Failure, disk_full
+from llama_suffix.core.errors import Failure, disk_full, says_disk_full
 
 Argv = Sequence[str | Path]
 Env = Mapping[str, str]
@@ -25,13 +25,6 @@ GUARD_GROUP: dict[str, Any] = {"start_new_session": True}
 CHILD_GROUP = GUARD_GROUP
 if sys.platform == "win32":
     GUARD_GROUP, CHILD_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}, {}
-
-_DISK_FULL_SIGNS = (
-    "No space left on device",
-    "not enough space on the disk",
-    "Disk quota exceeded",
-    "Out of diskspace",
-)
 
 
 class TimedOut(Failure):
@@ -60,7 +53,7 @@ def tail(text: str, lines: int = 20) -> str:
 
 
 def raise_if_disk_full(output: str, where: object) -> None:
-    if any(sign in output for sign in _DISK_FULL_SIGNS):
+    if says_disk_full(output):
         raise disk_full(where)
 
 
@@ -88,7 +81,7 @@ def spawn(
 def supervised(child: "subprocess.Popen[bytes]", *, guarded: bool) -> Iterator[None]:
     """End the child's whole process tree on leaving the block; if `guarded`, even when we are killed."""
     guard = None
-    with child, windows_job.ended_on_error(child.pid):
+    with child, reaper.ended_on_error(child.pid):
         try:
             if guarded:
                 guard = subprocess.Popen(

@@ -21,10 +21,15 @@ MIB = 1 << 20
 MAX_FILE_BYTES = 64 * MIB
 _MAX_RECORD_BYTES = 512 * MIB  # a journal holds whole patches
 
-# The first alternative steps over literal strings, which need no help.
-_PASTED_WINDOWS_PATH = re.compile(
-    r"""(?<=[=\[,\s])(?:'[^'\n]*'|(?P<path>"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\(?!\\)[^"\n]*")(?![^\s,\]}#"]))"""
+# TOML's comments and strings. The last form is no TOML: it is a pasted path that ends in a backslash.
+_STRING = re.compile(
+    r"#.*|'{3}(?s:.*?)'{3}|'.*?'"
+    r'|"{3}(?s:\\.|[^\\])*?"{3}|(?<!\\)"(?:\\.|[^"\n])*+"(?=[ \t]*(?:[,\]}#\n]|\Z))|".*?"'
 )
+_WINDOWS_PATH = re.compile(r'(?<![\w.\\])(?:[A-Za-z]:|\.\.?|~|%\w+%|\\\\[\w.-]+)\\(?![\\"])')
+_PATH_OR_ESCAPE = re.compile(r'\\[bft]|\\r(?!\\n)|(?:^"|\w)\\n[\w.]')
+# Beside a path, \\, \" and a line's continuation stay escapes. The \\ before a server's name does not.
+_BACKSLASH = re.compile(r'(?<=[\s"=])\\\\(?=[\w.-]+\\[^\\])|(?P<escape>\\\\|\\"(?!\Z)|\\\n)|\\')
 _DEEP_DOTTED_KEY = re.compile(r"(?:^|[\[{,]) *+(?:[\w\"'-]++ *+\. *+){200}", re.MULTILINE)  # tomllib is quadratic there
 
 
@@ -93,16 +98,27 @@ def read_toml(path: Path, *, holds_paths: bool) -> dict[str, Any]:
 
 
 def toml_text(path: Path, *, holds_paths: bool) -> str:
-    """The file with pasted Windows paths escaped. In a file of other text, valid TOML stays as it is."""
+    """The file with pasted Windows paths escaped. In text, such as a workload or a reason, valid TOML is kept."""
     text = read_text(path)
-    if not holds_paths and _is_toml(text):
-        return text
 
     def escaped(found: re.Match[str]) -> str:
-        is_path = found["path"] and (holds_paths or not _is_toml(f"key = {found[0]}"))
-        return found[0].replace("\\", "\\\\") if is_path else found[0]
+        string = found[0]
+        if not (string.startswith('"') and "\\" in string):
+            return string
+        is_setting = holds_paths and not text.endswith("reason = ", 0, found.start())
+        is_toml, has_path = _is_toml(f"key = {string}"), _WINDOWS_PATH.search(string)
+        if (has_path or not is_toml) if is_setting else (has_path and not is_toml):
+            return _BACKSLASH.sub(lambda each: each["escape"] or each[0] * 2, string)
+        if is_setting and _PATH_OR_ESCAPE.search(string.replace("\\\\", "/")):
+            above = text[: found.start()]
+            key = ["", *re.findall(r"([\w.-]+) *=", _STRING.sub("", above))][-1]
+            raise Failure(
+                f"{path}, line {above.count(chr(10)) + 1}: a backslash in {key} may be part of a path, or an escape.",
+                r"Put a path between single quotes. Write a new line as \u000A, and a tab as \u0009.",
+            )
+        return string
 
-    return _PASTED_WINDOWS_PATH.sub(escaped, text)
+    return text if not holds_paths and _is_toml(text) else _STRING.sub(escaped, text)
 
 
 def _load_toml(text: str) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """Ends a process tree. As a script, it does so once its standard input closes: when its parent is gone."""
 
+import ctypes
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
 _EXIT_SECONDS = 60
+_SET_QUOTA_AND_TERMINATE = 0x0101
 
 
 def identify(pid: int) -> list[str]:
@@ -38,6 +41,26 @@ def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+@contextmanager
+def ended_on_error(pid: int) -> Iterator[None]:
+    """If the block raises, end all that the process started. On Windows only a job finds those once it has ended."""
+    if sys.platform != "win32":
+        yield
+    else:
+        kernel = ctypes.WinDLL("kernel32")
+        job = kernel.CreateJobObjectW(None, None)
+        member = kernel.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid)
+        kernel.AssignProcessToJobObject(job, member)
+        kernel.CloseHandle(member)
+        try:
+            yield
+        except BaseException:
+            kernel.TerminateJobObject(job, 1)
+            raise
+        finally:
+            kernel.CloseHandle(job)
 
 
 if __name__ == "__main__":

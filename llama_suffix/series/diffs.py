@@ -73,10 +73,7 @@ def _split(content: bytes) -> list[bytes]:
     """The first commit decides the form, since a message may quote commits in another."""
     firsts = filter(None, (form.search(content) for form in (_MAIL, _LOG, _HG)))
     first = min(firsts, key=lambda found: found.start(), default=None)
-    form = first.re if first and not _is_mail(content.lstrip()) else _MAIL
-    starts = [0, *(found.start() for found in form.finditer(content))]
-    pieces = (content[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True))
-    return [piece.lstrip(b"\n") for piece in pieces if piece.strip()]
+    return mail.split(content, first.re if first and not _is_mail(content.lstrip()) else _MAIL)
 
 
 def _is_mail(text: bytes) -> bool:

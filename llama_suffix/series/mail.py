@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
@@ -22,20 +23,18 @@ _STABLE_FORMAT = (
     *("--inter-hunk-context=0", "--diff-algorithm=histogram", "--indent-heuristic"),
 )
 # Where `git am` takes the diff, or the next patch, to begin.
-_ENDS_THE_MESSAGE = re.compile(r"^(?=---(?:\s*$| \S)|diff -|Index: |From .*\d.\d\d:\d\d\s*\d\d+[^:\n]*$)", re.M)
+_NEXT_PATCH = r"From .*\d.\d\d:\d\d[ \t]*\d\d+[^:\n]*$"
+_ENDS_THE_MESSAGE = re.compile(rf"^(?=---(?:\s*$| \S)|diff -|Index: |{_NEXT_PATCH})", re.M)
 _READS_AS_A_HEADER = re.compile(r"(From|Subject|Date):|>From\s|\[PATCH\]\s", re.I)
 _PREFIX = re.compile(r"^\[[^\]]*\bPATCH(v\d+)?\b[^\]]*\] *")
 _HAS_A_DIFF = re.compile(rb"^(diff -|@@ -)", re.M)
 _REWORD = "Reword it with `git rebase -i`"
 
 
-def _split(repo: Repo, content: bytes) -> list[bytes]:
+def split(content: bytes, start: re.Pattern[bytes]) -> list[bytes]:
     """A file may hold several commits, as GitHub's .patch of a pull request does."""
-    if b"\nFrom " not in content:
-        return [content]
-    with scratch_folder() as folder:
-        repo.run("mailsplit", "-b", "--keep-cr", "-d9", f"-o{folder}", stdin=content)
-        return [path.read_bytes() for path in sorted(folder.iterdir())]
+    places = [0, *(found.start() for found in start.finditer(content)), len(content)]
+    return [piece for begin, end in pairwise(places) if (piece := content[begin:end].lstrip(b"\n"))]
 
 
 def parse(repo: Repo, name: str, mail: bytes) -> Change:
@@ -43,6 +42,8 @@ def parse(repo: Repo, name: str, mail: bytes) -> Change:
     with scratch_folder() as folder:
         message, diff = folder / "message", folder / "diff"
         header = repo.text("mailinfo", "-k", "--no-scissors", "--encoding=UTF-8", message, diff, stdin=mail)
+        # git says nothing if a full disk cuts those two files short. This write then fails, and gives the cause.
+        (folder / "room").write_bytes(mail.ljust(len(mail) + (1 << 16)))
         body, changes = message.read_bytes().decode(errors="replace"), diff.read_bytes()
     fields = dict.fromkeys(("Author", "Email", "Subject", "Date"), "")
     for key, _, value in (line.partition(": ") for line in header.split("\n")):
@@ -66,7 +67,7 @@ def read_diff_of(change: Change, mail: Diff) -> tuple[Diff, list[FileDiff]]:
 
 def parse_patches(repo: Repo, name: str, content: bytes) -> list[Change]:
     """A stored patch is read as `git am` reads it, and is refused where that would lose or misplace a line."""
-    mails = _split(repo, content)
+    mails = split(content, re.compile(f"^{_NEXT_PATCH}".encode(), re.M)) or [content]
     names = [f"commit {number} of {name}" for number in range(1, len(mails) + 1)] if mails[1:] else [name]
     changes = [parse(repo, *each) for each in zip(names, mails, strict=True)]
     for change in changes:

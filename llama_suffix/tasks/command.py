@@ -16,7 +16,7 @@ from invoke.exceptions import Exit
 from invoke.tasks import Task
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import INTERRUPTED, Failure, disk_full
+from llama_suffix.core.errors import INTERRUPTED, Failure, disk_full, says_disk_full
 
 Body = Callable[..., None]
 
@@ -81,8 +81,8 @@ def _as_failure(error: BaseException) -> Failure:
         return error
     if not isinstance(error, OSError):
         return Failure("Interrupted.", "Run the same command to go on.", exit_code=INTERRUPTED)
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return disk_full(error.filename2 or error.filename or error.strerror)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT) or says_disk_full(str(error)):  # copytree keeps only the text
+        return disk_full(error.filename2 or error.filename or error.strerror or "while copying a folder")
     return Failure(str(error), "Correct that, and run the command again.")
 
 

@@ -2,7 +2,11 @@
 
 import errno
 import itertools
+import os
 import shutil
+import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,3 +49,41 @@ def test_a_failing_clean_up_does_not_hide_what_went_wrong(tmp_path, monkeypatch)
     with pytest.raises(ZeroDivisionError), files.appearing(tmp_path / "release") as draft:
         draft.mkdir()
         raise ZeroDivisionError
+
+
+def killed_while_writing(path):
+    script = "import os, sys; from llama_suffix.core import files; files.rename = lambda *_: os._exit(9); "
+    subprocess.run([sys.executable, "-c", script + "files.write_atomic(files.Path(sys.argv[1]), 'new')", path])
+    [draft] = path.parent.glob("*.partial")
+    return draft
+
+
+def test_the_draft_of_a_killed_command_goes_with_the_next_write_beside_it(tmp_path):
+    killed_while_writing(tmp_path / "one.patch")
+    kept = {"mine.partial", f".busy.patch.{os.getppid()}.partial"}
+    for name in kept:
+        (tmp_path / name).touch()
+    files.write_atomic(tmp_path / "other.patch", "")
+    assert {path.name for path in tmp_path.iterdir()} == kept | {"other.patch"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no such modes, and links need a privilege")
+class TestAFileKeepsWhatItIs:
+    @pytest.mark.parametrize("mode", [0o600, 0o664, 0o755])
+    def test_its_mode(self, tmp_path, mode):
+        (path := tmp_path / "settings").touch()
+        path.chmod(mode)
+        files.write_atomic(path, "new")
+        assert (path.read_text(), stat.S_IMODE(path.stat().st_mode)) == ("new", mode)
+
+    def test_its_draft_is_never_more_open(self, tmp_path, monkeypatch):
+        (path := tmp_path / "settings").touch(0o600)
+        monkeypatch.setattr(shutil, "copymode", lambda *_: None)  # so the file shows how its draft began
+        files.write_atomic(path, "secret")
+        assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+    def test_a_link(self, tmp_path):
+        files.write_atomic(tmp_path / "dotfiles/real", "old")
+        (tmp_path / "link").symlink_to("dotfiles/real")
+        files.write_atomic(tmp_path / "link", "new")
+        assert ((tmp_path / "link").is_symlink(), (tmp_path / "dotfiles/real").read_text()) == (True, "new")

@@ -5,6 +5,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.measure.workloads import load_workload
 from llama_suffix.replay.cost_profiles import load_profiles
+from llama_suffix.series.carried import RECORD, Item, Record, record_file
 
 
 @pytest.mark.parametrize(
@@ -47,3 +48,9 @@ def test_so_are_tomls_own_forms_of_that(tmp_path, text):
     (tmp_path / "w.toml").write_text(text)
     with pytest.raises(Failure, match=r"nested too deeply|too many digits"):
         load_workload(tmp_path / "w.toml")
+
+
+@pytest.mark.parametrize("reason", ["one\ntwo\tthree", "See C:\\temp\nand Q:\nwhy"])
+def test_a_reason_that_the_tool_wrote_reads_back(tmp_path, reason):
+    (tmp_path / RECORD).write_bytes(record_file(tmp_path / RECORD, Record(reason=reason)))
+    assert Item(tmp_path).record.reason == reason

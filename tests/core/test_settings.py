@@ -58,3 +58,50 @@ def test_a_deep_project_keeps_the_work_folder_that_the_first_release_gave_it(mon
     assert default_work_dir(spelt, "win32") == default_work_dir(spelt.resolve(), "win32")
     (tmp_path / "4e912370").mkdir()
     assert default_work_dir(spelt, "win32").name == "4e912370"
+
+
+def flags_in(folder, typed):
+    (folder / "fork.local.toml").write_text(f'# it\'s "mine"\n[measure]\nflags = {typed}  # a "comment"\n')
+    return Project.at(folder).config.measure.flags
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        r"-t 1 --mmproj D:\tools\new.gguf",
+        r"-t 1 --mmproj=.\new.gguf",
+        r"-t 1 --mmproj \\nas\new\tiny.gguf",
+        r"-t 1 --mmproj %USERPROFILE%\new.gguf",
+        r"-t 1 --mmproj models\qwen\new.gguf",
+        "--slot-save-path D:\\tmp\\",
+    ],
+)
+def test_a_windows_path_among_flags_reads_as_typed(tmp_path, flags):
+    assert flags_in(tmp_path, f'"{flags}"') == flags
+    assert flags_in(tmp_path, f'["{flags}", "{flags}"]') == [flags, flags]
+    assert flags_in(tmp_path, f'"""\n-c 8 \\\n  {flags} -ngl 9"""') == f"-c 8 {flags} -ngl 9"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (r'"-md \"D:\my files\new.gguf\" --lora E:\\b.gguf"', r'-md "D:\my files\new.gguf" --lora E:\b.gguf'),
+        (r'"-t 1\n-r \"\nUser:\" caf\u00e9\u0009"', '-t 1\n-r "\nUser:" café\t'),
+        (r'"models\\new.gguf"', r"models\new.gguf"),
+    ],
+)
+def test_tomls_own_escapes_still_work_in_flags(tmp_path, typed, meant):
+    assert flags_in(tmp_path, typed) == meant
+
+
+@pytest.mark.parametrize("typed", [r'"-md models\new.gguf"', r'["-md", "\tools\b.gguf"]', r'"-md out\release"'])
+def test_what_may_be_a_path_or_an_escape_is_refused_by_its_key(tmp_path, typed):
+    with pytest.raises(Failure, match=r"fork.local.toml, line 3: .*flags") as refusal:
+        flags_in(tmp_path, typed)
+    assert "-md" not in refusal.value.cause
+
+
+def test_a_version_in_quotes_is_not_called_newer(mini):
+    replace_in(mini.root / "fork.toml", "# the pin", 'version = "1"')
+    with pytest.raises(Failure, match=r"The version in .*fork.toml is in quotes"):
+        Project.at(mini.root)
