@@ -8,10 +8,9 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import AUTHOR_EMAIL
 from llama_suffix.core.project import Project
 from llama_suffix.measure.runs import latest_markdown
-from llama_suffix.pr.checks import Passed
-from llama_suffix.pr.clone import Clone, Update
-from llama_suffix.pr.contribution_rules import message_problems
-from llama_suffix.pr.offer import CARRIED_PREFIX, Branch, BranchTexts, Offer, Outcome, PrRequest, offering
+from llama_suffix.pr.checks import Passed, message_problems
+from llama_suffix.pr.clone import Update
+from llama_suffix.pr.offer import CARRIED_PREFIX, UNWRITTEN, BranchTexts, Offer, Outcome, PrRequest, offering
 from llama_suffix.pr.stack import (
     SQUASHED,
     StackedBranch,
@@ -26,8 +25,6 @@ from llama_suffix.rebase.upstream_changes import overlaps
 from llama_suffix.series.carried import find_item
 from llama_suffix.series.change import describe
 from llama_suffix.series.patch_folder import Group, read_groups, read_series, series_hash
-
-_UNWRITTEN = "spec : WRITE THIS MESSAGE"
 
 
 def make_branches(project: Project, request: PrRequest) -> Outcome:
@@ -50,16 +47,16 @@ def make_branches(project: Project, request: PrRequest) -> Outcome:
         for each in stack:
             texts = BranchTexts(offer.texts / each.group.name)
             repo.copy_commit_to(clone.repo, each.tip, base)
-            message = messages[each.branch] or f"{_UNWRITTEN} ({each.group.name})"
+            message = messages[each.branch] or f"{UNWRITTEN} ({each.group.name})"
             commit = clone.commit(each.branch, repo.tree_of(each.tip), commits[each.parent], message, offer.user)
             commits[each.tip] = commit
             if each in offered:
                 update = clone.update(each.branch, commit)
                 below = next((other.group.name for other in stack if other.tip == each.parent), None)
                 facts = _facts(offer, each, passed[each.branch], update) | _measurements(project, each.group, groups)
-                texts.write(project.resource("templates"), offer.description_template, facts | {"below": below})
-                branches.append(_describe(clone, texts, update))
-            elif clone.message_of(commit).startswith(_UNWRITTEN):
+                texts.write_facts(project.resource("templates"), facts | {"below": below})
+                branches.append(offer.branch(update, texts, clone.message_of(commit)))
+            elif clone.message_of(commit).startswith(UNWRITTEN):
                 console.warn(f"The commit of {each.group.name} below it has no message. Write {texts.message_file}.")
         _mention_texts_of_former_groups(offer, groups)
         return offer.outcome(branches)
@@ -110,30 +107,12 @@ def _measurements(project: Project, group: Group, groups: Sequence[Group]) -> di
 
 def _mention_texts_of_former_groups(offer: Offer, groups: Sequence[Group]) -> None:
     names = {SQUASHED, *(group.name for group in groups)}
-    for texts in (BranchTexts(path.parent) for path in sorted(offer.texts.glob("*/message.txt"))):
-        if texts.folder.name not in names and texts.has_users_words(offer.description_template):
+    for folder in sorted(path.parent for path in offer.texts.glob("*/message.txt")):
+        if folder.name not in names and BranchTexts(folder).has_users_words(offer.description_template):
             console.warn(
-                f"{texts.folder} holds words of yours, but patches/groups.toml has no such group any more. "
+                f"{folder} holds words of yours, but patches/groups.toml has no such group any more. "
                 "Copy what you still need to the folder of another branch, and delete it."
             )
-
-
-def _describe(clone: Clone, texts: BranchTexts, update: Update) -> Branch:
-    old, new = update.previous, update.commit
-    message = clone.message_of(new)
-    changed = old not in (None, new)
-    return Branch(
-        name=update.branch,
-        commit=new,
-        message_written=not message.startswith(_UNWRITTEN),
-        discloses="assisted-by:" in message.lower(),
-        message_file=texts.message_file,
-        description_file=texts.description_file,
-        facts_file=texts.facts_file,
-        range_diff=clone.range_diff(f"{old}^!", f"{new}^!") if changed else None,
-        left_alone=update.left_alone,
-        carry_over=clone.carry_over(update),
-    )
 
 
 def make_carried_branch(project: Project, request: PrRequest, wanted: str) -> Outcome:
@@ -155,19 +134,5 @@ def make_carried_branch(project: Project, request: PrRequest, wanted: str) -> Ou
             public = replace(change, item=None, author=author, email=email)
             tip = public.commit(repo, repo.tree_of(commit), tip, committer=offer.user)
         repo.copy_commit_to(clone.repo, tip, base)
-        update = clone.update(name, tip)
-        texts, old = BranchTexts(offer.texts / name), update.previous
-        texts.write_description(offer.description_template)
-        branch = Branch(
-            name=update.branch,
-            commit=tip,
-            message_written=True,
-            discloses=any("assisted-by:" in change.body.lower() for change in changes.values()),
-            message_file=None,
-            description_file=texts.description_file,
-            facts_file=None,
-            range_diff=clone.range_diff(f"{base}..{old}", f"{base}..{tip}") if old not in (None, tip) else None,
-            left_alone=update.left_alone,
-            carry_over=clone.carry_over(update),
-        )
-        return offer.outcome([branch])
+        texts, bodies = BranchTexts(offer.texts / name), "\n".join(change.body for change in changes.values())
+        return offer.outcome([offer.branch(clone.update(name, tip), texts, bodies, is_carried=True)])

@@ -1,4 +1,6 @@
-"""What a branch must pass. A check that passed is kept under all that decides its result, and is not run again."""
+"""What a branch must pass: the rules of upstream's CONTRIBUTING.md, AGENTS.md, .editorconfig and .clang-format, and
+its tests. A check that passed is kept under all that decides its result, and is not run again.
+"""
 
 import json
 import re
@@ -8,26 +10,73 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+import editorconfig
 from pydantic import Field
 
 from llama_suffix.core import console, fingerprints, process
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import write_atomic
-from llama_suffix.core.git import Repo
+from llama_suffix.core.git import GitFailure, Repo
 from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.reading import Stored, load_json, read_text
 from llama_suffix.core.settings import CMakeOptions
-from llama_suffix.pr import contribution_rules
 from llama_suffix.pr.stack import StackedBranch
 from llama_suffix.rebase import compile_check
-from llama_suffix.series.change import series_base
+from llama_suffix.series.change import GENERATED_TRAILER, series_base
 from llama_suffix.toolchain import build_tools
 from llama_suffix.toolchain.cmake import CMakeBuild, llama_options
 from llama_suffix.toolchain.profile import load_profile, requested_options
 
-_CHECKERS = (__file__, contribution_rules.__file__, compile_check.__file__, compile_check.SCRIPT)
+_TRACES = ("llama-suffix", "llama_suffix", "fork.toml", GENERATED_TRAILER)
+_NEWEST_CLANG_FORMAT, _OLDEST_CLANG_FORMAT = 30, 16
+
+_CHECKERS = (__file__, compile_check.__file__, compile_check.SCRIPT)
 _REGISTERED = re.compile(r'^\s*add_test\((?:\[=*\[|")?([^\s\]"]+)\S* "([^"]+)"', re.M)
 _CORRECT = "No branch was changed. Correct the patches in the work tree or templates/, export, and try again."
+
+
+def message_problems(message: str) -> list[str]:
+    rules = {
+        "the subject must read `module : title`": re.match(r"[\w./,+-]+(?:, [\w./+-]+)* : \S", message),
+        "a blank line must follow the subject": not "".join(message.split("\n")[1:2]),
+        "it must be ASCII": message.isascii(),
+        "upstream wants `Assisted-by:`, not `Co-authored-by:`": "co-authored-by:" not in message.lower(),
+    }
+    return [rule for rule, holds in rules.items() if not holds]
+
+
+def code_problems(repo: Repo, base: str, tip: str, clang_format: Path | None) -> list[str]:
+    """`tip` must be checked out."""
+    problems = []
+    for name in repo.changed_files(base, tip):
+        diff = repo.text("diff", "--unified=0", "--output-indicator-new=>", base, tip, "--", name)
+        for line in (line[1:] for line in diff.split("\n") if line.startswith(">")):
+            if not line.isascii():
+                problems.append(f"{name}: not ASCII: {line.strip()}")
+            if any(trace in line for trace in _TRACES):
+                problems.append(f"{name}: mentions this tool: {line.strip()}")
+    try:
+        repo.run("-c", "core.whitespace=tab-in-indent", "diff", "--check", base, tip)
+    except GitFailure as error:
+        problems += [line for line in error.output.splitlines() if not line.startswith("+")]
+    for name in repo.changed_files(base, tip, "--diff-filter=A"):
+        # git has checked the other rules of .editorconfig: LF, spaces for indenting, and none at a line's end.
+        needs_newline = editorconfig.get_properties(str((repo.path / name).resolve())).get("insert_final_newline")
+        if needs_newline == "true" and (repo.path / name).read_bytes()[-1:] not in (b"", b"\n"):
+            problems.append(f"{name}: breaks insert_final_newline of .editorconfig")
+        if clang_format and name.endswith((".c", ".cpp", ".h", ".hpp")):
+            done = process.run([clang_format, "--dry-run", "--Werror", name], cwd=repo.path, check=False)
+            problems += done.stderr.splitlines()[:1] if done.returncode else []
+    return problems
+
+
+def find_clang_format(tree: Path) -> Path | None:
+    """One that can read upstream's .clang-format, which older versions cannot."""
+    versioned = (f"clang-format-{version}" for version in range(_NEWEST_CLANG_FORMAT, _OLDEST_CLANG_FORMAT - 1, -1))
+    for program in filter(None, map(process.find_program, ("clang-format", *versioned))):
+        if process.run([program, "--dump-config"], cwd=tree, check=False).returncode == 0:
+            return program
+    return None
 
 
 class Passed(Stored):
@@ -48,13 +97,13 @@ class Checks:
 
     @cached_property
     def clang_format(self) -> Path | None:
-        if not (found := contribution_rules.find_clang_format(self.workspace.tree)):
+        if not (found := find_clang_format(self.workspace.tree)):
             console.warn("Formatting is not checked: no clang-format on PATH can read upstream's .clang-format.")
         return found
 
     def rules(self, branch: str, tip: str) -> None:
         def check() -> Passed:
-            if problems := contribution_rules.code_problems(self.repo, self.base, tip, self.clang_format):
+            if problems := code_problems(self.repo, self.base, tip, self.clang_format):
                 raise Failure("\n  ".join([f"{branch} would break upstream's rules:", *problems]), _CORRECT)
             return Passed()
 

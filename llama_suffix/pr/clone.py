@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo, identity
 from llama_suffix.core.settings import Pin
@@ -105,16 +104,6 @@ class Clone:
         if previous:
             self.repo.run("update-ref", _MADE + branch, previous)
         return Update(self.update(branch + _BESIDE, commit).branch, commit, previous, left_alone=branch)
-
-    def carry_over(self, update: Update) -> str | None:
-        """The command that puts the user's commits on the new branch."""
-        if not update.left_alone:
-            return None
-        upto = update.previous or "THE-COMMIT-BELOW-YOURS"
-        return for_shell(["git", "-C", self.repo.path, "rebase", "--onto", update.commit, upto, update.left_alone])
-
-    def range_diff(self, old: str, new: str) -> str:
-        return self.repo.text("range-diff", "--creation-factor=999", old, new)
 
     def _made_for(self, branch: str) -> list[str]:
         return list(filter(None, (self.repo.resolve(_MADE + name) for name in (branch + _BESIDE, branch))))

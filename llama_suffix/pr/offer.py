@@ -15,9 +15,8 @@ from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.reading import read_text
 from llama_suffix.core.templates import render
-from llama_suffix.pr.checks import Checks
-from llama_suffix.pr.clone import Clone
-from llama_suffix.pr.contribution_rules import message_problems
+from llama_suffix.pr.checks import Checks, message_problems
+from llama_suffix.pr.clone import Clone, Update
 from llama_suffix.rebase.dry_runs import trial_workspace
 from llama_suffix.rebase.merge import Merger, SeriesDoesNotFit
 from llama_suffix.series.change import Change, describe
@@ -27,6 +26,7 @@ from llama_suffix.series.worktree import WorkTree
 from llama_suffix.upstream import source_cache
 
 CARRIED_PREFIX = "carried-"
+UNWRITTEN = "spec : WRITE THIS MESSAGE"
 
 _BLANK_MESSAGE = """\
 # Write this branch's commit message here yourself: upstream closes pull requests with model-written messages.
@@ -67,6 +67,31 @@ class Outcome:
     push: str
     compare: str
     left_out: list[str]  # carried items by name, and patches of the series by subject
+
+
+class BranchTexts:
+    """The files that go with a branch: the user's commit message and description, and our fact sheet."""
+
+    def __init__(self, folder: Path) -> None:
+        self.message_file = folder / "message.txt"
+        self.description_file = folder / "description.md"
+        self.facts_file = folder / "facts.md"
+        lines = read_text(self.message_file).split("\n") if self.message_file.exists() else []
+        self._message = "\n".join(line.rstrip() for line in lines if line.rstrip() != "#" and line[:2] != "# ").strip()
+
+    def has_users_words(self, pr_template: bytes) -> bool:
+        described = self.description_file.exists() and self.description_file.read_bytes() != pr_template
+        return described or bool(self._message)
+
+    def message(self) -> str | None:
+        if self._message and (problems := message_problems(self._message)):
+            raise Failure(f"{self.message_file}: {'; '.join(problems)}.", "Correct the message.")
+        return self._message or None
+
+    def write_facts(self, templates: Path, facts: dict[str, object]) -> None:
+        if not self.message_file.exists():
+            write_atomic(self.message_file, _BLANK_MESSAGE)
+        write_atomic(self.facts_file, render(templates / "pr-facts.md.j2", facts))
 
 
 @dataclass
@@ -116,6 +141,26 @@ class Offer:
     def description_template(self) -> bytes:
         return self.repo.file_at(self.base, ".github/pull_request_template.md") or b""
 
+    def branch(self, update: Update, texts: BranchTexts, message: str, *, is_carried: bool = False) -> Branch:
+        """Reports a branch that was made, and gives it a description for the user to fill in."""
+        if not texts.description_file.exists():
+            write_atomic(texts.description_file, self.description_template)
+        repo, old, new = self.clone.repo, update.previous, update.commit
+        ranges = (f"{self.base}..{commit}" if is_carried else f"{commit}^!" for commit in (old, new))
+        rebase = ["git", "-C", str(repo.path), "rebase", "--onto", new, old or "THE-COMMIT-BELOW-YOURS"]
+        return Branch(
+            name=update.branch,
+            commit=new,
+            message_written=not message.startswith(UNWRITTEN),
+            discloses="assisted-by:" in message.lower(),
+            message_file=None if is_carried else texts.message_file,
+            description_file=texts.description_file,
+            facts_file=None if is_carried else texts.facts_file,
+            range_diff=None if old in (None, new) else repo.text("range-diff", "--creation-factor=999", *ranges),
+            left_alone=update.left_alone,
+            carry_over=for_shell([*rebase, update.left_alone]) if update.left_alone else None,
+        )
+
     def outcome(self, branches: list[Branch]) -> Outcome:
         url, folder = console.without_credentials(self.project.pin.url), self.clone.repo.path
         remote, owner = self.clone.fork(url) or ("YOUR-FORK", "YOUR-NAME")
@@ -153,46 +198,3 @@ def _require_exported(tree: WorkTree) -> None:
         contents = tree.contents()
         if contents.edited or not contents.branch.startswith(("suffix-", CARRIED_PREFIX)):
             tree.require_no_own_work()
-
-
-@dataclass(frozen=True)
-class BranchTexts:
-    """The files that go with a branch: the user's commit message and description, and our fact sheet."""
-
-    folder: Path
-
-    @property
-    def message_file(self) -> Path:
-        return self.folder / "message.txt"
-
-    @property
-    def description_file(self) -> Path:
-        return self.folder / "description.md"
-
-    @property
-    def facts_file(self) -> Path:
-        return self.folder / "facts.md"
-
-    def _written(self) -> str:
-        lines = read_text(self.message_file).split("\n") if self.message_file.exists() else []
-        return "\n".join(line.rstrip() for line in lines if line.rstrip() != "#" and line[:2] != "# ").strip()
-
-    def has_users_words(self, pr_template: bytes) -> bool:
-        described = self.description_file.exists() and self.description_file.read_bytes() != pr_template
-        return described or bool(self._written())
-
-    def message(self) -> str | None:
-        message = self._written()
-        if message and (problems := message_problems(message)):
-            raise Failure(f"{self.message_file}: {'; '.join(problems)}.", "Correct the message.")
-        return message or None
-
-    def write_description(self, pr_template: bytes) -> None:
-        if not self.description_file.exists():
-            write_atomic(self.description_file, pr_template)
-
-    def write(self, templates: Path, pr_template: bytes, facts: dict[str, object]) -> None:
-        self.write_description(pr_template)
-        if not self.message_file.exists():
-            write_atomic(self.message_file, _BLANK_MESSAGE)
-        write_atomic(self.facts_file, render(templates / "pr-facts.md.j2", facts))

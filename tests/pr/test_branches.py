@@ -4,7 +4,7 @@ import pytest
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo
-from llama_suffix.pr import contribution_rules
+from llama_suffix.pr import checks
 from llama_suffix.pr.branches import make_branches
 from llama_suffix.pr.offer import PrRequest
 from llama_suffix.series.export import export, generate
@@ -188,8 +188,8 @@ def test_upstreams_rules_stop_a_branch(mini, clone):
     )
     with pytest.raises(Failure) as refusal:
         run(mini, clone, squash=True)
-    expected = ["not ASCII", "mentions this tool", "trailing whitespace", "indent_style", "insert_final_newline"]
-    expected += ["clang-format"] if contribution_rules.find_clang_format(mini.tree) else []
+    expected = ["not ASCII", "mentions this tool", "trailing whitespace", "tab in indent", "insert_final_newline"]
+    expected += ["clang-format"] if checks.find_clang_format(mini.tree) else []
     assert [part for part in expected if part not in refusal.value.cause] == []
     assert branches(clone) == []
 
@@ -198,5 +198,5 @@ def test_upstreams_rules_stop_a_branch(mini, clone):
     "message", ["Add things", "spec: add", "spec : é", "spec : a\nb", "spec : a\n\nCo-authored-by: x <x@y>"]
 )
 def test_a_message_must_follow_upstreams_form(message):
-    assert len(contribution_rules.message_problems(message)) == 1
-    assert contribution_rules.message_problems("common, server : add it\n\nAssisted-by: a model") == []
+    assert len(checks.message_problems(message)) == 1
+    assert checks.message_problems("common, server : add it\n\nAssisted-by: a model") == []

@@ -5,7 +5,9 @@ import re
 import pytest
 
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.git import Repo
 from llama_suffix.pr import branches
+from llama_suffix.pr.checks import code_problems
 from llama_suffix.pr.offer import PrRequest
 from llama_suffix.series.apply import apply
 from llama_suffix.series.export import export
@@ -179,3 +181,19 @@ def test_an_adapter_may_need_the_library_and_a_header_may_have_no_source(mini):
     with pytest.raises(Failure, match="common : adapt") as stop:
         run(mini, clone, branch="core")
     assert stop.value.files == ["common/engine-suffix.h"]
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("a\r\n", "whitespace"),
+        ("a \n", "whitespace"),
+        ("\ta\n", "tab"),
+        ("a", "insert_final_newline"),
+    ],
+)
+def test_a_new_file_must_follow_editorconfig(mini, text, problem):
+    base, tip = git(mini.tree, "rev-parse", "HEAD"), commit(mini.tree, "new", {"bad.txt": text, "good.txt": "a\n"})
+    [found] = code_problems(Repo(mini.tree), base, tip, None)
+    assert found.startswith("bad.txt")
+    assert problem in found

@@ -7,7 +7,7 @@ import pytest
 
 from llama_suffix.core.project import Project
 from llama_suffix.housekeeping.init import init
-from llama_suffix.pr.contribution_rules import code_problems
+from llama_suffix.pr.checks import code_problems
 from llama_suffix.pr.stack import require_flags, require_whole_patches, stacked_branches
 from llama_suffix.rebase.merge import Merger
 from llama_suffix.series.apply import apply
