@@ -8,13 +8,17 @@ from llama_suffix.build import stage
 from llama_suffix.clean import clean
 from llama_suffix.core import fingerprints
 from llama_suffix.core.files import HALF_REMOVED
+from llama_suffix.deploy.promote import PromoteRequest, promote
+from llama_suffix.deploy.rollback import rollback
 from llama_suffix.series.apply import apply
+from llama_suffix.swap.promotions import all_promotions
 from llama_suffix.toolchain import build_tools
 from llama_suffix.toolchain.cmake import CMakeBuild
 from llama_suffix.toolchain.profile import load_profile
 from llama_suffix.upstream import releases
 from llama_suffix.upstream.source_cache import obtain
 
+from support.lab import lab_fixture  # noqa: F401
 from support.miniature import git, snapshot, write
 from support.stages import staged
 
@@ -181,6 +185,17 @@ def test_a_file_in_the_tree_of_stock_keeps_that_tree(mini, cli):
     write(tree, {"mine.txt": "x"})
     assert "mine.txt" in cli(mini.root, "clean", "--all").stderr
     assert (tree / "mine.txt").exists()
+
+
+def test_the_users_files_beside_a_server_that_was_rolled_back_stay(lab):
+    lab.swap(watches_config=True)
+    promote(lab.project, PromoteRequest("prod", lab.server("ours"), skip_gate=True, yes=True, workloads="json"))
+    rollback(lab.project)
+    folder = all_promotions(lab.project)[0].folder / "server"
+    assert list(folder.iterdir())
+    write(folder, THEIRS)
+    clean(lab.project, everything=False, cache=False)
+    assert texts_in(folder) == THEIRS
 
 
 def test_backups_are_never_touched(mini):
