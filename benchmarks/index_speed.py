@@ -21,9 +21,8 @@ from llama_suffix.chats.conversations import read_conversations
 from llama_suffix.core import fingerprints, process
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import Project, cache_dir
-from llama_suffix.replay.native_programs import compile_against_tree
-from llama_suffix.replay.tokenizer import load_tokenizer
-from llama_suffix.replay.trace import Trace
+from llama_suffix.replay.simulator import compile_against_tree
+from llama_suffix.replay.trace import Trace, load_tokenizer
 
 ARCTIC = "arctic_inference-0.3.0"
 ARCTIC_SHA256 = "7f22e3e1b1071c6061c0d6951be17c0fb50b08d06d6e543144c8f52faba60a36"

@@ -20,8 +20,7 @@ from replay_tuned import on_a_fast_card
 from llama_suffix.core.files import remove
 from llama_suffix.core.project import Project
 from llama_suffix.replay.cost_profiles import CostProfile, load_profiles, shipped_costs
-from llama_suffix.replay.native_programs import REPLAY_SOURCES, compile_against_tree
-from llama_suffix.replay.simulator import Conditions, Simulator
+from llama_suffix.replay.simulator import REPLAY_SOURCES, Conditions, Simulator, compile_against_tree
 from llama_suffix.replay.trace import Trace
 
 TOKENS_OF_A_LOG = 8000

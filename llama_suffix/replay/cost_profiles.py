@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -10,11 +10,15 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
-from llama_suffix.core.reading import Strict, parse_json, read_text, validate
-
-_VERSION = 1
+from llama_suffix.core.reading import Stored, Strict, parse_json, read_text, validate
 
 _Duration = Annotated[float, Field(ge=0, le=1e6)]
+
+
+class _File(Stored, extra="allow"):
+    """Its other keys are the names of profiles."""
+
+    version: Literal[1] = 1
 
 
 class CostProfile(Strict):
@@ -104,7 +108,7 @@ def choose_profile(path: Path, name: str | None) -> tuple[str, CostProfile]:
 def store_profile(path: Path, name: str, profile: CostProfile) -> None:
     """Add or replace one profile, and keep the others in the file."""
     profiles = _read(path) if path.exists() else {}
-    write_atomic(path, json.dumps({"version": _VERSION, **profiles, name: profile.as_stored()}, indent=2) + "\n")
+    write_atomic(path, json.dumps(_File().model_dump() | profiles | {name: profile.as_stored()}, indent=2) + "\n")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -112,6 +116,4 @@ def _read(path: Path) -> dict[str, Any]:
     entries = parse_json(read_text(path), path, form)
     if not isinstance(entries, dict) or "verify_ms" in entries:
         raise Failure(f"{path} does not hold cost profiles by name.", form)
-    if (version := entries.pop("version", _VERSION)) != _VERSION:
-        raise Failure(f"{path} has format version {version!r}, not {_VERSION}.", "Update llama-suffix.")
-    return entries
+    return validate(_File, entries, path).model_extra or {}

@@ -1,7 +1,8 @@
-"""Runs the replay program."""
+"""Compiles the replay program against the drafter's sources in the work tree, with no server build, and runs it."""
 
 import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -16,12 +17,15 @@ from llama_suffix.core.files import scratch_folder
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SourceKind
 from llama_suffix.replay.cost_profiles import CostProfile
-from llama_suffix.replay.native_programs import REPLAY_SOURCES, Programs, compile_against_tree
-from llama_suffix.replay.tokenizer import load_tokenizer
-from llama_suffix.replay.trace import MAX_TOKENS, Trace
+from llama_suffix.replay.trace import MAX_TOKENS, Trace, load_tokenizer
+from llama_suffix.series.sync import sync
+from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.cmake import CMakeBuild
+from llama_suffix.toolchain.profile import load_profile
 
 Policy = Literal["cost", "fixed"]
 Drafter = Literal["baseline", "ngram-mod", "tuned-stock", "suffix"]
+REPLAY_SOURCES = Path(__file__).parent / "native"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +56,29 @@ class Simulation:
     @property
     def total_ms(self) -> float:
         return sum(self.request_ms)
+
+
+@dataclass(frozen=True)
+class Programs:
+    folder: Path
+    env: dict[str, str]
+
+    def path(self, name: str) -> Path:
+        return self.folder / (f"{name}.exe" if sys.platform == "win32" else name)
+
+
+def compile_against_tree(
+    project: Project, name: str, sources: Path, options: Mapping[str, str] | None = None, kind: SourceKind | None = None
+) -> Programs:
+    """Build the CMake project in `sources`, which finds the work tree in its variable TREE."""
+    workspace = project.workspace
+    tools = build_tools.resolve(project, load_profile(project, "cpu"))
+    build = CMakeBuild(workspace, name, tools)
+    with workspace.lock():
+        sync(project, kind)
+        build.configure(sources, {"CMAKE_BUILD_TYPE": "Release", "TREE": workspace.tree.as_posix(), **(options or {})})
+        build.compile(["all"], project.config.build.jobs)
+    return Programs(build.folder, tools.env)
 
 
 @dataclass(frozen=True)

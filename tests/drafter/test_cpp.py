@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from llama_suffix.core import process
-from llama_suffix.replay.native_programs import compile_against_tree
+from llama_suffix.replay.simulator import compile_against_tree
 
 pytestmark = pytest.mark.real
 

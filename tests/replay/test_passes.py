@@ -3,7 +3,7 @@
 import pytest
 
 from llama_suffix.core import process
-from llama_suffix.replay.native_programs import REPLAY_SOURCES, compile_against_tree
+from llama_suffix.replay.simulator import REPLAY_SOURCES, compile_against_tree
 
 from support.passes import steps_of
 from support.tiny_variants import write_counter

@@ -18,8 +18,7 @@ from llama_suffix.replay.cost_profiles import (
 )
 from llama_suffix.replay.prediction import predict
 from llama_suffix.replay.simulator import Conditions, Simulator
-from llama_suffix.replay.tokenizer import VOCABULARY
-from llama_suffix.replay.trace import TokenizedConversation, Trace
+from llama_suffix.replay.trace import VOCABULARY, TokenizedConversation, Trace
 
 FLAT = CostProfile(verify_ms={1: 10, 257: 10})
 END = 0
