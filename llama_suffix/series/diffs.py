@@ -24,7 +24,9 @@ _MAIL_HEADERS = re.compile(
 _AUTHOR = re.compile(r"^(?:Author *:|From:(?=.*@)|author(?=.*>)|# User) +(.+)\n", re.M)
 _DATE = re.compile(r"^(?:(?:Author)?Date:|Last-Update:|# (?= )|author .*>|Author *:.*> \((?=\d)) *([^)\n]+)", re.M)
 _DESCRIPTION = re.compile(r"^(?:Description|Subject): *(.*\n(?:[ \t].*\n)*)", re.M)
-_NO_MESSAGE = re.compile(r"^(?:---|```\w*| \S.* \| +(?:\d+ ?[-+!]*|Bin.*)| \d+ files? changed.*)\n", re.M)
+_NO_MESSAGE = re.compile(
+    r"^(?:---|```\w*| \S.* \| +(?:\d+ ?[-+!]*|Bin.*)| \d+ files? changed.*| \w+ mode \d.*)\n", re.M
+)
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class _Tree:
     """The files of the base, which show where a diff's paths start."""
 
     def __init__(self, repo: Repo, base: str) -> None:
-        self.repo = repo
+        self.repo, self.base = repo, base
         listed = re.findall(rb"(\w+)\t([^\0]+)\0", repo.run("ls-tree", "-r", "-z", base))
         self.blobs: dict[Name, bytes] = {tuple(path.split(b"/")): blob for blob, path in listed}
         self.folders = {name[:depth] for name in self.blobs for depth in range(len(name))}
@@ -170,8 +172,21 @@ class _Tree:
                     "Write its paths as a/PATH and b/PATH, where PATH starts in llama.cpp's top folder.",
                 )
             file.old, file.new = names if file.is_moved else [min(present, default=names[-1])] * 2
-            if file.originals == [b""] and not (present or file.facts or file.new in made):
-                file.facts = b"new file mode 100644\n"
+            if file.hunks and not file.is_new:
+                self._check_end(diff, file, is_made=file.old in made)
+
+    def _check_end(self, diff: Diff, file: FileDiff, *, is_made: bool) -> None:
+        last = file.hunks[-1]
+        if file.old not in self.blobs:
+            if not (last.original or file.facts or is_made):
+                file.facts = b"new file mode 100644\n"  # `patch` makes a file that is not there
+        elif last.is_open and (text := self._text(file.old)).endswith(last.original):
+            from_its_line = text.split(b"\n", max(0, last.line - 1))[-1]
+            if from_its_line.startswith(last.original) and from_its_line != last.original:
+                raise diff.misplaced(last.at)
+
+    def _text(self, name: Name) -> bytes:
+        return self.repo.file_at(self.base, b"/".join(name).decode(errors="replace")) or b""
 
     def _strip_sides(self, files: Sequence[FileDiff]) -> bool:
         """Take off what tells the two sides apart: a/ and b/, and then folders such as old/ and new/."""
@@ -190,11 +205,11 @@ class _Tree:
 
     def _is_at(self, root: Name, file: FileDiff) -> bool:
         """Many folders have a CMakeLists.txt, so below an unknown folder a name is not enough: a hunk must fit."""
-        blobs = [self.blobs[name].decode() for name in _below(root, file) if name in self.blobs]
-        if not (blobs and root) or self._is_named(root):
-            return bool(blobs)
-        text = self.repo.run("cat-file", "--batch", stdin=f"{blobs[0]}\n".encode())
-        return any(original in text for original in file.originals if original.strip())
+        names = [name for name in _below(root, file) if name in self.blobs]
+        if not (names and root) or self._is_named(root):
+            return bool(names)
+        text = self._text(names[0])
+        return any(hunk.original in text for hunk in file.hunks if hunk.original.strip())
 
 
 def _below(root: Name, file: FileDiff) -> list[Name]:

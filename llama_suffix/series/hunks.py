@@ -24,10 +24,19 @@ _NOTICE = re.compile(
     _LACKS_BINARY + rb"|Only in .+: .+(?<![.,:])$|(?:Files|Symbolic links) .* and .* differ|File .* while file "
     rb"|Common subdirectories: |Submodule \S+ (?:\w+\.\.|contains )|Property changes on: |\* Unmerged path |diff: "
     rb"|diff (?:--cc|--combined|--git|-\w+) |Index: \S+\r?$|\*{15}\r?$|\d+(?:,\d+)?[acd]\d+(?:,\d+)?\r?$|@@+ -\d"
+    rb"|\+\+\+ \S"
 )
 _LIKE_A_CHANGE = re.compile(rb"\+|-(?!-*\s*$)|@@")
 
 Name = tuple[bytes, ...]  # the parts of a path
+
+
+@dataclass(frozen=True)
+class Hunk:
+    at: int  # where it starts in the text
+    line: int  # where it starts in the file
+    original: bytes  # what it expects to find there
+    is_open: bool  # no unchanged line ends it, so git looks for it at the end of the file
 
 
 @dataclass
@@ -37,7 +46,7 @@ class FileDiff:
     new: Name
     facts: bytes  # git's lines on modes, blobs and renames
     body: bytes = b""
-    originals: list[bytes] = field(default_factory=list)  # what each hunk expects to find
+    hunks: list[Hunk] = field(default_factory=list)
 
     @property
     def is_new(self) -> bool:
@@ -52,7 +61,7 @@ class FileDiff:
         names = {b"from": _quoted(*self.old), b"to": _quoted(*self.new)}
         facts = re.sub(rb"(?m)^(rename|copy) (\w+) .*", lambda m: b" ".join([m[1], m[2], names[m[2]]]), self.facts)
         header = b"diff --git %s %s\n%s" % (old, new, facts)
-        if self.originals:
+        if self.hunks:
             old, new = b"/dev/null" if self.is_new else old, b"/dev/null" if b"deleted file mode " in facts else new
             header += b"--- %s\n+++ %s\n" % (old + b"\t" * (b" " in old), new + b"\t" * (b" " in new))
         return header + self.body
@@ -71,6 +80,14 @@ class Diff:
         number = self.whole.count(b"\n", 0, start + at) + 1
         place = f"{self.name}, line {number}," if start >= 0 else self.name
         return Failure(f"{place} {cause}:\n  {self._line(at).decode(errors='replace').rstrip()[:200]}", next_step)
+
+    def misplaced(self, at: int) -> Failure:
+        return self.refusal(
+            at,
+            "has a hunk with no unchanged line after it, which git would put at the end of the file",
+            "Make the diff again without -U0. If you have only this file, `git apply --unidiff-zero` puts it "
+            "into the source that it was made from.",
+        )
 
     def read(self) -> tuple[bytes, list[FileDiff]]:
         """The text above the first file, and the files. Refuses whatever git would leave out or misplace."""
@@ -116,24 +133,26 @@ class Diff:
             file.body = binary[0].rstrip(b"\n") + b"\n\n"
             return file, at + len(file.body) - 1
         while header["old"] and (hunk := _HUNK.match(self.text, at)):
-            original, at = self._hunk(hunk)
-            file.originals.append(original)
+            if file.hunks and file.hunks[-1].is_open:
+                raise self.misplaced(file.hunks[-1].at)
+            read, at = self._hunk(hunk)
+            file.hunks.append(read)
         file.body = self.text[header.end() : at]
         if not (file.body or re.search(rb"^(new|deleted|rename|copy) ", file.facts, re.M)):
             raise self._left_out(at if self._line(at).strip() else file.at)
         if not (file.old and file.new):
             raise self.refusal(file.at, "is damaged, since it names no file", "Save or download it again.")
         if file.body and b"file mode " not in file.facts:
-            if _ABSENT.search(header["old"]) and not any(file.originals):
+            if _ABSENT.search(header["old"]) and not file.hunks[0].original:
                 file.facts = b"new file mode 100644\n" + file.facts
             elif _ABSENT.search(header["new"]) and re.match(rb"@@ \S+ \+0,0 ", file.body):
                 file.facts = b"deleted file mode 100644\n" + file.facts
         return file, at
 
-    def _hunk(self, header: re.Match[bytes]) -> tuple[bytes, int]:
+    def _hunk(self, header: re.Match[bytes]) -> tuple[Hunk, int]:
         start, n_old, n_new = (int(each or 1) for each in header.groups())
         old: list[bytes] = []
-        added, context, at = 0, 0, header.end()
+        added, context, is_open, at = 0, 0, True, header.end()
         while len(old) < n_old or added + context < n_new or self._line(at).startswith(b"\\ "):
             line = self._line(at)
             sign = b" " if line == b"\n" else line[:1]  # editors strip the space of an empty line
@@ -145,16 +164,10 @@ class Diff:
                     "is damaged: the lines of this hunk do not agree with its counts",
                     "If you edited the hunk, correct the counts. Otherwise save or download the diff again.",
                 )
-            at += len(line)
-        # git looks for such a hunk at the end of the file. That is right only if it stands for the whole file.
-        if not context and start > min(n_old, 1):
-            raise self.refusal(
-                header.start(),
-                "has a hunk with no unchanged lines around it, so nothing shows where it belongs",
-                "Make the diff again without -U0. If you have only this file, `git apply --unidiff-zero` puts it "
-                "into the source that it was made from.",
-            )
-        return b"".join(old), at
+            is_open, at = is_open if sign == b"\\" else sign != b" ", at + len(line)
+        if not context and start > min(n_old, 1):  # it does not stand for a whole file
+            raise self.misplaced(header.start())
+        return Hunk(header.start(), start, b"".join(old), is_open), at
 
 
 def _is_only_in(line: bytes, file: FileDiff) -> bool:

@@ -248,6 +248,7 @@ def test_paths_as_patch_takes_them(taken, old, new):
 )
 def test_the_place_of_a_new_file(taken, named, meant):
     assert taken(ADDED.format(named))[1] == {meant: "new\n"}
+    assert taken(ADDED.format(named).replace("/dev/null", named))[1] == {meant: "new\n"}
 
 
 def test_a_file_of_an_earlier_item_is_not_taken_for_its_namesake(mini, cli, tmp_path):
@@ -266,6 +267,9 @@ LOSSY = {
 }
 REFUSED = LOSSY | {
     "-U0 on a line that the file ends with": (PLAIN.replace(HUNK, "@@ -3 +3 @@\n-kernel 40\n+x\n"), "@@ -3 +3 @@"),
+    "-U0 above the first line": (PLAIN.replace(HUNK, "@@ -0,0 +1 @@\n+first\n"), "@@ -0,0 +1 @@"),
+    "no end before the next hunk": (PLAIN.replace(HUNK, f"@@ -1 +1,2 @@\n kernel 1\n+x\n{HUNK}"), "@@ -1 +1,2 @@"),
+    "a hunk with no numbers": (f"--- a/x\n+++ b/x\n@@\n+x\n{PLAIN}", "+++ b/x"),
     "extended after a blank line": (f"{PLAIN}\n-kernel 6\n", "-kernel 6"),
     "extended with no sign": (f"{PLAIN}one more\n", "one more"),
     "extended inside": (PLAIN.replace("+fast\n", "+fast\n+faster\n"), "@@ -2,3 +2,3 @@"),
@@ -291,6 +295,15 @@ def test_a_refusal_names_the_line(taken, above, diff, line):
     with pytest.raises(Failure) as refusal:
         taken(above + diff)
     assert all(part in refusal.value.cause for part in naming(above + diff, line)), refusal.value.cause
+
+
+def test_a_hunk_that_was_cut_short_does_not_slip_to_the_end_of_the_file(mini, taken):
+    branch(mini.upstream, "braces", (BOB, "add", {"x.c": "a {\n}\nb {\n}\n"}))
+    git(mini.upstream, "tag", "--force", "b100", "braces")
+    diff = "--- a/x.c\n+++ b/x.c\n@@ -{0} +{0},2 @@\n }}\n+c\n"
+    assert taken(diff.format(4))[1] == {"x.c": "a {\n}\nb {\n}\nc\n"}
+    with pytest.raises(Failure, match=r"line 3, .* at the end of the file"):
+        taken(diff.format(2))
 
 
 def test_only_in_is_known_in_another_language(taken):
