@@ -163,7 +163,8 @@ class ConfigFile:
         return backup
 
     def copy_to(self, path: Path) -> None:
-        with appearing(path) as draft:
+        # One name for all drafts, so that the next write removes what a kill has left.
+        with appearing(path, draft_name=f"{self.path.resolve().name}.partial") as draft:
             _write_like(self.path, draft, self.original)
 
     def write(self, content: bytes) -> None:

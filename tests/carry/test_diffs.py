@@ -82,6 +82,7 @@ def test_a_log_is_carried_with_its_authors(mini, cli, tmp_path):
     assert_plain_git_am_agrees(mini)
 
 
+@pytest.mark.thorough
 def test_a_patch_as_llamafile_has_them_is_carried_with_an_author_who_has_no_address(mini, cli, tmp_path):
     names = f"diff --git a/{KERNELS} b/{KERNELS}\n--- a/llama.cpp/{KERNELS}\n+++ b/llama.cpp/{KERNELS}\n"
     write(tmp_path, {"x.patch": f"Author: Bob\n\nBe fast\n{names}{HUNK}"})
@@ -149,6 +150,7 @@ def test_a_diff_of_two_folders(taken, tmp_path, old, new, command):
 
 
 @pytest.mark.parametrize("options", [(), ("--git",)])
+@pytest.mark.thorough
 def test_mercurials_export(mini, taken, tmp_path, options):
     write(folder := tmp_path / "hg", FILES)
     output_of(folder, "hg", "init")
@@ -160,6 +162,7 @@ def test_mercurials_export(mini, taken, tmp_path, options):
     assert time_of(mini, "taken") == "2024-05-06T07:08:09+02:00"
 
 
+@pytest.mark.thorough
 def test_jujutsus_show(mini, taken):
     branch(mini.upstream, "topic", (ALICE, MESSAGE, EVERY_KIND))
     output_of(mini.upstream.parent, "jj", "git", "init", "--git-repo", mini.upstream, "jj")
@@ -171,6 +174,7 @@ def test_jujutsus_show(mini, taken):
 
 
 @pytest.mark.parametrize("options", [(), ("--git",)])
+@pytest.mark.thorough
 def test_subversions_diff(taken, tmp_path, options):
     output_of(tmp_path, "svnadmin", "create", "store")
     output_of(tmp_path, "svn", "checkout", (tmp_path / "store").as_uri(), "svn")
@@ -184,6 +188,7 @@ def test_subversions_diff(taken, tmp_path, options):
     assert taken(output_of(folder, "svn", "diff", *options)) == ([(ME, "x")], files)
 
 
+@pytest.mark.thorough
 def test_quilts_patch_with_a_dep3_header(taken, tmp_path):
     header = f"Description: Be fast\n It was slow.\n .\n Very.\nAuthor: {ALICE}\nForwarded: no\n"
     write(folder := tmp_path / "source", FILES)
@@ -251,6 +256,7 @@ def test_the_place_of_a_new_file(taken, named, meant):
     assert taken(ADDED.format(named).replace("/dev/null", named))[1] == {meant: "new\n"}
 
 
+@pytest.mark.thorough
 def test_a_file_of_an_earlier_item_is_not_taken_for_its_namesake(mini, cli, tmp_path):
     later = "--- a/tool/CMakeLists.txt\n+++ b/tool/CMakeLists.txt\n@@ -1 +1 @@\n-new\n+newer\n"
     write(tmp_path, {"first.diff": ADDED.format("b/tool/CMakeLists.txt"), "later.diff": later})
@@ -321,6 +327,7 @@ def test_only_in_is_known_in_another_language(taken):
         ("-rU0", {}, "@@ -3 +3 @@"),
     ],
 )
+@pytest.mark.thorough
 def test_what_diff_leaves_out_is_refused_and_nothing_changes(mini, cli, tmp_path, option, files, line):
     two_folders(tmp_path, FAST | files)
     write(tmp_path, {"x.diff": (text := output_of(tmp_path, "diff", option, "old", "new").decode())})
@@ -332,12 +339,14 @@ def test_what_diff_leaves_out_is_refused_and_nothing_changes(mini, cli, tmp_path
 
 @pytest.mark.parametrize("command", [["apply"], ["carry", "--refit", "--no-check"]], ids=["apply", "refit"])
 @pytest.mark.parametrize(("diff", "line"), LOSSY.values(), ids=LOSSY)
+@pytest.mark.thorough
 def test_a_stored_patch_that_git_am_would_misread_is_refused(mini, cli, command, diff, line):
     write(mini.root, {"carried/0010-mine/0001-mine.patch": HEADERS + diff})
     said = cli(mini.root, *command, expect=1).stderr
     assert all(part in said for part in ("0001-mine.patch", *naming(HEADERS + diff, line))), said
 
 
+@pytest.mark.thorough
 def test_a_stored_patch_may_have_a_diffstat_and_a_signature(mini, cli):
     branch(mini.upstream, "topic", (ALICE, "fast\n\nOnly in debug: asserts", FAST))
     patch = git(mini.upstream, "format-patch", "--stdout", "--base=b100", "b100..topic")

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from llama_suffix.core import files
+from llama_suffix.swap.config_editor import ConfigFile
 
 
 def held(real, times):
@@ -87,3 +88,16 @@ class TestAFileKeepsWhatItIs:
         (tmp_path / "link").symlink_to("dotfiles/real")
         files.write_atomic(tmp_path / "link", "new")
         assert ((tmp_path / "link").is_symlink(), (tmp_path / "dotfiles/real").read_text()) == (True, "new")
+
+    def test_a_link_to_llama_swaps_config_also_after_a_kill(self, tmp_path, monkeypatch):
+        files.write_atomic(real := tmp_path / "dotfiles/real.yaml", "old")
+        real.chmod(0o600)
+        (tmp_path / "link").symlink_to(real)
+        config = ConfigFile.read(tmp_path / "link")
+        with monkeypatch.context() as killed:
+            killed.setattr(files, "rename", lambda *_: None)
+            killed.setattr(files, "remove", lambda _: None)
+            config.back_up()
+        config.write(b"new")
+        assert ((tmp_path / "link").is_symlink(), list(real.parent.iterdir())) == (True, [real])
+        assert (real.read_text(), stat.S_IMODE(real.stat().st_mode)) == ("new", 0o600)

@@ -25,6 +25,7 @@ exit 1
 """
 
 
+@pytest.mark.thorough
 def test_apply_on_a_disk_with_ever_more_room(mini, cli, cli_argv):
     cli(mini.root, "apply", "--force")  # fills the cache
     (mini.root.parent / "disk").mkdir()
