@@ -18,7 +18,7 @@ from llama_suffix.core import process
 from llama_suffix.core.files import scratch_folder
 from llama_suffix.core.git import Repo
 from llama_suffix.core.project import BUNDLED, Project
-from llama_suffix.housekeeping.init import init
+from llama_suffix.stack.releases import init
 from llama_suffix.upstream.source_cache import obtain
 
 BUILD = ("build", "--profile", "cpu")

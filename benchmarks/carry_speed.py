@@ -12,15 +12,13 @@ from pathlib import Path
 
 from build_speed import BUILD, REPEATS, checkout, seconds
 
-from llama_suffix.carry import operations
-from llama_suffix.carry.origins import Origin
 from llama_suffix.core.files import scratch_folder
 from llama_suffix.core.git import Repo
 from llama_suffix.core.project import LOCAL_CONFIG, Project
-from llama_suffix.rebase.attempt import Attempt
-from llama_suffix.rebase.dry_runs import trial_workspace
 from llama_suffix.series.apply import apply
-from llama_suffix.upstream.targets import resolve_target
+from llama_suffix.stack import carry
+from llama_suffix.stack.origins import Origin
+from llama_suffix.stack.rebase import dry_run
 
 ITEMS, PATCHES_IN_EACH = 3, 10
 IDLE_TARGET, MERGE_TARGET = 2, 15
@@ -41,13 +39,6 @@ def write_patches(project: Project, folder: Path) -> list[Path]:
     return files
 
 
-def merge_seconds(project: Project, onto: str) -> float:
-    with trial_workspace(project) as workspace:
-        attempt = Attempt.prepare(project, workspace, *resolve_target(project, onto, "archive"))
-        attempt.state = attempt.state.model_copy(update={"check": False})
-        return attempt.run().merge_seconds
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--onto", default="b10825")
@@ -58,8 +49,8 @@ def main() -> None:
         (root / LOCAL_CONFIG).write_text("[build]\nweb_ui = false\n" + f"jobs = {args.jobs}\n" * bool(args.jobs))
         project = Project.at(root)
         for file in write_patches(project, folder):
-            operations.add(project, Origin(file=file), check=False)
-        merge = merge_seconds(project, args.onto)
+            carry.add(project, Origin(file=file), check=False)
+        merge = dry_run(project, args.onto, "archive", check=False).merge_seconds
         seconds(root, *BUILD)
         idle = statistics.median(seconds(root, *BUILD) for _ in range(REPEATS))
     rows = {

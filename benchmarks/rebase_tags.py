@@ -10,8 +10,8 @@ import os
 import sys
 
 from llama_suffix.core.project import Project
-from llama_suffix.rebase.dry_runs import dry_run
-from llama_suffix.rebase.merge import SeriesDoesNotFit
+from llama_suffix.stack.merge import SeriesDoesNotFit
+from llama_suffix.stack.rebase import dry_run
 from llama_suffix.upstream.targets import TagList, tag_number
 
 

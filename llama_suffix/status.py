@@ -6,22 +6,20 @@ from typing import Any
 
 from llama_suffix.build import stage
 from llama_suffix.build.plan import BuildPlan, BuildRequest
-from llama_suffix.core import journal
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SHORT_COMMIT
-from llama_suffix.housekeeping.pull import Pull
-from llama_suffix.housekeeping.releases import has_older_series
 from llama_suffix.llama.known_flags import learn_synonyms
 from llama_suffix.llama.server_files import binary_fingerprint
 from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.series.carried import read_items
-from llama_suffix.series.patch_folder import read_series
-from llama_suffix.series.sync import inputs_of
+from llama_suffix.series.patch_folder import inputs_hash, read_series
 from llama_suffix.series.worktree import WorkTree
 from llama_suffix.setups import SetupChoice, resolve_setup
+from llama_suffix.stack.pull import Pull
+from llama_suffix.stack.releases import has_older_series
 from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.promotions import in_effect
 from llama_suffix.toolchain.profile import load_profile
@@ -39,7 +37,7 @@ def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
     pull = Pull.stopped_in(project.root)
     up_to_date = staged is not None and not pull and _is_up_to_date(project, request, staged)
     gate = _gate(project, staged.server) if staged and staged.server.exists() else Standing("none", "nothing is built")
-    stopped, unfinished = workspace.stopped_command(), journal.is_unfinished(project.root)
+    stopped, unfinished = workspace.stopped_command(), project.journal.is_unfinished
     patches, is_older = project.resource("patches"), has_older_series(project)
     flags = ["--profile", built_as, *(["--stock", request.stock] if request.stock else [])] if built_as else []
     steps = (
@@ -120,6 +118,6 @@ def _is_up_to_date(project: Project, request: BuildRequest, staged: stage.Stage)
         return False
     profile = load_profile(project, staged.manifest.profile)
     plan = BuildPlan(project, project.workspace, project.pin, profile, applied, tree.contents())
-    applied_is_current = plan.unexported or applied.inputs_hash == inputs_of(project)
+    applied_is_current = plan.unexported or applied.inputs_hash == inputs_hash(project)
     is_built = stage.built_from(project.workspace, profile.name, plan.inputs) is not None
     return applied_is_current and is_built and request.is_met_by(staged.manifest, project)

@@ -15,7 +15,7 @@ from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import Failure, disk_full
 from llama_suffix.core.files import scratch_folder
 
-OLDEST_GIT = (2, 32)  # for GIT_CONFIG_GLOBAL and `apply --cached --3way`
+OLDEST_GIT = (2, 39)  # for `patch-id --verbatim` and `merge-tree --stdin`
 AUTHOR, AUTHOR_EMAIL = "llama-suffix", "llama-suffix@example.invalid"
 
 # git often leaves out why it could not write, and deletes the part that it wrote.
@@ -150,6 +150,9 @@ class Repo:
             return self.run("cat-file", "blob", f"{commit}:{path}")
         return None
 
+    def store(self, content: bytes) -> str:
+        return self.text("hash-object", "-w", "--no-filters", "--stdin", stdin=content)
+
     def changed_files(self, old: str, new: str, *options: str) -> list[str]:
         return self.text("diff-tree", "-r", "-z", "--name-only", *options, old, new).split("\0")[:-1]
 
@@ -191,3 +194,13 @@ def identity(name: str, email: str, date: str | None = None) -> dict[str, str]:
     """The variables that make one person both author and committer."""
     fields = {"NAME": name, "EMAIL": email} | ({"DATE": date} if date else {})
     return {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in fields.items()}
+
+
+def merge_text(before: bytes, yours: bytes, new: bytes, *options: str) -> tuple[bytes, bool]:
+    """The three-way merge of one file, and whether it is clean. Conflict markers bear these three names."""
+    sides = {"yours": yours, "before": before, "new": new}
+    with scratch_folder() as folder:
+        for name, content in sides.items():
+            (folder / name).write_bytes(content)
+        is_clean = Repo(folder).attempt("merge-file", "--quiet", *options, *sides) is not None
+        return (folder / "yours").read_bytes(), is_clean

@@ -10,9 +10,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 
 Document = dict[str, Any]
+
+_UNORDERED = "unordered:"
 
 
 def _run_with_its_pin(run: Document) -> Document:
@@ -50,11 +53,58 @@ def _profile_with_an_optional_loader(profile: Document) -> Document:
     return profile
 
 
+def _journal_with_command(journal: Document) -> Document:
+    files = {name: text for name, text in journal["files"].items() if not re.search(r"rebase.state\.json$", name)}
+    return {"command": "change", "files": files}
+
+
+def _item_with_marked_fingerprints(item: Document) -> Document:
+    return item | {"taken": [_UNORDERED + line for line in item.get("taken", [])]}
+
+
+def unordered_fingerprint(subject: str, body: str, diff: bytes) -> str:
+    """What version 1 of a carried item recorded of a commit. The commit is gone, so it cannot be converted."""
+    lines = re.findall(rb"^(?:[-+].*|new (?:file )?mode .*|index .*(?=\nGIT binary patch))", diff, re.M)
+    return _UNORDERED + fingerprints.of_values(subject, body, sorted(lines))[:16]
+
+
+def _stopped_command_with_steps(state: Document) -> Document:
+    old, command = state["progress"], state.get("command", "rebase")
+    marks = {"loose": "loose", "contested": "rivals", "wanted": "kept"}
+    steps = [
+        {"action": "replace" if commit in old.get("amends", []) else "pick", "commit": commit}
+        | {mark: commit in old.get(listed_in, []) for mark, listed_in in marks.items()}
+        for commit in old["pending"]
+    ]
+    dropped = old.get("retired", []) + [(None, subject) for subject in old["dropped"]]
+    moved = {key: state.get(key) for key in ("source", "commit", "archive_sha256", "described")}
+    progress = {
+        "steps": steps,
+        "dropped": dropped,
+        "in_tree": not steps,
+        "moved": moved if command == "rebase" else None,
+    }
+    records = {
+        name: _item_with_marked_fingerprints(each) | {"version": 2} for name, each in state.get("records", {}).items()
+    }
+    read = {"carried/ or patches/": state["series_hash"]}
+    return state | {
+        "command": command,
+        "read": read,
+        "was_continued": True,
+        "progress": old | progress,
+        "records": records,
+    }
+
+
 # By the format's name and the version that the step reads.
 STEPS: dict[tuple[str, int], Callable[[Document], Document]] = {
     ("profile", 1): _profile_with_an_optional_loader,
     ("run", 1): _run_with_its_pin,
     ("result", 1): _result_with_facts_as_fields,
+    ("journal", 1): _journal_with_command,
+    ("carried item", 1): _item_with_marked_fingerprints,
+    ("stopped command", 1): _stopped_command_with_steps,
 }
 
 

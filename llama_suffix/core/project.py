@@ -9,10 +9,11 @@ from pathlib import Path
 
 import platformdirs
 
-from llama_suffix.core import fingerprints, journal
+from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import locked
 from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.journal import Journal
 from llama_suffix.core.reading import Stored, load_json
 from llama_suffix.core.settings import Config, Pin, load_config
 
@@ -90,7 +91,7 @@ class Workspace:
 
     @property
     def rebase_state(self) -> Path:
-        """Exists while a rebase is in progress, which is also how `carry` and `upgrade` do their work."""
+        """Exists while a `rebase`, `carry` or `upgrade` is in progress."""
         return self.root / "rebase" / "state.json"
 
     def stopped_command(self) -> str | None:
@@ -133,12 +134,12 @@ class Project:
     def locked(self) -> Iterator["Project"]:
         """Hold the work folder's lock, with the project as the command before this one has left it."""
         with self.workspace.lock():
-            journal.finish(self.root, self.workspace.backups)
+            self.journal.finish()
             yield Project.at(self.root).with_mirror(self.named_mirror)
 
     def recovered(self) -> "Project":
         """This project once the changes of an interrupted command, which may include the pin, are finished."""
-        if not journal.is_unfinished(self.root):
+        if not self.journal.is_unfinished:
             return self
         with self.locked() as project:
             return project
@@ -162,6 +163,10 @@ class Project:
     def workspace(self) -> Workspace:
         chosen = self.config.build.work_dir
         return Workspace(self.path(chosen) if chosen else default_work_dir(self.root))
+
+    @property
+    def journal(self) -> Journal:
+        return Journal(self.root, self.workspace.backups, self.workspace.rebase_state)
 
     def path(self, setting: str) -> Path:
         """A path from the settings, where a relative one starts at the project."""

@@ -21,10 +21,10 @@ from llama_suffix.pr.stack import (
     require_whole_patches,
     stacked_branches,
 )
-from llama_suffix.rebase.upstream_changes import overlaps
 from llama_suffix.series.carried import find_item
 from llama_suffix.series.change import describe
 from llama_suffix.series.patch_folder import Group, read_groups, read_series, series_hash
+from llama_suffix.stack.rebase import overlaps
 
 
 def make_branches(project: Project, request: PrRequest) -> Outcome:
@@ -72,7 +72,7 @@ def _stack(offer: Offer, groups: Sequence[Group], request: PrRequest) -> list[St
     if not request.squash:
         return stacked_branches(repo, base, public, templates, groups, request.branch)
     whole, tip = Group(name=SQUASHED, flags=groups[-1].flags), merged(repo, base, list(public), templates)
-    return [StackedBranch(whole, f"suffix-{SQUASHED}", base, tip)] if tip != base else []
+    return [StackedBranch(whole, f"suffix-{SQUASHED}", base, tip)] if repo.tree_of(tip) != repo.tree_of(base) else []
 
 
 def _facts(offer: Offer, stacked: StackedBranch, passed: Passed, update: Update) -> dict[str, object]:

@@ -21,8 +21,8 @@ from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.reading import Stored, load_json, read_text
 from llama_suffix.core.settings import CMakeOptions
 from llama_suffix.pr.stack import StackedBranch
-from llama_suffix.rebase import compile_check
 from llama_suffix.series.change import GENERATED_TRAILER, series_base
+from llama_suffix.stack import compile_check
 from llama_suffix.toolchain import build_tools
 from llama_suffix.toolchain.cmake import CMakeBuild, llama_options
 from llama_suffix.toolchain.profile import load_profile, requested_options

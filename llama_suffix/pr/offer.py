@@ -17,12 +17,12 @@ from llama_suffix.core.reading import read_text
 from llama_suffix.core.templates import render
 from llama_suffix.pr.checks import Checks, message_problems
 from llama_suffix.pr.clone import Clone, Update
-from llama_suffix.rebase.dry_runs import trial_workspace
-from llama_suffix.rebase.merge import Merger, SeriesDoesNotFit
 from llama_suffix.series.change import Change, describe
 from llama_suffix.series.compose import Series, compose, load_series
 from llama_suffix.series.render import Templates
 from llama_suffix.series.worktree import WorkTree
+from llama_suffix.stack.merge import SeriesDoesNotFit
+from llama_suffix.stack.transaction import Transaction
 from llama_suffix.upstream import source_cache
 
 CARRIED_PREFIX = "carried-"
@@ -172,13 +172,13 @@ class Offer:
 
 @contextmanager
 def offering(project: Project, request: PrRequest) -> Iterator[Offer]:
-    with project.locked() as project, trial_workspace(project) as workspace:
+    with project.locked() as project, Transaction.trial(project) as trial:
         _require_exported(WorkTree(project.workspace.tree))
         clone = Clone.at(request.clone, project.workspace.tree)
         base, user = clone.base(project.pin, request.onto), clone.author(request.author)
-        series = load_series(project, Merger.open(workspace.tree))
+        series = load_series(project, trial.tree.open())
         offer = Offer(
-            project, workspace, clone, base, user, request.folder or project.workspace.pull_requests, series, []
+            project, trial.workspace, clone, base, user, request.folder or project.workspace.pull_requests, series, []
         )
         try:
             yield offer

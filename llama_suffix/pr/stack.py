@@ -8,10 +8,12 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.reading import read_text
-from llama_suffix.rebase.merge import Merger, Progress
 from llama_suffix.series.change import Change
 from llama_suffix.series.patch_folder import Group
 from llama_suffix.series.render import Templates
+from llama_suffix.stack.merge import Merger
+from llama_suffix.stack.merge_tree import MergeTree
+from llama_suffix.stack.steps import Pick, Progress
 
 SQUASHED = "squashed"
 
@@ -59,9 +61,8 @@ def groups_for(wanted: str, groups: Sequence[Group]) -> list[Group]:
 
 def merged(repo: Repo, base: str, commits: list[str], templates: Templates) -> str:
     """Merge only those commits onto the base. Returns the last."""
-    start = Progress(base=base, tip=base, pending=commits)
-    *_, end = start, *Merger(repo, templates).steps(start)
-    return end.tip
+    progress = Progress(base=base, tip=base, steps=[Pick(commit=commit) for commit in commits])
+    return Merger(MergeTree(repo.path), templates, progress).run()
 
 
 def stacked_branches(

@@ -12,11 +12,10 @@ from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.carried import Item
 from llama_suffix.series.compose import DoesNotApply, compose, load_series
-from llama_suffix.series.patch_folder import series_hash
+from llama_suffix.series.patch_folder import inputs_hash, series_hash
 from llama_suffix.series.render import AnchorFailure
-from llama_suffix.series.stored import Stack, format_stack, read_stack
-from llama_suffix.series.sync import inputs_of
-from llama_suffix.series.worktree import BRANCH, Applied, WorkTree, own_work_failure
+from llama_suffix.series.stored import format_stack, read_stack
+from llama_suffix.series.worktree import Applied, WorkTree
 from llama_suffix.upstream import source_cache
 from llama_suffix.upstream.source import Source
 
@@ -32,11 +31,12 @@ def base_in(tree: WorkTree, pin: Pin, kind: SourceKind | None) -> tuple[Repo, So
     return repo, source
 
 
-def apply(project: Project, kind: SourceKind | None = None, *, force: bool = False) -> Applied:
-    """Put the series into the work tree. The user's own work there stops it, or with `force` is kept under a ref."""
-    with project.workspace.lock():
-        tree = WorkTree(project.workspace.tree)
-        inputs = inputs_of(project)
+def apply(
+    project: Project, kind: SourceKind | None = None, *, force: bool = False, exported: str | None = None
+) -> Applied:
+    """Put the series into the work tree, as `WorkTree.switch` does."""
+    with project.locked() as project:
+        tree, inputs = WorkTree(project.workspace.tree), inputs_hash(project)
         repo, source = base_in(tree, project.pin, kind)
         tip = compose(repo, source.base, load_series(project, repo))
         stack = format_stack(project, repo, source.base, tip)
@@ -44,16 +44,11 @@ def apply(project: Project, kind: SourceKind | None = None, *, force: bool = Fal
             console.warn(
                 f"The patch files differ from what they and the templates give; `{PROGRAM} generate` updates them."
             )
-        applied = applied_from(project, source, tip, stack, inputs)
-        _make_room(tree, tip, force=force)
-        tree.switch(applied)
+        folders = dict.fromkeys(path.parent for path in stack if path.parent != project.resource("patches"))
+        carried = [Item(folder).name for folder in folders]
+        applied = Applied(source=source, tip=tip, inputs_hash=inputs, series_hash=series_hash(stack), carried=carried)
+        tree.switch(applied, force=force, exported=exported)
         return applied
-
-
-def applied_from(project: Project, source: Source, tip: str, stack: Stack, inputs: str) -> Applied:
-    folders = dict.fromkeys(path.parent for path in stack if path.parent != project.resource("patches"))
-    carried = [Item(folder).name for folder in folders]
-    return Applied(source=source, tip=tip, inputs_hash=inputs, series_hash=series_hash(stack), carried=carried)
 
 
 @contextmanager
@@ -82,28 +77,12 @@ def switched_off(project: Project, whole: Applied, items: Sequence[str]) -> Iter
     try:
         yield reduced
     finally:
-        if tree.pending_work():  # the user went on editing during the build
-            tree.keep()
-        tree.switch(whole)
+        tree.switch(whole, force=True)  # the user may have gone on editing during the build
 
 
 def apply_stock(tree: WorkTree, pin: Pin) -> Applied:
     """Put the unpatched pin into a tree."""
     _, source = base_in(tree, pin, None)
     applied = Applied(source=source, tip=source.base, inputs_hash="", series_hash="")
-    _make_room(tree, source.base, force=True)
-    tree.switch(applied)
+    tree.switch(applied, force=True)
     return applied
-
-
-def _make_room(tree: WorkTree, tip: str, *, force: bool) -> None:
-    before = tree.applied()
-    if before is None or not tree.repo.resolve("HEAD"):
-        return
-    contents = tree.contents()
-    own = tree.own_work(before, contents)
-    if not own or (contents.head == tip == tree.repo.resolve(BRANCH) and not contents.edited):
-        return
-    if not (force or tree.interrupted(before)):
-        raise own_work_failure(tree.path, own)
-    tree.keep()

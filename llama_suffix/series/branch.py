@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo
-from llama_suffix.series.change import Change, describe
+from llama_suffix.series.change import Change, describe, identified
 from llama_suffix.series.mail import read_commit
 
 _FIXUP = re.compile(r"(fixup|squash|amend)! (?:(?:fixup|squash|amend)! )*(.+)")
@@ -21,7 +21,8 @@ def read_commits(repo: Repo, base: str, tip: str) -> dict[str, Change]:
             f"The commits in {repo.path} are not a straight line on top of the pin{why}.",
             f"Make them one with `git rebase {base[:12]}` there.",
         )
-    return {commit: read_commit(repo, commit, each) for commit, each in describe(repo, f"{base}..{tip}").items()}
+    changes = identified(repo, describe(repo, f"{base}..{tip}"))
+    return {commit: read_commit(repo, commit, change) for commit, change in changes.items()}
 
 
 def read_branch(repo: Repo, base: str, tip: str, known: Collection[Change] = ()) -> list[Change]:
@@ -60,7 +61,12 @@ def _fold(changes: dict[str, Change], fixup: Change, verb: str, wanted: str) -> 
     elif verb == "amend":
         subject, _, body = fixup.body.partition("\n")
         target = target.with_message(subject, body)
-    changes[key] = replace(target, name=f"{target.name} with its fixup", diffs=target.diffs + fixup.diffs)
+    changes[key] = replace(
+        target,
+        name=f"{target.name} with its fixup",
+        diffs=target.diffs + fixup.diffs,
+        patch_id=target.patch_id + fixup.patch_id,
+    )
 
 
 def sorted_into_items(changes: Sequence[Change], known: Collection[Change], named: Collection[str]) -> list[Change]:
@@ -84,9 +90,9 @@ def sorted_into_items(changes: Sequence[Change], known: Collection[Change], name
 
 
 def refuse_edits_to_generated(changes: Sequence[Change], rendered: Collection[Change]) -> None:
-    known = {change.template: change.essence for change in rendered}
+    known = {change.template: change.identity for change in rendered if change.patch_id or not change.diffs}
     for change in changes:
-        if change.template and known.get(change.template, change.essence) != change.essence:
+        if change.template and known.get(change.template, change.identity) != change.identity:
             raise Failure(
                 f"{change.name} is generated, and rendering it again would lose your edit.",
                 f"Make the edit in templates/{change.template} or templates/options.toml, and drop it from the commit.",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, cast
+from typing import ClassVar, Literal, cast
 
 from pydantic import Field
 
@@ -23,7 +23,8 @@ _STEP = 10  # leaves room to move a folder between two others
 class Record(StrictWithPaths):
     """Where an item came from. One that was made in the work tree has no origin."""
 
-    version: Literal[1] = 1
+    format_name: ClassVar[str] = "carried item"
+    version: Literal[2] = 2
     reason: str | None = None
     pull_request: int | None = Field(default=None, gt=0)
     repository: str | None = None
@@ -31,7 +32,7 @@ class Record(StrictWithPaths):
     since: str | None = None  # the commit that the branch starts from, if the user named one
     file: str | None = None
     commit: str | None = None
-    taken: list[str] = Field(default_factory=list)  # the essence and subject of each commit, as the origin had them
+    taken: list[str] = Field(default_factory=list)  # each commit's fingerprints and subject, as the origin had it
 
     @property
     def has_origin(self) -> bool:
@@ -110,12 +111,12 @@ def folders_for(project: Project, names: Iterable[str]) -> dict[str, Path]:
 
 
 def record_file(path: Path, record: Record) -> bytes:
-    """The record, with the comments of the file that it replaces."""
+    """The record, with the comments of the file that it replaces, and with its reason unless there is a new one."""
     import tomlkit  # a build with nothing to do must not load this
     from tomlkit.items import Array
 
     document = tomlkit.parse(toml_text(path, holds_paths=True) if path.exists() else "")
-    for key, value in record.model_dump().items():
+    for key, value in record.model_dump(exclude=set() if record.reason else {"reason"}).items():
         if not value:
             document.pop(key, None)
         elif document.get(key) != value:
@@ -123,3 +124,23 @@ def record_file(path: Path, record: Record) -> bytes:
             if isinstance(value, list):
                 cast(Array, document[key]).multiline(True)
     return saved_like(path, document.as_string())
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    origin: str
+    commit: str | None
+    reason: str | None
+    folder: Path
+    patches: list[str]
+
+
+def list_items(project: Project) -> list[Listed]:
+    return [
+        Listed(
+            item.name, record.origin, record.commit, record.reason, item.folder, [each.name for each in item.patches]
+        )
+        for item in read_items(project)
+        for record in [item.record]
+    ]

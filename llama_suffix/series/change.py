@@ -1,7 +1,8 @@
 """One patch of the fork, and the commit that it becomes."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
@@ -14,7 +15,12 @@ CARRIED_TRAILER = "Carried-in: "
 EPOCH = "Thu, 1 Jan 2026 00:00:00 +0000"
 
 _CARRIED_LINE = re.compile(rf"^{CARRIED_TRAILER}({NAME_PATTERN})$\n?", re.M)
-_WHAT_CHANGES = re.compile(rb"^(?:[-+].*|new (?:file )?mode .*|index .*(?=\nGIT binary patch))", re.M)
+# Git merges cleanly only where the other side has not changed the next line. So with one line of context, a patch
+# keeps its id when it is merely moved, and gets another when its lines land elsewhere.
+_DIFF_TO_IDENTIFY = (
+    *("-c", "diff.suppressBlankEmpty=false", "diff-tree", "--stdin", "-r", "--unified=1", "--full-index"),
+    *("--no-renames", "--histogram", "--indent-heuristic"),
+)
 _timestamps: dict[str, str] = {}
 
 
@@ -28,6 +34,7 @@ class Change:
     email: str = AUTHOR_EMAIL
     date: str = EPOCH
     item: str | None = None  # the carried item that it is part of; None in the series
+    patch_id: str = field(default="", compare=False)  # git's, where it has been asked
 
     @property
     def template(self) -> str | None:
@@ -49,10 +56,13 @@ class Change:
         return {name for diff in self.diffs for name in re.findall(rb"^diff --git (.*)", diff, re.M)}
 
     @property
-    def essence(self) -> str:
-        """A fingerprint of what stays the same when a commit is merely moved."""
-        lines = sorted(line for diff in self.diffs for line in _WHAT_CHANGES.findall(diff))
-        return fingerprints.of_values(self.subject, self.body, lines)[:16]
+    def identity(self) -> str:
+        """Equal for two changes with the same message and the same `patch_id`."""
+        return fingerprints.of_values(self.subject, self.body, self.patch_id)[:16]
+
+    def identified_by_its_diff(self, repo: Repo) -> "Change":
+        """For a change that is no commit. Such ids agree only where all the context does."""
+        return replace(self, patch_id=patch_id(repo, b"".join(self.diffs)))
 
     def with_message(self, subject: str, body: str) -> "Change":
         """White space is tidied as `git am` would, and a trailer names the item."""
@@ -100,6 +110,23 @@ def describe(repo: Repo, *revisions: str) -> dict[str, Change]:
         blank = Change(f"commit {commit[:9]} ({subject})", "", "", (), author, email, date)
         changes[commit] = blank.with_message(subject, body)
     return changes
+
+
+def patch_id(repo: Repo, diff: bytes) -> str:
+    return repo.text("patch-id", "--verbatim", stdin=diff).partition(" ")[0]
+
+
+def patch_id_between(repo: Repo, old: str, new: str, files: Iterable[str]) -> str:
+    commit, parent = repo.lines("rev-parse", new, old)
+    return patch_id(repo, repo.run(*_DIFF_TO_IDENTIFY, "--", *files, stdin=f"{commit} {parent}\n".encode()))
+
+
+def identified(repo: Repo, changes: Mapping[str, Change]) -> dict[str, Change]:
+    """Those commits with their `patch_id`, which is empty for an empty one."""
+    diffs = repo.run(*_DIFF_TO_IDENTIFY, stdin="".join(f"{commit}\n" for commit in changes).encode())
+    words = repo.text("patch-id", "--verbatim", stdin=diffs).split()
+    ids = dict(zip(words[1::2], words[::2], strict=True))
+    return {commit: replace(change, patch_id=ids.get(commit, "")) for commit, change in changes.items()}
 
 
 def describe_one(repo: Repo, commit: str) -> Change:

@@ -79,6 +79,17 @@ def compose(repo: Repo, base: str, series: Series) -> str:
     return tip
 
 
+def commit_each(repo: Repo, base: str, changes: Sequence[Change]) -> dict[Change, str]:
+    """The patches as they are stored, generated ones too. A plain one that changes nothing is left out."""
+    commits, tip = {}, base
+    with repo.scratch_index(base) as index:
+        for change in changes:
+            parent, tip = tip, commit_plain(index, tip, change)
+            if tip != parent:
+                commits[change] = tip
+    return commits
+
+
 def commit_plain(index: Repo, parent: str, change: Change) -> str:
     """`index` has a scratch index that holds `parent`, and afterwards the new commit."""
     for number, diff in enumerate(change.diffs):
@@ -103,9 +114,8 @@ def commit_generated(index: Repo, upstream: str, parent: str, change: Change, te
     spec = templates.spec(name)
     body = f"{spec.reason.strip()}\n\n{GENERATED_TRAILER}{name}"
     for path, content in files.items():
-        blob = index.text("hash-object", "-w", "--no-filters", "--stdin", stdin=content)
         mode = index.text("ls-files", "--stage", "--", path)[:6] or "100644"
-        index.run("update-index", "--add", "--cacheinfo", mode, blob, path)
+        index.run("update-index", "--add", "--cacheinfo", mode, index.store(content), path)
     return replace(change, subject=spec.subject, body=body).commit(index, index.text("write-tree"), parent)
 
 

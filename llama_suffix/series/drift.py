@@ -1,6 +1,5 @@
 """Finds drift between the templates, the patch files and the work tree, and changes none of them."""
 
-from llama_suffix.core import journal
 from llama_suffix.core.git import AUTHOR_EMAIL
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
@@ -13,9 +12,9 @@ from llama_suffix.series.worktree import WorkTree
 
 
 def find_drift(project: Project, kind: SourceKind | None) -> list[str]:
-    if journal.is_unfinished(project.root):
+    if project.journal.is_unfinished:
         return ["an interrupted command left its changes unfinished: run that command again"]
-    with project.workspace.lock():
+    with project.locked() as project:
         tree = WorkTree(project.workspace.tree)
         repo, source = base_in(tree, project.pin, kind)
         series = load_series(project, repo)

@@ -1,7 +1,7 @@
 """patches/ on disk: `git format-patch` files, their order in `series`, and their groups in `groups.toml`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +9,9 @@ from pydantic import Field, PositiveInt
 
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Strict, load_toml, read_diff, read_text, reading, saved_like
+from llama_suffix.series.carried import read_items
 from llama_suffix.series.change import GENERATED_TRAILER
 
 ORDER = "series"
@@ -128,8 +130,10 @@ def series_hash(patches: Mapping[str, bytes] | Mapping[Path, bytes]) -> str:
     return fingerprints.of_bytes([b"\0".join(patch for patch in patches.values() if not retired_template(patch))])
 
 
-def inputs_hash(patches: Path, templates: Path, carried: Iterable[Path]) -> str:
+def inputs_hash(project: Project) -> str:
     """A fingerprint of everything that the applied series is made from."""
+    patches, templates = project.resource("patches"), project.resource("templates")
+    carried = [path for item in read_items(project) for path in item.patches]
     generators = [path for spec in templates.glob("*/patch.toml") for path in spec.parent.rglob("*")]
     generators += [*templates.glob("options.toml"), *templates.glob("upstream/*")]
     files = sorted(filter(Path.is_file, [*patches.glob("*"), *generators]))

@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from llama_suffix.core import journal
 from llama_suffix.core.git import Repo
+from llama_suffix.core.journal import Files
 from llama_suffix.core.project import Project
 from llama_suffix.series import carried, mail
 from llama_suffix.series.change import Change, describe
-from llama_suffix.series.patch_folder import read_patch, read_series, retired_patch, retired_template, series_files
+from llama_suffix.series.patch_folder import read_patch, read_series, retired_patch, series_files
 
 Stack = Mapping[Path, bytes]
-Files = dict[Path, bytes | None]
 
 _NAME_LENGTH = 60
 
@@ -62,25 +61,16 @@ def _gives(repo: Repo, patch: bytes, parent: str, commit: str, change: Change) -
         return applies and index.text("write-tree") == repo.tree_of(commit)
 
 
-def stack_files(project: Project, stack: Stack, records: Mapping[str, carried.Record] | None = None) -> Files:
+def stack_files(project: Project, stack: Stack, records: Mapping[str, carried.Record]) -> Files:
     """What to write, or with None to delete, for the project to hold exactly `stack`, and the new `records`."""
     series = project.resource("patches")
     present = {item.name: item for item in carried.read_items(project)}
     files: Files = {path: None for item in present.values() for path in (*item.patches, item.folder / carried.RECORD)}
     for item in map(carried.Item, dict.fromkeys(path.parent for path in stack if path.parent != series)):
         before = present.get(item.name, item).folder / carried.RECORD
-        record = (records or {}).get(item.name)
+        record = records.get(item.name)
         is_kept = record is None and before.exists()
         content = before.read_bytes() if is_kept else carried.record_file(before, record or carried.Record())
         files[item.folder / carried.RECORD] = content
     files |= {path: patch for path, patch in stack.items() if path.parent != series}
     return files | series_files(series, {path.name: patch for path, patch in stack.items() if path.parent == series})
-
-
-def write_stack(project: Project, stack: Stack, *, backup: bool) -> list[Path]:
-    """Returns the files that changed. They are also backed up if a patch goes away."""
-    files = stack_files(project, stack)
-    n_files = sum(not retired_template(patch) for patch in stack.values())
-    if backup or n_files < sum(path.suffix == ".patch" and path.exists() for path in files):
-        journal.back_up(project.root, files, project.workspace.backups)
-    return journal.write_together(project.root, files)

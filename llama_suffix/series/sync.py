@@ -4,14 +4,8 @@ from llama_suffix.core import console
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SourceKind
-from llama_suffix.series.carried import read_items
 from llama_suffix.series.patch_folder import inputs_hash
 from llama_suffix.series.worktree import Applied, Contents, WorkTree
-
-
-def inputs_of(project: Project) -> str:
-    carried = [path for item in read_items(project) for path in item.patches]
-    return inputs_hash(project.resource("patches"), project.resource("templates"), carried)
 
 
 def sync(project: Project, kind: SourceKind | None) -> tuple[Applied, Contents]:
@@ -20,7 +14,7 @@ def sync(project: Project, kind: SourceKind | None) -> tuple[Applied, Contents]:
     applied = tree.applied()
     if applied and not tree.interrupted(applied) and applied.source.satisfies(project.pin, kind):
         contents = tree.contents()
-        if applied.inputs_hash == inputs_of(project):
+        if applied.inputs_hash == inputs_hash(project):
             return applied, contents
         if own := tree.own_work(applied, contents):
             console.warn(

@@ -46,14 +46,76 @@ class Contents:
         return fingerprints.of_values(self.head, sorted(self.edited.items()))
 
 
+class OwnWork(Failure):
+    def __init__(self, tree: Path, own: str) -> None:
+        super().__init__(
+            f"The work tree {tree} has {own}.",
+            f"Commit your work on the branch {BRANCH} and run `{PROGRAM} export`, "
+            f"or run `{PROGRAM} apply --force` to set it aside under a git ref.",
+        )
+
+
 @dataclass(frozen=True)
-class WorkTree:
+class Checkout:
+    """Files of ours that the user edits too. Git is never forced here, so it erases nothing that is saved meanwhile."""
+
     path: Path
 
     @property
     def repo(self) -> Repo:
         return Repo(self.path)
 
+    def contents(self) -> Contents:
+        entries = self.repo.text("status", "--porcelain=v2", "-z", "--branch", "--no-renames", "-uall").split("\0")
+        head, branch = (entry.split()[2] for entry in entries if entry.startswith(("# branch.oid", "# branch.head")))
+        fields_before_path = {"1": 8, "u": 10, "?": 1}
+        names = [e.split(" ", fields_before_path[e[0]])[-1] for e in entries if e[:1] in fields_before_path]
+        return Contents(
+            head, branch, {n: fingerprints.of_file(self.path / n) if (self.path / n).is_file() else "" for n in names}
+        )
+
+    def stage_all(self) -> str:
+        """Returns the tree of the files as they are."""
+        self.repo.run("add", "--all")
+        return self.repo.text("write-tree")
+
+    def keep(self) -> str:
+        """Save HEAD, our branch, the index and every edit under a new ref. Returns the tree of the files."""
+        repo = self.repo
+        parents = ["-p", "HEAD"]
+        if repo.resolve(BRANCH) and not repo.is_ancestor(BRANCH, "HEAD"):
+            parents += ["-p", BRANCH]
+        if (staged := repo.attempt("write-tree")) and staged != repo.tree_of("HEAD"):
+            parents += ["-p", repo.text("commit-tree", staged, "-p", "HEAD", "-m", "Staged edits")]
+        tree = self.stage_all()
+        unchanged = tree == repo.tree_of("HEAD") and len(parents) == 2
+        kept = repo.text(*(("rev-parse", "HEAD") if unchanged else ("commit-tree", tree, *parents, "-m", "Edits")))
+        ref = f"{KEPT_REFS}/{time.strftime('%Y%m%d-%H%M%S')}-{kept[:7]}"
+        console.warn(
+            f"What was in the work tree is kept: {for_shell(['git', '-C', self.path, 'log', '-p', '-m', ref, '^base'])}"
+        )
+        repo.run("update-ref", ref, kept)
+        return tree
+
+    def move(self, start: str, commit: str, branch: str | None = None) -> None:
+        """From the files of `start` to the commit. Edits made since stay, or stop it if their file has to change."""
+        repo = self.repo
+        for unfinished in (
+            "rebase-apply",
+            "rebase-merge",
+            "sequencer",
+            "MERGE_HEAD",
+            "CHERRY_PICK_HEAD",
+            "REVERT_HEAD",
+        ):
+            remove(self.path / ".git" / unfinished)
+        repo.run("read-tree", "-m", "-u", start, commit)
+        repo.run("update-ref", "--no-deref", f"refs/heads/{branch}" if branch else "HEAD", commit)
+        if branch:
+            repo.run("symbolic-ref", "HEAD", f"refs/heads/{branch}")
+
+
+class WorkTree(Checkout):
     @property
     def _record(self) -> Path:
         return self.path / ".git" / "llama-suffix.json"
@@ -77,15 +139,6 @@ class WorkTree:
         if excludes := Repo(self.path, shielded=False).attempt("config", "--global", "core.excludesFile"):
             repo.run("config", "core.excludesFile", excludes)
         return repo
-
-    def contents(self) -> Contents:
-        entries = self.repo.text("status", "--porcelain=v2", "-z", "--branch", "--no-renames", "-uall").split("\0")
-        head, branch = (entry.split()[2] for entry in entries if entry.startswith(("# branch.oid", "# branch.head")))
-        fields_before_path = {"1": 8, "u": 10, "?": 1}
-        names = [e.split(" ", fields_before_path[e[0]])[-1] for e in entries if e[:1] in fields_before_path]
-        return Contents(
-            head, branch, {n: fingerprints.of_file(self.path / n) if (self.path / n).is_file() else "" for n in names}
-        )
 
     def settle(self) -> None:
         """Refresh git's index. While it is no newer than a file, every `git status` reads that file again."""
@@ -114,45 +167,31 @@ class WorkTree:
 
     def require_no_own_work(self) -> None:
         if own := self.pending_work():
-            raise own_work_failure(self.path, own)
+            raise OwnWork(self.path, own)
 
-    def keep(self) -> str:
-        """Save HEAD, our branch, the index and every edit under a new ref."""
-        repo = self.repo
-        parents = ["-p", "HEAD"]
-        if repo.resolve(BRANCH) and not repo.is_ancestor(BRANCH, "HEAD"):
-            parents += ["-p", BRANCH]
-        if (staged := repo.attempt("write-tree")) and staged != repo.tree_of("HEAD"):
-            parents += ["-p", repo.text("commit-tree", staged, "-p", "HEAD", "-m", "Staged edits")]
-        with repo.scratch_index("HEAD") as index:
-            index.run("add", "--all")
-            tree = index.text("write-tree")
-        unchanged = tree == repo.tree_of("HEAD") and len(parents) == 2
-        kept = repo.text(*(("rev-parse", "HEAD") if unchanged else ("commit-tree", tree, *parents, "-m", "Edits")))
-        ref = f"{KEPT_REFS}/{time.strftime('%Y%m%d-%H%M%S')}-{kept[:7]}"
-        repo.run("update-ref", ref, kept)
-        console.warn(f"What was in the work tree is kept: {for_shell(['git', '-C', self.path, 'log', ref])}")
-        return ref
+    def switch(self, applied: Applied, *, force: bool = False, exported: str | None = None) -> None:
+        """Check out `applied.tip`. The user's own work stops that, or with `force` is kept under a ref.
 
-    def switch(self, applied: Applied) -> None:
-        """Check out `applied.tip`, discarding all else. Git leaves files that do not change untouched."""
-        repo = self.open()
+        `exported` is a commit of theirs that the new tip holds, so that edits on top of it go along.
+        """
+        repo, before = self.open(), self.applied()
+        self.settle()  # or a file that was merely saved again would count as edited
+        if before is None or not repo.resolve("HEAD"):
+            start = self.stage_all()
+        else:
+            contents = self.contents()
+            start, own = contents.head, self.own_work(before, contents)
+            is_saved = start == exported or (start == applied.tip and not contents.edited)
+            if own and not (is_saved and contents.branch == BRANCH):
+                if not (force or self.interrupted(before)):
+                    raise OwnWork(self.path, own)
+                start = self.keep()
+            if repo.attempt("read-tree", "--dry-run", "-m", "-u", start, applied.tip) is None:
+                raise OwnWork(self.path, "edits that were saved just now")
         write_atomic(self._record, applied.model_copy(update={"complete": False}).model_dump_json())
-        for unfinished in ("rebase-apply", "rebase-merge", "sequencer"):
-            remove(self.path / ".git" / unfinished)
-        self.settle()  # or a file that was merely saved again would be rewritten
-        repo.run("checkout", "--quiet", "--force", "-B", BRANCH, applied.tip)
-        repo.run("clean", "--quiet", "--force", "-d")
+        self.move(start, applied.tip, BRANCH)
         repo.run("update-ref", "refs/tags/base", applied.source.base)
         write_atomic(self._record, applied.model_dump_json())
-
-
-def own_work_failure(tree: Path, own: str) -> Failure:
-    return Failure(
-        f"The work tree {tree} has {own}.",
-        f"Commit your work on the branch {BRANCH} and run `{PROGRAM} export`, "
-        f"or run `{PROGRAM} apply --force` to set it aside under a git ref.",
-    )
 
 
 def remove_stale_locks(tree: Path) -> None:

@@ -11,6 +11,7 @@ from llama_suffix.core.errors import Failure
 if TYPE_CHECKING:
     from llama_suffix.core.project import Project
     from llama_suffix.core.settings import SourceKind
+    from llama_suffix.stack.transaction import Transaction
 
 Choice = TypeVar("Choice", bound=str)
 
@@ -52,8 +53,7 @@ class StopFlags:
     continue_: bool = flag("Continue after a conflict, a compile error or an interruption.", False)
     skip: bool = flag("Continue without the patches that it stopped at.", False)
     abort: bool = flag("Give up after a stop, and restore everything.", False)
-
-    FINISHED = "The interrupted command was already writing its result, which is now complete."
+    check: bool = flag("With --no-check, the result is not compiled.", True)
 
     @property
     def count(self) -> int:
@@ -63,11 +63,16 @@ class StopFlags:
     def going(self) -> Literal["continue", "skip"]:
         return "skip" if self.skip else "continue"
 
-    def project(self, upstream: SourceFlags) -> "tuple[Project, bool]":
-        """The project, and whether recovering it has just finished the command that these flags are meant for."""
-        was_stopped = upstream.project(read_only=True).workspace.rebase_state.exists()
-        project = upstream.project()
-        return project, bool(self.count) and was_stopped and not project.workspace.rebase_state.exists()
+    def ending(self, project: "Project", command: str, kind: "type[Transaction]") -> str | None:
+        """Where these flags end the stopped command and leave nothing to merge, it is ended. Returns what to say."""
+        if self.count and project.journal.is_unfinished and project.workspace.stopped_command() == command:
+            project.recovered()
+            return "The interrupted command was already writing its result, which is now complete."
+        if self.abort:
+            with kind.stopped(project, command) as transaction:
+                transaction.abort()
+            return f"The {command} is aborted, and the pin and the patches are as they were."
+        return None
 
 
 def describe_written(root: Path, paths: Sequence[Path]) -> list[str]:

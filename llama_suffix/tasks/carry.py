@@ -13,9 +13,9 @@ from llama_suffix.tasks.arguments import JSON, SourceFlags, StopFlags, describe_
 from llama_suffix.tasks.command import command, is_dry
 
 if TYPE_CHECKING:
-    from llama_suffix.carry.listing import Listed
-    from llama_suffix.carry.origins import Origin
     from llama_suffix.core.project import Project
+    from llama_suffix.series.carried import Listed
+    from llama_suffix.stack.origins import Origin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class OriginFlags:
         return any(each is not None for each in (self.pr, self.from_, self.branch, self.patch, self.since))
 
     def origin(self, project: "Project") -> "Origin":
-        from llama_suffix.carry.origins import Origin
+        from llama_suffix.stack.origins import Origin
 
         if self.pr and not (self.from_ or self.branch or self.patch):
             return Origin.of_pull_request(project, self.pr, self.since)
@@ -53,11 +53,10 @@ def carry(
     update: str | bool | None = flag("Take the newer commits of this item, or with no name of all.", optional=True),
     drop: str | None = flag("Remove this item."),
     refit: bool = flag("Merge all patches again, after a `git pull` left some that do not apply.", False),
-    check: bool = flag("With --no-check, the result is not compiled.", True),
     json: bool = JSON,
 ) -> None:
     """Keep pull requests and your own patches in the fork, below the series. With no flags, list them."""
-    from llama_suffix.carry.listing import list_items
+    from llama_suffix.series.carried import list_items
 
     adds = named.given and update is None
     actions = sum((adds, update is not None, drop is not None, refit, stop.count))
@@ -75,17 +74,13 @@ def carry(
     if is_dry(context):
         raise Failure("`carry` cannot be run with --dry, so nothing was done.", "Run it without --dry.")
 
-    from llama_suffix.carry import operations
-    from llama_suffix.rebase import session
+    from llama_suffix.stack import carry as operations
+    from llama_suffix.stack.transaction import Transaction
 
-    project, was_finished = stop.project(upstream)
-    if was_finished or stop.abort:
-        if not was_finished:
-            session.abort(project, "carry")
-        text = stop.FINISHED if was_finished else "It is aborted, and your patches are as they were."
-        console.result(text, {"items": list(map(asdict, list_items(project)))}, as_json=json)
+    project, kind, check = upstream.project(read_only=True), upstream.kind, stop.check
+    if ending := stop.ending(project, "carry", Transaction):
+        console.result(ending, {"items": list(map(asdict, list_items(project)))}, as_json=json)
         return
-    kind = upstream.kind
     if stop.count:
         report = operations.resume(project, stop.going, check=check)
     elif adds:
@@ -100,7 +95,10 @@ def carry(
         report = operations.refit(project, kind=kind, check=check)
     lines = [
         *filter(None, [report.range_diff]),
-        *(f"Dropped, since the fork has it already or you left nothing of it: {each}" for each in report.dropped),
+        *(
+            f"Dropped{'' if drop else ', since the fork has it already or you left nothing of it'}: {each}"
+            for each in report.dropped
+        ),
         *describe_written(project.root, report.changed),
     ]
     done = f"next: Run `{PROGRAM} build gate`, then commit those files." if report.changed else "Nothing has changed."

@@ -18,7 +18,7 @@ def status(
     json: bool = JSON,
 ) -> None:
     """Say where things stand, and what to run next."""
-    from llama_suffix.housekeeping.pull import project_amid_pull
+    from llama_suffix.stack.pull import project_amid_pull
     from llama_suffix.status import read_status
 
     project = project_amid_pull(upstream.mirror) or upstream.project(read_only=True)
@@ -42,7 +42,7 @@ def status(
 def init(_: Context, folder: str = flag("Where to write it; by default the current folder.", ".")) -> None:
     """Write an editable copy of the pin, series, templates and profiles."""
     from llama_suffix.core import project
-    from llama_suffix.housekeeping.init import init
+    from llama_suffix.stack.releases import init
 
     init(Path(folder))
     console.out.print(f"Wrote {', '.join(project.RESOURCES)} in {Path(folder).resolve()}. Next: `llama-suffix build`.")

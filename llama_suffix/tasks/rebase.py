@@ -13,8 +13,8 @@ from llama_suffix.tasks.arguments import JSON, SourceFlags, StopFlags, flag
 from llama_suffix.tasks.command import command
 
 if TYPE_CHECKING:
-    from llama_suffix.rebase.attempt import RebaseReport
-    from llama_suffix.rebase.dry_runs import Bisection
+    from llama_suffix.stack.bisection import Bisection
+    from llama_suffix.stack.rebase import RebaseReport
 
 
 @command(dry_hint="Use `--onto TAG --dry-run`, which tries the rebase in a temporary folder.")
@@ -31,9 +31,11 @@ def rebase(
     json: bool = JSON,
 ) -> None:
     """Move the patches to another llama.cpp release or commit."""
-    from llama_suffix.housekeeping.releases import has_older_series
-    from llama_suffix.rebase import dry_runs, resumable, session
+    from llama_suffix.core.project import Project
     from llama_suffix.setups import flags_removed_at_pin
+    from llama_suffix.stack import bisection, rebase
+    from llama_suffix.stack.releases import has_older_series
+    from llama_suffix.stack.transaction import Transaction
     from llama_suffix.upstream import tested
 
     actions = stop.count + bisect + (onto is not None and not bisect)
@@ -42,34 +44,31 @@ def rebase(
             "`rebase` needs exactly one action.",
             "Give one of --onto TARGET [--dry-run], --bisect [--from START], --continue, --skip and --abort.",
         )
-    project, was_finished = (upstream.project(read_only=True), False) if dry_run or bisect else stop.project(upstream)
-    kind, name = upstream.kind, project.pin.name
+    project, kind = upstream.project(read_only=True), upstream.kind
     if onto and tested.commit_named(onto) and has_older_series(project):
         console.warn(
             f"This project's series is older than the one that was tested there. `{PROGRAM} upgrade` updates it."
         )
-    if was_finished:
-        text = f"{stop.FINISHED} The pin is {name}."
-        data: object = {"tag": name, "old_tag": name, "new_tag": name}
-    elif stop.abort:
-        session.abort(project, "rebase")
-        text, data = f"The rebase is aborted, and the pin is still {name}.", {"tag": name}
+    if ending := stop.ending(project, "rebase", Transaction):
+        name = Project.at(project.root).pin.name
+        text, data = f"{ending} The pin is {name}.", dict.fromkeys(("tag", "old_tag", "new_tag"), name)
     elif bisect:
-        found = dry_runs.bisect(project, onto or "latest", kind, from_)
+        found = bisection.bisect(project, onto or "latest", kind, from_, check=stop.check)
         text, data = _describe_bisection(found), asdict(found)
-    else:
-        report: RebaseReport | None
-        if onto is None:
-            report = resumable.resume(project, stop.going)
-        elif dry_run:
-            report = dry_runs.dry_run(project, onto, kind)
-        else:
-            report = resumable.start(project, onto, kind)
-        for notice in flags_removed_at_pin(project) if report and not dry_run else []:
+    elif onto is not None and dry_run:
+        tried = rebase.dry_run(project, onto, kind, check=stop.check)
+        text, data = _describe(tried, None), asdict(tried)
+    elif report := (
+        rebase.resume(project, stop.going, check=stop.check)
+        if onto is None
+        else rebase.start(project, onto, kind, check=stop.check)
+    ):
+        for notice in flags_removed_at_pin(project):
             console.warn(notice)
-        details = None if dry_run else resumable.range_diff_file(project)
-        text = _describe(report, details) if report else f"The pin is {name} already."
-        data = asdict(report) if report else {"old_tag": name, "new_tag": name}
+        text, data = _describe(report, rebase.range_diff_file(project)), asdict(report)
+    else:
+        name = Project.at(project.root).pin.name
+        text, data = f"The pin is {name} already.", {"old_tag": name, "new_tag": name}
     console.result(text, data, as_json=json)
 
 
@@ -85,12 +84,13 @@ def _describe(report: "RebaseReport", details: Path | None) -> str:
     }
     same = report.patches - len(report.changed) - len(report.returned)
     totals = report.upstream_changes.rpartition("\n")[2].strip()
+    tests = ", ".join(report.tests) or "it has none"
     lines = [
         f"Patches: {report.patches}, of which {same} make the same changes as before.",
         *("\n  ".join([f"{heading}:", *subjects]) for heading, subjects in lists.items() if subjects),
         f"Upstream's changes to the patched files: {totals or 'none'}.",
         *report.overlaps,
-        f"It compiles, and its tests pass ({', '.join(report.tests) or 'it has none'}).",
+        f"It compiles, and its tests pass ({tests})." if report.checked else "It was not compiled.",
     ]
     if details is None:
         return "\n".join(

@@ -1,13 +1,21 @@
-"""The editing loop: apply, export, generate and check."""
+"""The editing loop of apply, export, generate and check, and the commands upgrade and undo."""
 
+from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from invoke.context import Context
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
-from llama_suffix.tasks.arguments import JSON, SourceFlags, describe_written, flag
-from llama_suffix.tasks.command import command
+from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.tasks.arguments import JSON, SourceFlags, StopFlags, between, describe_written, flag, number
+from llama_suffix.tasks.command import command, is_dry
+
+if TYPE_CHECKING:
+    from llama_suffix.stack.upgrade import UpgradeReport
+
+_UP_TO_DATE = "The project has everything of the installed release."
 
 
 @command()
@@ -33,7 +41,7 @@ def export(
     force: bool = flag("Overwrite patches that changed since the last apply, or let --from remove the series.", False),
 ) -> None:
     """Write the work tree's commits to patches/ and carried/."""
-    from llama_suffix.series.export import adopt, export
+    from llama_suffix.stack.export import adopt, export
 
     if branch and not from_:
         raise Failure("--branch names a branch of the clone in --from.", "Add --from CLONE.")
@@ -49,7 +57,7 @@ def export(
 @command()
 def generate(_: Context, upstream: SourceFlags) -> None:
     """Render the generated patches from templates/."""
-    from llama_suffix.series.export import generate
+    from llama_suffix.stack.export import generate
 
     project = upstream.project()
     _list_written(project.root, generate(project, upstream.kind))
@@ -70,3 +78,76 @@ def check(_: Context, upstream: SourceFlags, json: bool = JSON) -> None:
 
 def _list_written(root: Path, paths: list[Path]) -> None:
     console.out.print("\n".join(describe_written(root, paths)) or "The patch files are up to date.")
+
+
+@command(allows_dry=True)
+def upgrade(
+    context: Context,
+    stop: StopFlags,
+    upstream: SourceFlags,
+    yes: bool = flag("Go on without asking, after showing what will change.", False),
+    json: bool = JSON,
+) -> None:
+    """Take the installed release's series, or that of a `git pull` with conflicts, and keep your pin and edits."""
+    from llama_suffix.stack import upgrade as upgrading
+    from llama_suffix.stack.pull import project_amid_pull
+
+    def agree(plan: "UpgradeReport") -> None:
+        console.note(_describe_plan(plan))
+        if not (yes or console.confirmed("Go on?")):
+            raise Failure("The upgrade needs your consent; nothing was changed.", "Run it again with --yes.")
+
+    if stop.count > 1:
+        raise Failure("Those flags of `upgrade` do not go together.", "Give one of --continue, --skip and --abort.")
+    if is_dry(context):
+        if stop.count:
+            raise Failure("That cannot be run with --dry, so nothing was done.", "Run it without --dry.")
+        plan = upgrading.preview(upstream.project(read_only=True))
+        console.result(_UP_TO_DATE if plan.is_empty else _describe_plan(plan), asdict(plan), as_json=json)
+        return
+    project = (None if stop.count else project_amid_pull(upstream.mirror)) or upstream.project(read_only=True)
+    is_written = project.journal.is_unfinished
+    if ending := stop.ending(project, "upgrade", upgrading.Upgrade):
+        console.result(ending, {"upgraded": is_written}, as_json=json)
+    elif stop.count:
+        _show(upgrading.resume(project, stop.going, check=stop.check), as_json=json)
+    else:
+        _show(upgrading.start(project, agree, kind=upstream.kind, check=stop.check), as_json=json)
+
+
+def _describe_plan(plan: "UpgradeReport") -> str:
+    lines = ["The upgrade keeps your pin, settings, carried items and own patches. It changes this:"]
+    for title, actions in (("Patches", plan.patches), ("Files", plan.files)):
+        lines += [title] * bool(actions) + [f"  {name} ({action})" for name, action in actions.items()]
+    return "\n".join(lines)
+
+
+def _show(report: "UpgradeReport", *, as_json: bool) -> None:
+    lines = [f"Dropped, since the fork has it already or you left nothing of it: {each}" for each in report.dropped]
+    lines.append(f"The project is upgraded.\nnext: Run `{PROGRAM} build gate`, then commit the changed files.")
+    console.result("\n".join(lines) if report.upgraded else _UP_TO_DATE, asdict(report), as_json=as_json)
+
+
+@command(allows_dry=True)
+def undo(
+    context: Context,
+    upstream: SourceFlags,
+    change: str | None = flag("Take back the change with this number, and all after it."),
+    force: bool = flag("Also replace files that you have edited since. Another undo brings those back.", False),
+    json: bool = JSON,
+) -> None:
+    """Take back the last change to the pin or the patches, which may be an undo. --dry shows what it would do."""
+    from llama_suffix.stack.undo import plan_undo, undo
+
+    project, dry = upstream.project(read_only=True), is_dry(context)
+    first = number("--change", change, between(1, 999_999))
+    done = plan_undo(project, first) if dry else undo(project, first, force=force)
+    lines = [
+        f"{'Would take' if dry else 'Took'} back change {number} ({name})." for number, name in done.changes.items()
+    ]
+    for path, content in sorted(done.files.items()):
+        verb = ("would remove", "removed") if content is None else ("would restore", "restored")
+        edited = ", which you have edited since" + "; that needs --force" * (dry and not force)
+        lines.append(f"{verb[not dry]} {path.relative_to(project.root).as_posix()}{edited * (path in done.edited)}")
+    changes = [{"number": number, "command": name} for number, name in done.changes.items()]
+    console.result("\n".join(lines), {"undone": changes, "changed": [*done.files], "edited": done.edited}, as_json=json)

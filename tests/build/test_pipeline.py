@@ -15,9 +15,9 @@ from llama_suffix.build import smoke
 from llama_suffix.build.smoke import smoke_test
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
-from llama_suffix.housekeeping.init import init
 from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server_files import executable_name
+from llama_suffix.stack.releases import init
 
 from support.miniature import git, replace_in, snapshot
 

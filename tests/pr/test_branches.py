@@ -7,7 +7,7 @@ from llama_suffix.core.git import Repo
 from llama_suffix.pr import checks
 from llama_suffix.pr.branches import make_branches
 from llama_suffix.pr.offer import PrRequest
-from llama_suffix.series.export import export, generate
+from llama_suffix.stack.export import export, generate
 from llama_suffix.upstream.archive import import_archive
 
 from support.miniature import FILES, NUMBERED, commit, git, replace_in, source_archive

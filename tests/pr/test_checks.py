@@ -10,7 +10,7 @@ from llama_suffix.pr import branches
 from llama_suffix.pr.checks import code_problems
 from llama_suffix.pr.offer import PrRequest
 from llama_suffix.series.apply import apply
-from llama_suffix.series.export import export
+from llama_suffix.stack.export import export
 
 from support.miniature import FILES, INDEX, commit, git, replace_in, write
 

@@ -6,8 +6,8 @@ import pytest
 
 from llama_suffix.pr.branches import make_branches, make_carried_branch
 from llama_suffix.pr.offer import PrRequest
-from llama_suffix.rebase.merge import SeriesDoesNotFit
-from llama_suffix.series.export import export, generate
+from llama_suffix.stack.export import export, generate
+from llama_suffix.stack.merge import SeriesDoesNotFit
 
 from support.carrying import ALICE, BOB, carry_branch, carry_pull_request, commit_as, kernels, log
 from support.miniature import NUMBERED, git, replace_in, write

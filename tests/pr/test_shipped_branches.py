@@ -6,14 +6,14 @@ import re
 import pytest
 
 from llama_suffix.core.project import Project
-from llama_suffix.housekeeping.init import init
 from llama_suffix.pr.checks import code_problems
 from llama_suffix.pr.stack import require_flags, require_whole_patches, stacked_branches
-from llama_suffix.rebase.merge import Merger
 from llama_suffix.series.apply import apply
 from llama_suffix.series.change import describe
 from llama_suffix.series.compose import load_series
 from llama_suffix.series.patch_folder import read_groups
+from llama_suffix.stack.merge_tree import MergeTree
+from llama_suffix.stack.releases import init
 
 from support.tools import tool
 
@@ -25,7 +25,7 @@ def test_each_group_is_a_branch_that_keeps_upstreams_rules_and_has_its_flags(tmp
     init(tmp_path / "copy")
     project = Project.at(tmp_path / "copy")
     apply(project)
-    repo, groups = Merger.open(project.workspace.tree), read_groups(project.resource("patches"))
+    repo, groups = MergeTree(project.workspace.tree).open(), read_groups(project.resource("patches"))
     base, templates = repo.resolve("base"), load_series(project, repo).templates
     require_whole_patches(templates)
 

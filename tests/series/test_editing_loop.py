@@ -15,8 +15,8 @@ from llama_suffix.core.files import remove
 from llama_suffix.core.git import Repo
 from llama_suffix.series.apply import apply
 from llama_suffix.series.drift import find_drift
-from llama_suffix.series.export import adopt, export, generate
 from llama_suffix.series.sync import sync
+from llama_suffix.stack.export import adopt, export, generate
 
 from support.miniature import INDEX, NUMBERED, commit, git, replace_in, snapshot, write
 
@@ -118,7 +118,7 @@ def test_own_work_stops_apply_is_built_and_is_kept_under_a_ref(mini, capsys):
     kept = git(mini.tree, "for-each-ref", "--format=%(refname)", "refs/kept")
     shown = [git(mini.tree, "show", f"{kept}:{name}") for name in ("committed.txt", "notes.txt", "new file.txt")]
     assert shown == ["a", "edited", "b"]
-    assert for_shell(["git", "-C", mini.tree, "log", kept]) in capsys.readouterr().err
+    assert for_shell(["git", "-C", mini.tree, "log", "-p", "-m", kept]) in capsys.readouterr().err
     assert git(mini.tree, "status", "--porcelain") == ""
 
 
@@ -214,7 +214,7 @@ def test_a_kill_during_the_checkout_is_mended_by_the_next_run(mini, monkeypatch)
     real_run = Repo.run
 
     def die_in_checkout(self, *args, **options):
-        if args[0] == "checkout":
+        if args[:3] == ("read-tree", "-m", "-u"):
             write(mini.tree, {".git/index.lock": "", "notes.txt": "half writ"})
             raise KeyboardInterrupt
         return real_run(self, *args, **options)

@@ -9,11 +9,11 @@ import pytest
 from llama_suffix.build.pipeline import build
 from llama_suffix.build.plan import BuildRequest
 from llama_suffix.core.project import Project
-from llama_suffix.housekeeping.init import init
-from llama_suffix.housekeeping.upgrade.patches import series_in
-from llama_suffix.rebase import resumable
 from llama_suffix.series.apply import apply
-from llama_suffix.series.export import export
+from llama_suffix.stack import rebase
+from llama_suffix.stack.export import export
+from llama_suffix.stack.releases import init
+from llama_suffix.stack.three_way import series_in
 
 from support.miniature import git, snapshot
 
@@ -39,8 +39,8 @@ def test_apply_then_export_changes_no_byte_and_git_am_gives_the_same_tree(copy):
 
 def test_it_moves_to_the_newest_known_tag_and_back_with_its_cpp_tests_passing(copy):
     before = snapshot(copy.root)
-    assert "test-suffix-tree" in resumable.start(copy, "b11434", "archive").tests
-    assert "test-suffix-tree" in resumable.start(Project.at(copy.root), copy.pin.tag, "archive").tests
+    assert "test-suffix-tree" in rebase.start(copy, "b11434", "archive").tests
+    assert "test-suffix-tree" in rebase.start(Project.at(copy.root), copy.pin.tag, "archive").tests
     assert snapshot(copy.root) == before
 
 

@@ -1,7 +1,9 @@
 """Other people's work on the miniature upstream, and carrying it."""
 
-from llama_suffix.carry import operations
-from llama_suffix.carry.origins import Origin
+from llama_suffix.stack import carry
+from llama_suffix.stack.origins import Origin
+from llama_suffix.stack.transaction import Transaction
+from llama_suffix.stack.upgrade import Upgrade
 
 from support.miniature import FILES, git, write
 
@@ -50,12 +52,12 @@ PRIVATE = ((BOB, "ggml : secret sauce", kernels(k20="the secret twentieth kernel
 
 def carry_pull_request(mini, number=7, commits=FASTER, **options):
     pull_request(mini, number, *commits)
-    return operations.add(mini.project, Origin(pull_request=number), **{"check": False} | options)
+    return carry.add(mini.project, Origin(pull_request=number), **{"check": False} | options)
 
 
 def carry_branch(mini, name="sauce", commits=PRIVATE, **options):
     branch(mini.upstream, name, *commits)
-    return operations.add(mini.project, Origin.of_branch(str(mini.upstream), name, None), **{"check": False} | options)
+    return carry.add(mini.project, Origin.of_branch(str(mini.upstream), name, None), **{"check": False} | options)
 
 
 def stored(mini):
@@ -76,3 +78,8 @@ def log(folder, *revisions):
 
 def rebase_tree(mini):
     return mini.project.workspace.nested("rebase").tree
+
+
+def abort(mini, command):
+    with (Upgrade if command == "upgrade" else Transaction).stopped(mini.project, command) as stopped:
+        stopped.abort()

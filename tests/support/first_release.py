@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from llama_suffix.core.files import write_atomic
-from llama_suffix.housekeeping import releases
+from llama_suffix.stack import releases
 
 
 def first_release(folder):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from llama_suffix.core.project import BUNDLED, Project
 from llama_suffix.series.apply import apply
-from llama_suffix.series.export import export, generate
+from llama_suffix.stack.export import export, generate
 
 NUMBERED = "".join(f"line {n}\n" for n in range(1, 41))
 FILES = {
@@ -149,6 +149,7 @@ class Miniature:
         commit(self.tree, "docs : describe the cache\n\nUsers must know.", CACHE_NOTES)
         export(self.project)
         generate(self.project, None)
+        shutil.rmtree(self.project.workspace.backups)
         return self
 
     def copy_to(self, folder):

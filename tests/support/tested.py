@@ -3,8 +3,8 @@
 from llama_suffix.core import fingerprints
 from llama_suffix.core.files import locked, remove, write_atomic
 from llama_suffix.core.project import RESOURCES, Project
-from llama_suffix.housekeeping.releases import files_under
-from llama_suffix.rebase import resumable
+from llama_suffix.stack import rebase
+from llama_suffix.stack.releases import files_under
 
 
 def moved_to_tested(checkout):
@@ -18,6 +18,6 @@ def moved_to_tested(checkout):
             for name, content in files.items():
                 write_atomic(root / name, content)
             remove(Project.at(root).workspace.rebase_state.parent)
-            resumable.start(Project.at(root), "tested", None)
+            rebase.start(Project.at(root), "tested", None)
             write_atomic(stamp, wanted)
     return Project.at(root)

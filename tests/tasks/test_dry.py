@@ -10,7 +10,7 @@ from support.first_release import first_release
 from support.miniature import everything_under, write
 
 RUNS_AS_USUAL = {"status", "doctor", "runs", "report", "clean", "upgrade"}
-FAILS_AS_USUAL = {"live", "promote"}  # there is no llama-swap here
+FAILS_AS_USUAL = {"live", "promote", "undo"}  # there is no llama-swap here, and no change
 ARGUMENTS = {
     "apply": ["--force"],
     "carry": ["--patch", "fork.toml"],

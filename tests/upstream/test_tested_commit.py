@@ -12,9 +12,8 @@ import pytest
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove, write_atomic
 from llama_suffix.core.project import cache_dir
-from llama_suffix.housekeeping import releases
-from llama_suffix.rebase import dry_runs, resumable
 from llama_suffix.series.apply import apply
+from llama_suffix.stack import bisection, rebase, releases
 from llama_suffix.status import read_status
 from llama_suffix.upstream import tested
 from llama_suffix.upstream.source import pin_at
@@ -80,7 +79,7 @@ def index(mini, monkeypatch):
 
 def test_the_pin_moves_there_and_back_with_only_an_index(mini, index, capsys):
     before, made = snapshot(mini.root), index.publish({"new.txt": "new"})
-    assert resumable.start(mini.project, made[:9], None).new_tag == made[:9]
+    assert rebase.start(mini.project, made[:9], None).new_tag == made[:9]
     for kind in (None, "archive"):
         remove(cache_dir())
         remove(mini.project.workspace.root)
@@ -90,8 +89,8 @@ def test_the_pin_moves_there_and_back_with_only_an_index(mini, index, capsys):
         assert "Nobody has proven" not in capsys.readouterr().err
     assert last_release_number(mini.project) == 101
     for onto in ("tested", "latest"):
-        assert resumable.start(mini.project, onto, None) is None
-    resumable.start(mini.project, "b100", None)
+        assert rebase.start(mini.project, onto, None) is None
+    rebase.start(mini.project, "b100", None)
     assert snapshot(mini.root) == before
 
 
@@ -110,7 +109,7 @@ def test_bisect_ends_at_the_tested_commit(mini, index, has_git):
     mini.release("b101", "later", {"later.txt": ""})
     index.files["llama_cpp_bin-101.0.0.tar.gz"] = source_archive(FILES | {"later.txt": ""})
     made = index.publish(NO_ANCHOR)
-    found = dry_runs.bisect(mini.project.with_mirror(str(mini.upstream) if has_git else None), "tested", None)
+    found = bisection.bisect(mini.project.with_mirror(str(mini.upstream) if has_git else None), "tested", None)
     assert (found.last_good, found.first_bad) == ("b101", f"b101-1-g{made[:9]}" if has_git else made[:9])
 
 
@@ -120,8 +119,8 @@ def test_status_mentions_it_while_the_pin_is_older(mini, index, monkeypatch):
     assert re.search("upgrade` and then `.* rebase --onto tested`", read_status(mini.project)["tested"])
     monkeypatch.setattr(releases, "installed", lambda: releases.files_under(mini.root))
     assert "upgrade" not in read_status(mini.project)["tested"]
-    assert dry_runs.dry_run(mini.project, "tested", None).new_tag in read_status(mini.project)["tested"]
-    resumable.start(mini.project, "tested", None)
+    assert rebase.dry_run(mini.project, "tested", None).new_tag in read_status(mini.project)["tested"]
+    rebase.start(mini.project, "tested", None)
     assert read_status(mini.project)["tested"] is None
 
 

@@ -1,1 +1,0 @@
-"""Takes pull requests, branches and patch files into the fork, below the series."""

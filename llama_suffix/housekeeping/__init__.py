@@ -1,1 +1,0 @@
-"""init, status and clean, which concern the project as a whole."""

@@ -1,1 +1,0 @@
-"""Brings a project that `init` wrote up to the installed release, by a three-way merge."""
