@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -15,30 +15,31 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import load_toml, read_text
 from llama_suffix.core.settings import SetupSettings
-from llama_suffix.llama import known_flags
 from llama_suffix.llama.environment import Wrapper, inherited_environment
 from llama_suffix.llama.flags import (
     DRAFT_MODEL,
     MTP,
     SPEC_TYPE,
     Flags,
+    KnownFlags,
     is_sampling,
+    is_speculative,
     is_variable_for_measuring,
     without_folder,
 )
+from llama_suffix.llama.known_flags import notices
 from llama_suffix.llama.model_facts import ModelFacts, model_facts
 from llama_suffix.llama.server import LEVEL_ZERO, OPENCL, Server, serve
-from llama_suffix.swap.config import Entry, SwapConfig, section
+from llama_suffix.swap.command import ServerCommand
+from llama_suffix.swap.config import SwapConfig, section
 from llama_suffix.swap.processes import working_folder
 
 DEFAULT_CONTEXT = 36864  # room for the longest workload
 
-_TAKEN_AS_FLAGS = ("LLAMA_ARG_MODEL", "LLAMA_ARG_SPEC_TYPE")
 _REMOTE = ("--hf-repo", "--model-url", "--hf-file", "-hff")
 _SAYS_WHERE_A_KIT_IS = re.compile(r"(?!GGML_).*_(ROOT|HOME|PATH\w*|VERSION|SDK)")
 _FOR_THE_CARDS = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|VK)_")
 _SAFE_TO_SHOW = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|OMP|KMP|LLAMA_ARG)_(?!.*(KEY|TOKEN$|SECRET|PASSW))")
-SUFFIX = "suffix"
 
 
 class SetupFile(SetupSettings):
@@ -59,12 +60,11 @@ class SetupChoice:
 class Production:
     """The llama-swap entry that a set-up comes from."""
 
-    entry: Entry = field(repr=False)
-    program: str
+    command: ServerCommand = field(repr=False)
     flags: Flags = field(repr=False)
-    wrapper: Wrapper
-    start: Path  # where the wrapper starts
-    sampling: dict[str, float]  # what its filters set in each request
+    start: Path  # where its wrapper starts
+    stripped: list[str]  # what its filters take out of each request
+    sampling: dict[str, float]  # and what they set
 
 
 @dataclass(frozen=True)
@@ -75,132 +75,121 @@ class Setup:
     flags: Flags
     env: dict[str, str] = field(repr=False)
     folder: Path  # relative paths in the flags start here
-    production: Production | None = None
-    is_tiny: bool = False
+    production: Production | None
+    is_tiny: bool
 
     def identities(self) -> list[str]:
-        """Fingerprints of the flags and environment that a gate is valid for: today's, and the first release's."""
+        """Fingerprints of the flags and variables that a gate holds for. The first release read no --help."""
         env = sorted(item for item in self.env.items() if not item[0].startswith("LLAMA_ARG_SPEC_"))
-        wrapped = [(self.wrapper.words, self.wrapper.script)] if self.wrapper else []
-        return [
-            fingerprints.of_values(self.flags.gated_identity(learned=each), env, *wrapped) for each in (True, False)
-        ]
+        wrapped = [(self.wrapper.words, self.wrapper.script)] if self.wrapper.words else []
+        spellings = (self.flags, Flags(self.flags.groups))
+        return [fingerprints.of_values(each.without(is_speculative).identity(), env, *wrapped) for each in spellings]
 
-    def production_flags(self) -> Flags:
+    def production_flags(self, production: Production) -> Flags:
         """Its own, but sampling as the other servers do."""
-        own = self.production.flags.for_measuring().without(_REMOTE.__contains__) if self.production else Flags()
-        sampling = self.flags.without(lambda name: not is_sampling(name))
-        return with_inferred_drafter(own.without(is_sampling), self.folder.joinpath).overridden_by(sampling)
+        own = production.flags.for_measuring().without(_REMOTE.__contains__).without(is_sampling)
+        return with_inferred_drafter(own, self.folder.joinpath).overridden_by(self.flags.only(is_sampling))
 
     def sampling(self, asked: Mapping[str, float]) -> dict[str, float]:
         """What is left of a request's settings after the filters of the llama-swap entry."""
-        filters = section(self.production.entry.fields, "filters") if self.production else {}
-        stripped = str(filters.get("stripParams") or filters.get("strip_params") or "").replace(",", " ").split()
-        kept = {name: value for name, value in asked.items() if name not in stripped}
-        return kept | (self.production.sampling if self.production else {})
+        stripped, forced = (self.production.stripped, self.production.sampling) if self.production else ([], {})
+        return {name: value for name, value in asked.items() if name not in stripped} | forced
 
     @property
     def wrapper(self) -> Wrapper:
-        return self.production.wrapper if self.production else Wrapper()
+        return self.production.command.wrapper if self.production else Wrapper()
 
     def serve(self, binary: Path, flags: Flags, log: Path, timeout: float) -> AbstractContextManager[Server]:
-        env, start = self.environment_for(binary), self.production.start if self.production else self.folder
-        words = known_flags.with_replacements(binary, flags).words
-        return serve(binary, self.model, words, log, env=env, cwd=start, wrapper=self.wrapper, startup_timeout=timeout)
-
-    def public_env(self) -> str:
-        shown = {
-            name: without_folder(value) if _SAFE_TO_SHOW.match(name) else "(set)" for name, value in self.env.items()
-        }
-        return " ".join(f"{name}={value}" for name, value in shown.items())
-
-    def environment_for(self, binary: Path) -> dict[str, str]:
-        env = inherited_environment() | self.env
+        env, start = inherited_environment() | self.env, self.production.start if self.production else self.folder
         if sys.platform != "win32" and env.get("LD_LIBRARY_PATH"):
             # Else a path to stock's folder would make the candidate run on stock's libraries.
             env["LD_LIBRARY_PATH"] = f"{binary.parent}{os.pathsep}{env['LD_LIBRARY_PATH']}"
-        return env
+        words = flags.words
+        return serve(binary, self.model, words, log, env=env, cwd=start, wrapper=self.wrapper, startup_timeout=timeout)
+
+    def public_env(self) -> str:
+        shown = {name: without_folder(value) for name, value in self.env.items() if _SAFE_TO_SHOW.match(name)}
+        return " ".join(f"{name}={shown.get(name, '(set)')}" for name in self.env)
 
     def runnable(self, flags: Flags) -> Flags:
         """`flags` without MTP if the model has none, and without a draft model unless a drafter is to use it."""
-        drafters = [name for name in flags.drafters if self.has_mtp or name != MTP]
-        if not any(name.startswith("draft-") for name in drafters):
-            flags = flags.without(lambda name: name in (DRAFT_MODEL, "--spec-draft-hf"))
-        return flags.for_measuring().with_drafters(drafters)
+        flags = flags.for_measuring().with_drafters(name for name in flags.drafters if self.has_mtp or name != MTP)
+        return flags if flags.model_drafters else flags.without(lambda name: name in (DRAFT_MODEL, "--spec-draft-hf"))
 
 
-@dataclass(frozen=True)
-class _Layer:
-    folder: Path
+@dataclass
+class _Layers:
+    """An entry, a file, the settings and the command line, each laid over those before it."""
+
+    flags: Flags
     model: Path | None = None
-    flags: Flags = field(default_factory=Flags)
     env: dict[str, str] = field(default_factory=dict)
-    production: Production | None = None
 
-    def changed(self, folder: Path, model: str | None, flags: Flags, env: dict[str, str]) -> "_Layer":
-        named = [env.get("LLAMA_ARG_MODEL"), *flags.values("--model"), model]
-        model = next(filter(None, reversed(named)), None)
-        if types := env.get("LLAMA_ARG_SPEC_TYPE"):
-            flags = Flags((*flags.groups, (SPEC_TYPE, types)))
-        kept = (name for name in env if is_variable_for_measuring(name) and name not in _TAKEN_AS_FLAGS)
-        return replace(
-            self,
+    def add(self, layer: SetupSettings, folder: Path, origin: str) -> None:
+        flags, env = Flags.parse(layer.flags, origin, self.flags.known), _variables(layer)
+        named = [layer.model, *reversed(flags.values("--model")), env.pop("LLAMA_ARG_MODEL", None)]
+        if model := next(filter(None, named), None):
             # Links stay as they are: the parts of a split model are found by their names.
-            model=(folder / Path(model).expanduser()).absolute() if model else self.model,
-            flags=self.flags.overridden_by(flags.without("--model".__eq__)),
-            env=self.env | {name: env[name] for name in kept},
-        )
+            self.model = (folder / Path(model).expanduser()).absolute()
+        if types := env.pop("LLAMA_ARG_SPEC_TYPE", None):
+            flags = flags.plus((SPEC_TYPE, types))
+        self.flags = self.flags.overridden_by(flags.without("--model".__eq__))
+        self.env |= {name: value for name, value in env.items() if is_variable_for_measuring(name)}
+
+    def add_entry(self, project: Project, name: str) -> Production:
+        config = SwapConfig.of(project)
+        entry = config.entry(name)
+        command, start = entry.command(filled=True), working_folder(project, entry.file)
+        layer = SetupSettings.model_construct(flags=command.arguments, env=dict(command.variables))
+        self.add(layer, start / command.folder, f"The llama-swap entry {entry.id!r}")
+        filters = section(entry.fields, "filters")
+        stripped = str(filters.get("stripParams") or filters.get("strip_params") or "").replace(",", " ").split()
+        return Production(command, self.flags, start, stripped, sampling_in(config.parameters_for(name)))
 
 
-def resolve_setup(project: Project, choice: SetupChoice) -> Setup:
-    settings, folder = _settings(project, choice)
-    entry = choice.from_swap or settings.from_swap
-    layer = _from_swap(project, entry) if entry else _Layer(Path.cwd() if choice.flags else folder)
-    env = {name: str(value) for name, value in settings.env.items()}
-    layer = layer.changed(folder, settings.model, Flags.parse(settings.flags, "The set-up's flags"), env)
-    layer = layer.changed(Path.cwd(), choice.model, Flags.parse(choice.flags or "", "--flags"), {})
-    if layer.model is None and (entry or layer.flags.without(lambda name: name not in _REMOTE).groups):
+def resolve_setup(project: Project, choice: SetupChoice, known: KnownFlags | None = None) -> Setup:
+    """Spellings of one flag count as the same by what is `known` of the server under test."""
+    (settings, entry), layers = _settings(project, choice), _Layers(Flags((), known or {}))
+    production = layers.add_entry(project, entry) if entry else None
+    for each in settings:
+        layers.add(each, project.root, "The set-up's flags")
+    layers.add(SetupSettings.model_construct(model=choice.model, flags=choice.flags or ""), Path.cwd(), "--flags")
+    if layers.model is None and (entry or layers.flags.only(_REMOTE.__contains__).groups):
         raise Failure("The set-up names no local model file with -m.", "Name the file with --model.")
-    if layer.model is None and (choice.setup or project.config.measure.setup):
+    if layers.model is None and (choice.setup or project.config.measure.setup):
         raise Failure("That set-up names no model.", "Name the file with --model, or as measure.model.")
-    model = layer.model or _tiny_model()
-    facts = model_facts(model)
-    flags = layer.flags.for_measuring().without(_REMOTE.__contains__)
-    if not entry:
-        flags = _default_flags(facts, layer.env).overridden_by(flags)
-    flags = with_inferred_drafter(flags, layer.folder.joinpath)
-    drafts = [model_facts(layer.folder / name).has_mtp for name in flags.values(DRAFT_MODEL)]
+    model = layers.model or _tiny_model()
+    facts, flags = model_facts(model), layers.flags.for_measuring().without(_REMOTE.__contains__)
+    if production:
+        folder = production.start / production.command.folder
+    else:
+        folder = Path.cwd() if choice.flags else project.root
+        flags = _default_flags(facts, layers.env).overridden_by(flags)
+    flags = with_inferred_drafter(flags, folder.joinpath)
+    drafts = [model_facts(folder / name).has_mtp for name in flags.values(DRAFT_MODEL)]
     has_mtp = any(drafts) or (MTP in flags.drafters if facts.has_mtp is None else facts.has_mtp)
     # The servers inherit these from the shell, so they are a part of what is measured.
     shell = {name: value for name, value in sorted(os.environ.items()) if _FOR_THE_CARDS.match(name)}
-    env = {name: value for name, value in shell.items() if not _SAYS_WHERE_A_KIT_IS.fullmatch(name)} | layer.env
-    return Setup(model, facts, has_mtp, flags, env, layer.folder, layer.production, layer.model is None)
-
-
-def configured_card_variables(project: Project) -> dict[str, str]:
-    """The variables for the cards' run-time in the configured llama-swap entry and set-up."""
-    settings, _ = _settings(project, SetupChoice())
-    env = (_from_swap(project, settings.from_swap).env if settings.from_swap else {}) | settings.env
-    return {name: str(value) for name, value in env.items() if _FOR_THE_CARDS.match(name)}
+    env = {name: value for name, value in shell.items() if not _SAYS_WHERE_A_KIT_IS.fullmatch(name)} | layers.env
+    return Setup(model, facts, has_mtp, flags, env, folder, production, layers.model is None)
 
 
 def flags_removed_at_pin(project: Project) -> list[str]:
     """What the configured set-up and the llama-swap entries use that the work tree's server no longer takes."""
-    users: dict[str, tuple[Flags, dict[str, str]]] = {}
-    known: list[str] = []
+    found: list[str] = []
     # This is only advice, so whatever cannot be read is left to the command that needs it.
     with suppress(Failure):
         known = re.findall(r'"(-[\w-]+)"', read_text(project.workspace.tree / "common" / "arg.cpp"))
-    with suppress(Failure):
-        settings, _ = _settings(project, SetupChoice())
-        users["your set-up"] = Flags.parse(settings.flags), {name: str(each) for name, each in settings.env.items()}
-    with suppress(Failure):
+        with suppress(Failure):
+            for each in _settings(project, SetupChoice())[0]:
+                found += [f"For your set-up: {n}" for n in notices(Flags.parse(each.flags), _variables(each), known)]
         config = SwapConfig.of(project)
         for id in config.merged("models"):
             with suppress(Failure):
                 command = config.entry(id).command(filled=False)
-                users[f"the llama-swap entry {id!r}"] = Flags.parse(command.arguments), command.variables
-    return [f"For {user}: {each}" for user, used in users.items() for each in known_flags.notices(*used, known)]
+                gone = notices(Flags.parse(command.arguments), command.variables, known)
+                found += [f"For the llama-swap entry {id!r}: {notice}" for notice in gone]
+    return found
 
 
 def named_file(project: Project, kind: str, name: str) -> Path:
@@ -214,37 +203,24 @@ def named_file(project: Project, kind: str, name: str) -> Path:
     return folder / f"{name}.toml"
 
 
-def _settings(project: Project, choice: SetupChoice) -> tuple[SetupSettings, Path]:
-    """A set-up or an entry on the command line replaces the configured one. The two are never merged."""
+def _settings(project: Project, choice: SetupChoice) -> tuple[list[SetupSettings], str | None]:
+    """The layers, and the entry beneath them. A set-up or an entry on the command line replaces the configured one."""
     measure = project.config.measure
     name = choice.setup or (None if choice.from_swap else measure.setup)
     if not name:
-        return SetupSettings() if choice.from_swap else measure, project.root
+        return ([], choice.from_swap) if choice.from_swap else ([measure], measure.from_swap)
     path = named_file(project, "setups", name)
-    settings = load_toml(SetupFile, path)
-    if not settings.model_fields_set - {"version"}:
+    file = load_toml(SetupFile, path)
+    if not file.model_fields_set - {"version"}:
         raise Failure(f"The set-up {path} is empty.", "Give it a model, flags or env, as in ci/setups.")
-    model = settings.model and str(path.parent / Path(settings.model).expanduser())
+    file = file.model_copy(update={"model": file.model and str(path.parent / Path(file.model).expanduser())})
     if choice.setup:
-        return settings.model_copy(update={"model": model or measure.model}), project.root
-    flags = Flags.parse(settings.flags, str(path)).overridden_by(Flags.parse(measure.flags, "measure.flags"))
-    merged = SetupSettings(
-        from_swap=measure.from_swap or settings.from_swap,
-        model=measure.model or model,
-        flags=flags.words,
-        env=settings.env | measure.env,
-    )
-    return merged, project.root
+        return [SetupSettings(model=measure.model), file], choice.from_swap or file.from_swap
+    return [file, measure], measure.from_swap or file.from_swap
 
 
-def _from_swap(project: Project, name: str) -> _Layer:
-    config = SwapConfig.of(project)
-    entry, sampling = config.entry(name), sampling_in(config.parameters_for(name))
-    command = entry.command(filled=True)
-    flags = Flags.parse(command.arguments, f"The llama-swap entry {entry.id!r}")
-    start = working_folder(project, entry.file)
-    layer = _Layer(start / command.folder).changed(start / command.folder, None, flags, command.variables)
-    return replace(layer, production=Production(entry, command.program, layer.flags, command.wrapper, start, sampling))
+def _variables(settings: SetupSettings) -> dict[str, str]:
+    return {name: str(value) for name, value in settings.env.items()}
 
 
 def _default_flags(facts: ModelFacts, env: dict[str, str]) -> Flags:
@@ -273,27 +249,13 @@ def with_inferred_drafter(flags: Flags, find: Callable[[str], Path]) -> Flags:
     return flags.with_drafters(filter(None, inferred)) if any(inferred) else flags
 
 
-def model_drafters(flags: Flags) -> list[str]:
-    return [name for name in flags.drafters if name.startswith("draft-")]
-
-
-def with_suffix(flags: Flags) -> Flags:
-    """The suffix drafter takes the place of the n-gram drafters."""
-    return flags.with_drafters([SUFFIX, *model_drafters(flags)])
-
-
-def is_ours_alone(name: str) -> bool:
-    """A flag that a stock server does not know."""
-    return name.startswith(("--spec-suffix-", "--no-spec-suffix-", "--spec-draft-head-"))
-
-
-def as_stock(flags: Flags) -> Flags:
-    return flags.without(is_ours_alone).with_drafters(name for name in flags.drafters if name != SUFFIX)
-
-
 def card_environment(project: Project) -> dict[str, str]:
     """The variables that the user's servers run with, such as a device selector."""
-    return configured_card_variables(project) | {name: str(value) for name, value in project.config.measure.env.items()}
+    settings, entry = _settings(project, SetupChoice())
+    env = SwapConfig.of(project).entry(entry).command(filled=True).variables if entry else {}
+    for each in settings:
+        env |= _variables(each)
+    return {name: env[name] for name in env if _FOR_THE_CARDS.match(name)} | _variables(project.config.measure)
 
 
 def sycl_backend_wanted(project: Project) -> str:

@@ -11,7 +11,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SHORT_COMMIT
-from llama_suffix.llama.known_flags import learn_synonyms
+from llama_suffix.llama.known_flags import flags_of
 from llama_suffix.llama.server_files import binary_fingerprint
 from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.series.carried import read_items
@@ -89,8 +89,7 @@ def _gate(project: Project, server: Path) -> Standing:
     of_any = gate_standing(project, binary, None)
     if of_any.run and (measure.from_swap or measure.setup or measure.model):
         with suppress(Failure):
-            learn_synonyms(server, binary)
-            return gate_standing(project, binary, resolve_setup(project, SetupChoice()))
+            return gate_standing(project, binary, resolve_setup(project, SetupChoice(), flags_of(server, binary)))
     return of_any
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llama_suffix.core import command_line, console, templates
+from llama_suffix.core import console, templates
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
@@ -20,7 +20,7 @@ from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.swap.config import Entry, SwapConfig, section
 from llama_suffix.swap.config_editor import ConfigFile, quoted, seal
 from llama_suffix.swap.control import Control
-from llama_suffix.swap.reservation import require_writable, reserved, restore_after_kill
+from llama_suffix.swap.reservation import reserved, restore_after_kill
 from llama_suffix.swap.routing import Group, group_of, places_naming, router_of
 
 _ENDING = "-suffix"
@@ -62,13 +62,14 @@ def alias(project: Project, request: AliasRequest, *, add: bool) -> AliasResult:
         raise Failure(f"{id!r} is already a name of {config.real_id(id)!r}.", "Choose another with --id.")
     if id in config.merged("selectors"):
         raise Failure(f"{id!r} is the name of a selector.", "Choose another with --id.")
-    sibling = sibling_of(project, production, id, binary.path, Flags.parse(request.flags or "", "--flags"))
+    extra = Flags.parse(request.flags or "", "--flags", binary.known_flags)
+    fields, without_keys = sibling_of(project, production, id, binary.path, extra)
     group = group_of(config, production.id).keys
-    shown = "models:\n" + textwrap.indent(sibling.text(project, shown=True), "  ")
+    shown = "models:\n" + textwrap.indent(entry_text(project, id, without_keys), "  ")
     shown += f"# Add {quoted(id)} to the members of the group {quoted(group[-1])}.\n" if group else ""
     result = AliasResult(id, "printed", group[-1] if group else None, shown)
     try:
-        setup = resolve_setup(project, SetupChoice(from_swap=production.id, flags=request.flags))
+        setup = resolve_setup(project, SetupChoice(from_swap=production.id, flags=request.flags), binary.known_flags)
         gate = gate_standing(project, binary.fingerprint, setup)
     except Failure as failure:  # an entry can be copied although its model cannot be read here
         gate = Standing("none", failure.cause.rstrip("."))
@@ -77,9 +78,7 @@ def alias(project: Project, request: AliasRequest, *, add: bool) -> AliasResult:
         console.warn(f"This build has not passed the gate for this entry. Gate: {gate.reason}. {advice}")
     if danger := _danger(config, group_of(config, production.id)):
         if add:
-            raise Failure(
-                danger, "Nothing was changed. Print the entry without --add, and place it so that it runs alone."
-            )
+            raise Failure(danger, "Nothing was changed. Print the entry without --add, and place it to run alone.")
         console.warn(danger)
     if not add:
         if HIDDEN in shown:
@@ -88,7 +87,7 @@ def alias(project: Project, request: AliasRequest, *, add: bool) -> AliasResult:
 
     files = {path: ConfigFile.read(path) for path in dict.fromkeys([production.file, *config.documents])}
     existed = _take_out(config, files, id)
-    files[production.file].add_entry(id, sibling.fields, sibling.text(project))
+    files[production.file].add_entry(id, fields, entry_text(project, id, fields))
     if group and (group_file := config.file_with(*group)):
         files[group_file].add_member(group, id, after=production.id)
     result.action = "updated" if existed else "added"
@@ -149,7 +148,8 @@ def _save(
     if not changed:
         result.action = "unchanged"
         return result
-    require_writable(changed)
+    for file in changed:
+        file.require_writable()
     plan = "Changing its config can make it reload, which stops every model. They are then loaded again."
     with project.workspace.lock(), reserved(project, plan, yes=yes, stops_all=True) as reservation:
         backups, result.reloaded = reservation.change_config(changed)
@@ -158,34 +158,27 @@ def _save(
     return result
 
 
-@dataclass(frozen=True)
-class Sibling:
-    id: str
-    fields: dict[str, Any]
-    shown_fields: dict[str, Any]  # without keys
-
-    def text(self, project: Project, *, shown: bool = False) -> str:
-        fields = self.shown_fields if shown else self.fields
-        values = {"id": self.id, "fields": fields, "seal": seal(self.id, fields)}
-        return templates.render(project.resource("templates") / "llama-swap.yaml.j2", values, {"quoted": quoted})
+def entry_text(project: Project, id: str, fields: dict[str, Any]) -> str:
+    values = {"id": id, "fields": fields, "seal": seal(id, fields)}
+    return templates.render(project.resource("templates") / "llama-swap.yaml.j2", values, {"quoted": quoted})
 
 
-def sibling_of(
-    project: Project, production: Entry, id: str, server: Path, extra: Flags, *, windows: bool = command_line.WINDOWS
-) -> Sibling:
+def sibling_of(project: Project, production: Entry, id: str, server: Path, extra: Flags) -> list[dict[str, Any]]:
+    """The fields of an entry like production's that runs our server: as they are, and without keys."""
     if not re.fullmatch(r"\w[\w.:/+@ -]*", id) or id != id.strip():
         raise Failure(f"{id!r} cannot be an id.", "Give --id a name of letters, digits and . : / + @ _ -")
     # In a path, ${MODEL_ID} must go on naming production's file. The name that the server reports follows the entry.
     cmd, *env = (text.replace("${MODEL_ID}", production.id) for text in [production.cmd, *production.env])
-    command = EntryCommand.of(project, replace(production, cmd=cmd, env=env), server, windows=windows)
-    alias = EntryCommand.of(project, production, server, windows=windows).flags.without("--alias".__ne__)
-    flags = command.flags.without((PRODUCTION_FILES | TUNNEL).__contains__).overridden_by(alias).overridden_by(extra)
-    flags = Flags((("--host", LOOPBACK), ("--port", "${PORT}"), *flags.without(ADDRESS.__contains__).groups))
-    env = [each for each in command.env if not _DROPPED_ENV.match(each)]
-    command = replace(command, flags=flags, env=env).as_taken_by(server)
-    command = command.with_keys_apart(production, server).with_cache_for(project, id)
+    command = EntryCommand.of(project, replace(production, cmd=cmd, env=env), server, extra.known)
+    alias = Flags.parse(production.command(filled=False).arguments).only("--alias".__eq__)
+    flags = command.flags.without((PRODUCTION_FILES | TUNNEL | ADDRESS).__contains__).overridden_by(alias)
+    flags = Flags((("--host", LOOPBACK), ("--port", "${PORT}"))).overridden_by(flags)
+    command = replace(command, flags=flags, env=[each for each in command.env if not _DROPPED_ENV.match(each)])
+    command = command.completed(project, production, id, extra.without(ADDRESS.__contains__))
+    for warning in command.warnings:
+        console.warn(warning)
     rest = {"proxy": f"http://{LOOPBACK}:${{PORT}}", "ttl": production.ttl or _IDLE_TTL, **_copied_fields(production)}
-    return Sibling(id, command.fields() | rest, command.without_keys().fields() | rest)
+    return [command.fields() | rest, command.without_keys().fields() | rest]
 
 
 def _copied_fields(production: Entry) -> dict[str, Any]:

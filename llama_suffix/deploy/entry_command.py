@@ -1,18 +1,19 @@
 """Production's cmd and env, changed to run our binary with the suffix drafter."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llama_suffix.core import command_line, console, fingerprints
+from llama_suffix.core import fingerprints
 from llama_suffix.core.console import URL_LOGIN
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama.environment import own_libraries_first
-from llama_suffix.llama.flags import SECRET, SPEC_TYPE, SUFFIX_KEYS, Flags, long_name
-from llama_suffix.llama.known_flags import flags_of, notices_for, with_replacements
-from llama_suffix.setups import with_inferred_drafter, with_suffix
+from llama_suffix.llama.flags import DRAFT_MODEL, SECRET, SPEC_TYPE, SUFFIX_KEYS, Flags, KnownFlags
+from llama_suffix.llama.known_flags import notices, with_replacements
+from llama_suffix.setups import with_inferred_drafter
 from llama_suffix.swap.command import ServerCommand
 from llama_suffix.swap.config import ENV_MACRO, Entry
 from llama_suffix.swap.processes import working_folder
@@ -20,7 +21,8 @@ from llama_suffix.swap.processes import working_folder
 HIDDEN = "SAME-AS-PRODUCTION"
 CACHE_FILE = "--spec-suffix-cache-file"
 
-_TYPES_VARIABLE = "LLAMA_ARG_SPEC_TYPE="
+_TYPES_VARIABLE, _CACHE_VARIABLE = "LLAMA_ARG_SPEC_TYPE=", "LLAMA_ARG_SPEC_SUFFIX_CACHE_FILE="
+_ONE_MEMORY = f"This llama-server is from before {SUFFIX_KEYS}, so all API keys would draft from each other's replies."
 _KEY_FLAGS = {"--api-key", "--api-key-file", SUFFIX_KEYS}
 _KEY_VARIABLE = re.compile(r"(?i)LLAMA_(API_KEY|ARG_API_KEY_FILE|ARG_SPEC_SUFFIX_KEYS)=.")
 _SECRET_VARIABLE = re.compile(
@@ -34,73 +36,51 @@ class EntryCommand:
     server: Path
     flags: Flags
     env: list[str]
+    warnings: Sequence[str] = ()
 
     @classmethod
-    def of(
-        cls, project: Project, entry: Entry, server: Path, *, windows: bool = command_line.WINDOWS
-    ) -> "EntryCommand":
-        command = entry.command(filled=False, windows=windows)
-        flags = Flags.parse(command.arguments, f"The llama-swap entry {entry.id!r}")
-        types = [
-            (SPEC_TYPE, each.removeprefix(_TYPES_VARIABLE)) for each in command.env if each.startswith(_TYPES_VARIABLE)
-        ]
+    def of(cls, project: Project, entry: Entry, server: Path, known: KnownFlags) -> "EntryCommand":
+        command = entry.command(filled=False)
+        flags = Flags.parse(command.arguments, f"The llama-swap entry {entry.id!r}", known)
+        types = [(SPEC_TYPE, each.partition("=")[2]) for each in command.env if each.startswith(_TYPES_VARIABLE)]
 
         def find(name: str) -> Path:
-            filled = entry.command(filled=True, windows=windows)
-            value = Flags.parse(filled.arguments).values("--spec-draft-model")[-1:] or [name]
+            filled = entry.command(filled=True)
+            value = Flags.parse(filled.arguments, known=known).values(DRAFT_MODEL)[-1:] or [name]
             return working_folder(project, entry.file) / filled.folder / value[0]
 
-        flags = with_suffix(with_inferred_drafter(Flags((*flags.groups, *types)), find))
-        env = own_libraries_first(server, command.env)
-        return cls(command, server, flags, [each for each in env if not each.startswith(_TYPES_VARIABLE)])
+        env = [each for each in own_libraries_first(server, command.env) if not each.startswith(_TYPES_VARIABLE)]
+        return cls(command, server, with_inferred_drafter(flags.plus(*types), find).with_suffix(), env)
 
-    def as_taken_by(self, server: Path) -> "EntryCommand":
-        """With today's flags in place of those that `server` no longer has."""
-        for notice in notices_for(server, self.flags, self.production.variables):
-            console.warn(notice)
-        return replace(self, flags=with_replacements(server, self.flags))
-
-    def with_keys_apart(self, entry: Entry, server: Path, *, warns: bool = True) -> "EntryCommand":
-        """A server that checks no keys would give all of llama-swap's keys one memory."""
-        is_settled = _KEY_FLAGS.intersection(self.flags.names) or any(map(_KEY_VARIABLE.match, self.env))
-        is_needed = entry.has_several_keys and not is_settled
-        if not is_needed and SUFFIX_KEYS not in self.flags.names:
-            return self
-        known = flags_of(server)
-        if SUFFIX_KEYS in known or CACHE_FILE not in known:  # or its flags could not be read
-            return replace(self, flags=Flags((*self.flags.groups, (SUFFIX_KEYS, "proxy")))) if is_needed else self
-        cause = (
-            f"This llama-server is from before {SUFFIX_KEYS}, so all API keys would draft from each other's replies."
-        )
-        if not is_needed:
-            raise Failure(cause, "Use a newer build, or take that flag out of the entry and of --flags.")
-        if warns:
-            console.warn(f"{cause} A newer build keeps them apart.")
-        return self
-
-    def with_cache_for(self, project: Project, id: str) -> "EntryCommand":
-        """Without a file, the drafter would forget everything at each swap."""
-        if CACHE_FILE in self.flags.names or any(
-            each.startswith("LLAMA_ARG_SPEC_SUFFIX_CACHE_FILE=") for each in self.env
-        ):
-            return self
-        name = f"{re.sub(r'[^A-Za-z0-9_.-]', '_', id)[:60]}-{fingerprints.of_values(id)[:8]}.bin"
-        return replace(
-            self, flags=Flags((*self.flags.groups, (CACHE_FILE, str(project.workspace.drafter_caches / name))))
-        )
+    def completed(self, project: Project, entry: Entry, id: str, extra: Flags) -> "EntryCommand":
+        """With the user's flags, today's in place of those that the server has lost, and what the drafter needs."""
+        flags, known = self.flags.overridden_by(extra), self.flags.known
+        warnings = [f"In this llama-server, {each}" for each in notices(flags, self.production.variables, known)]
+        flags = with_replacements(flags, known)
+        # A server that checks no keys would give all of llama-swap's keys one memory.
+        is_settled = _KEY_FLAGS.intersection(flags.names) or any(map(_KEY_VARIABLE.match, self.env))
+        is_too_old = CACHE_FILE in known and SUFFIX_KEYS not in known
+        if is_too_old and SUFFIX_KEYS in flags.names:
+            raise Failure(_ONE_MEMORY, "Use a newer build, or take that flag out of the entry and of --flags.")
+        if entry.has_several_keys and not is_settled:
+            warnings += [f"{_ONE_MEMORY} A newer build keeps them apart."] * is_too_old
+            flags = flags if is_too_old else flags.plus((SUFFIX_KEYS, "proxy"))
+        # Without a file, the drafter would forget everything at each swap.
+        if CACHE_FILE not in flags.names and not any(each.startswith(_CACHE_VARIABLE) for each in self.env):
+            name = f"{re.sub(r'[^A-Za-z0-9_.-]', '_', id)[:60]}-{fingerprints.of_values(id)[:8]}.bin"
+            flags = flags.plus((CACHE_FILE, str(project.workspace.drafter_caches / name)))
+        return replace(self, flags=flags, warnings=warnings)
 
     def fields(self, *, redirected: bool = False) -> dict[str, Any]:
         for path in (str(self.server), *self.flags.values(CACHE_FILE)):
             if "${" in path and path not in self.production.arguments:
-                raise Failure(
-                    f"llama-swap would take a part of the path {path} for a macro.", "Use a folder without ${."
-                )
+                raise Failure(f"llama-swap would take a part of {path} for a macro.", "Use a folder without ${.")
         cmd = self.production.text(self.server, self.flags, redirected=redirected)
         return {"cmd": cmd, **({"env": self.env} if self.env else {})}
 
     def without_keys(self) -> "EntryCommand":
         def hidden(group: tuple[str, ...]) -> tuple[str, ...]:
-            is_literal_key = long_name(group[0]) in SECRET and not ENV_MACRO.fullmatch(" ".join(group[1:]))
+            is_literal_key = self.flags.long_name(group[0]) in SECRET and not ENV_MACRO.fullmatch(" ".join(group[1:]))
             return (group[0], HIDDEN) if is_literal_key else tuple(map(_without_login, group))
 
         wrapper = self.production.wrapper

@@ -3,7 +3,7 @@
 import difflib
 import shutil
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,16 @@ from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.listings import write_listing
 from llama_suffix.core.project import Project
 from llama_suffix.deploy.alias import production_entry
-from llama_suffix.deploy.checks import Soak, check_reply, reply_before, server_of
+from llama_suffix.deploy.checks import check_reply, reply_before, soak
 from llama_suffix.deploy.entry_command import EntryCommand
 from llama_suffix.llama.flags import ADDRESS, SPEC_TYPE, Flags
 from llama_suffix.llama.server_files import binary_fingerprint, libraries_in
 from llama_suffix.measure import tested_servers
-from llama_suffix.measure.bench import deployed_flags, production_arm
 from llama_suffix.measure.definitions import GateDefinition, MeasureRequest
 from llama_suffix.measure.document import report_of
 from llama_suffix.measure.results import BenchResult, saved_result
 from llama_suffix.measure.runner import Arm
-from llama_suffix.measure.runs import Run, all_runs
+from llama_suffix.measure.runs import all_runs
 from llama_suffix.measure.standing import gate_standing
 from llama_suffix.measure.tested_servers import TestedServer
 from llama_suffix.measure.workloads import Workload, load_workloads
@@ -36,7 +35,7 @@ from llama_suffix.swap.config import Entry, SwapConfig
 from llama_suffix.swap.config_editor import ConfigFile, seal
 from llama_suffix.swap.processes import swap_process
 from llama_suffix.swap.promotions import Evidence, Promotion, Record
-from llama_suffix.swap.reservation import Reservation, ReservedCards, require_writable, reserved, restore_after_kill
+from llama_suffix.swap.reservation import reserved, restore_after_kill
 
 
 @dataclass(frozen=True)
@@ -63,25 +62,31 @@ class PromoteResult:
 def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> PromoteResult:
     if not dry:
         restore_after_kill(project)
-    entry = production_entry(project, SwapConfig.of(project), request.from_swap)
-    file, extra = ConfigFile.read(entry.file), Flags.parse(request.flags or "", "--flags")
+    config = SwapConfig.of(project)
+    entry = production_entry(project, config, request.from_swap)
+    binary = tested_servers.candidate(project, request.candidate)
+    file, extra = ConfigFile.read(entry.file), Flags.parse(request.flags or "", "--flags", binary.known_flags)
     if moved := ADDRESS & set(extra.names):
         raise Failure(f"With another {min(moved)}, llama-swap would not find the server.", "Take it out of --flags.")
-    binary = tested_servers.candidate(project, request.candidate)
-    setup = resolve_setup(project, SetupChoice(from_swap=entry.id, flags=request.flags))
-    if _serves_already(project, entry, binary, extra):
+    setup = resolve_setup(project, SetupChoice(from_swap=entry.id, flags=request.flags), binary.known_flags)
+    folder = promotions.new_folder(project, binary.fingerprint)
+    command = EntryCommand.of(project, entry, folder / "server" / binary.path.name, binary.known_flags)
+    command = command.completed(project, entry, entry.id, extra)
+    flags_now = Flags.parse(command.production.arguments, known=binary.known_flags)
+    serving = [each.record for each in promotions.all_promotions(project) if each.is_in_effect(config)]
+    is_served = any((each.id, each.binary_fingerprint) == (entry.id, binary.fingerprint) for each in serving)
+    if is_served and command.flags.identity() == flags_now.identity():
         return PromoteResult(entry.id, "unchanged")
     evidence = _evidence(project, binary, setup, skip_gate=request.skip_gate)
-
-    folder = promotions.new_folder(project, binary.fingerprint)
-    command = _command(project, entry, folder / "server" / binary.path.name, extra)
-    command = command.as_taken_by(binary.path).with_keys_apart(entry, binary.path)
-    fields = _changed_fields(entry, command)
+    for warning in command.warnings:
+        console.warn(warning)
+    fields: dict[str, Any] = {"cmd": command.fields(redirected=True)["cmd"]}
+    fields |= {"env": command.env} if command.env != entry.env else {}
     file.set_fields(entry.id, fields)
-    result = PromoteResult(entry.id, "shown", _shown_change(entry, command))
+    result = PromoteResult(entry.id, "shown", _shown_change(entry, flags_now, command))
     if dry:
         return result
-    require_writable([file])
+    file.require_writable()
     if (process := swap_process(project)) and not process.watches_config:
         raise Failure(
             "llama-swap runs without -watch-config, so the new entry could be neither checked nor taken back.",
@@ -89,8 +94,10 @@ def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> 
         )
     workloads = _soak_workloads(project, request) if request.soak else []
     console.note(result.change)
-    soak = f"soaks the candidate for {request.soak:g} minutes, " * bool(request.soak)
-    plan = f"This unloads them when it is idle, {soak}changes the entry {entry.id!r} as shown, and loads and checks it."
+    soaks = f"soaks the candidate for {request.soak:g} minutes, " * bool(request.soak)
+    plan = (
+        f"This unloads them when it is idle, {soaks}changes the entry {entry.id!r} as shown, and loads and checks it."
+    )
     with reserved(project, plan, yes=request.yes, stops_all=True) as reservation:
         record = Record(
             id=entry.id,
@@ -115,16 +122,17 @@ def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> 
             _copy_server(binary, command.server)
             before = reply_before(reservation.control, entry.id)
             if request.soak:
-                flags = setup.runnable(setup.flags) if SPEC_TYPE in extra.names else deployed_flags(setup)
+                flags = setup.runnable(setup.flags if SPEC_TYPE in extra.names else setup.flags.with_suffix())
                 ours = Arm("candidate", replace(binary, path=command.server), flags)
-                evidence = evidence.model_copy(
-                    update={"soak": _soak(reservation, setup, ours, workloads, request, folder)}
-                )
+                evidence.soak = soak(reservation, setup, ours, workloads, request.soak, folder)
             project.workspace.drafter_caches.mkdir(exist_ok=True)
             result.backups, result.reloaded = reservation.change_config([file])
             reservation.load(entry.id)
-            _require_promoted_server(reservation, promotion)
-            evidence = evidence.model_copy(update={"reply": check_reply(reservation.control, entry.id, before)})
+            server = reservation.control.ready_servers().get(entry.id)
+            if server and server.model.cmd and not promotions.is_named_in(folder, server.model.cmd):
+                advice = "Check that it runs with -watch-config, and reads swap.config."
+                raise Failure("llama-swap still runs the old command.", advice)
+            evidence.reply = check_reply(reservation.control, entry.id, before)
         except Failure as failure:
             promotion.update(failure=failure.cause.splitlines()[0], evidence=evidence)
             raise Failure(f"{entry.id!r} was not promoted. {failure.cause}", failure.next_step) from None
@@ -133,42 +141,22 @@ def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> 
     return replace(result, action="promoted", record=folder / promotions.RECORD)
 
 
-def _command(project: Project, entry: Entry, server: Path, extra: Flags) -> EntryCommand:
-    command = EntryCommand.of(project, entry, server)
-    return replace(command, flags=command.flags.overridden_by(extra)).with_cache_for(project, entry.id)
-
-
-def _changed_fields(entry: Entry, command: EntryCommand) -> dict[str, Any]:
-    return {"cmd": command.fields(redirected=True)["cmd"], **({"env": command.env} if command.env != entry.env else {})}
-
-
-def _serves_already(project: Project, entry: Entry, binary: TestedServer, extra: Flags) -> bool:
-    for each in promotions.in_effect(project):
-        if (each.record.id, each.record.binary_fingerprint) == (entry.id, binary.fingerprint):
-            now = Flags.parse(entry.command(filled=False).arguments)
-            command = _command(project, entry, each.record.server, extra)
-            return command.with_keys_apart(entry, binary.path, warns=False).flags.identity() == now.identity()
-    return False
-
-
 def _evidence(project: Project, binary: TestedServer, setup: Setup, *, skip_gate: bool) -> Evidence:
     gate = gate_standing(project, binary.fingerprint, setup)
     gate.require("A promotion", skip=skip_gate)
     evidence = Evidence(gate=gate.reason, gate_skipped=not gate.passed)
-    if bench := next((run for run in all_runs(project, "bench") if _is_bench_of(run, binary, setup)), None):
+    for run in all_runs(project, "bench"):
         with suppress(Failure):
-            evidence.bench = f"Run {bench.name}: {report_of(saved_result(bench, BenchResult)).headline}"
+            if run.header.subject.binary == binary.fingerprint and run.is_of(setup):
+                evidence.bench = f"Run {run.name}: {report_of(saved_result(run, BenchResult)).headline}"
+                break
     return evidence
 
 
-def _is_bench_of(run: Run, binary: TestedServer, setup: Setup) -> bool:
-    return bool(run.header.finished) and run.header.subject.binary == binary.fingerprint and run.is_of(setup)
-
-
-def _shown_change(entry: Entry, new: EntryCommand) -> str:
+def _shown_change(entry: Entry, flags_now: Flags, new: EntryCommand) -> str:
     """With macros filled in and keys hidden."""
     now = new.production
-    old = EntryCommand(now, Path(now.program), Flags.parse(now.arguments), now.env).without_keys()
+    old = EntryCommand(now, Path(now.program), flags_now, now.env).without_keys()
     new = new.without_keys()
     kept = set(old.env) & set(new.env)
 
@@ -199,24 +187,5 @@ def _copy_server(binary: TestedServer, server: Path) -> None:
 
 
 def _soak_workloads(project: Project, request: PromoteRequest) -> list[Workload]:
-    definition = MeasureRequest(choice=SetupChoice(), workloads=request.workloads).defined(
-        project, GateDefinition, "gate"
-    )
-    return load_workloads(project, definition.workloads, max_tokens=definition.max_tokens)
-
-
-def _soak(
-    reservation: Reservation, setup: Setup, ours: Arm, workloads: list[Workload], request: PromoteRequest, logs: Path
-) -> dict[str, Any]:
-    judge = production_arm(setup) or ours
-    reservation.clear()
-    with ReservedCards(reservation).watched() as cards:
-        return asdict(Soak(reservation.control.project, setup, workloads, logs).run(ours, judge, request.soak, cards))
-
-
-def _require_promoted_server(reservation: Reservation, promotion: Promotion) -> None:
-    server = server_of(reservation.control, promotion.record.id)
-    if server and server.model.cmd and not promotion.is_named_in(server.model.cmd):
-        raise Failure(
-            "llama-swap still runs the old command.", "Check that it runs with -watch-config, and reads swap.config."
-        )
+    gate = MeasureRequest(choice=SetupChoice(), workloads=request.workloads).defined(project, GateDefinition, "gate")
+    return load_workloads(project, gate.workloads, max_tokens=gate.max_tokens)

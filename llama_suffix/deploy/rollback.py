@@ -11,7 +11,7 @@ from llama_suffix.swap.config import SwapConfig, parse
 from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.control import Evicted
 from llama_suffix.swap.promotions import RECORD, Promotion, all_promotions
-from llama_suffix.swap.reservation import Reservation, require_writable, reserved, restore_after_kill
+from llama_suffix.swap.reservation import Reservation, reserved, restore_after_kill
 
 
 def rollback(project: Project, *, now: bool = False, yes: bool = False) -> PromoteResult:
@@ -57,7 +57,7 @@ def _check_old_entry(reservation: Reservation, promotion: Promotion) -> None:
 
 
 def _last(project: Project, config: SwapConfig) -> Promotion:
-    promotions = all_promotions(project)
+    promotions = all_promotions(project, config)
     newest = next((each for each in promotions if each.may_serve), None)
     for each in promotions:
         if each.is_in_effect(config) or (each is newest and _was_put_back(each, config)):
@@ -72,7 +72,7 @@ def _was_put_back(promotion: Promotion, config: SwapConfig) -> bool:
     record, path = promotion.record, config.file_with("models", promotion.record.id)
     if not record.rollback_started or not path:
         return False
-    now, before = (ConfigFile.read(each).seal_of(record.id, record.fields) for each in (path, promotion.config_before))
+    now, before = (each.seal_of(record.id, record.fields) for each in (ConfigFile.read(path), promotion.old_config()))
     return now == before
 
 
@@ -84,7 +84,7 @@ def _with_old_entry(config: SwapConfig, promotion: Promotion, *, yes: bool) -> C
         edited = f"The {' or '.join(record.fields)} of {record.id!r} was edited after the promotion."
         if not yes and not console.confirmed(f"{edited} Undo that too?"):
             raise Failure(f"{edited} A rollback would undo that too.", "Run it again with --yes. A backup is kept.")
-    require_writable([file])
-    file.take_fields(record.id, record.fields, ConfigFile.read(promotion.config_before))
+    file.require_writable()
+    file.take_fields(record.id, record.fields, promotion.old_config())
     SwapConfig(config.documents | {path: parse(file.text, path)}).entry(record.id)  # its macros may be gone
     return file

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import requests
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import Failure
-from llama_suffix.llama.server import Server
+from llama_suffix.llama.server import Server, direct_session
 
 Reply = TypeVar("Reply", bound=BaseModel)
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -41,15 +41,27 @@ class Timings(BaseModel):
     draft_n_accepted: int = Field(default=0, ge=0)
 
 
-class _Settings(BaseModel):
-    temperature: float = 0
+class _Choice(BaseModel):
+    id: int
+    logprob: float | None
+
+
+class _Place(BaseModel):
+    top_logprobs: list[_Choice] = Field(default_factory=list)
 
 
 class Completion(BaseModel):
-    generation_settings: _Settings = Field(default_factory=_Settings)
+    temperature: float = Field(default=0, validation_alias=AliasPath("generation_settings", "temperature"))
     content: str
     tokens: list[int]
     timings: Timings
+    completion_probabilities: list[_Place] = Field(default_factory=list)
+
+    @property
+    def chances(self) -> list[dict[int, float]]:
+        """With `n_probs`, the log probabilities of the likeliest tokens at each place."""
+        places = (place.top_logprobs for place in self.completion_probabilities)
+        return [{each.id: each.logprob for each in place if each.logprob is not None} for place in places]
 
 
 class _Prompt(BaseModel):
@@ -60,27 +72,10 @@ class _Tokens(BaseModel):
     tokens: list[int]
 
 
-class _Slot(BaseModel):
-    n_ctx: int
-
-
 class _Props(BaseModel):
-    default_generation_settings: _Slot
+    context: int = Field(validation_alias=AliasPath("default_generation_settings", "n_ctx"))
     build_info: str = ""
-    chat_template_caps: dict[str, Any] = Field(default_factory=dict)
-
-
-class _Choice(BaseModel):
-    id: int
-    logprob: float | None
-
-
-class _Choices(BaseModel):
-    top_logprobs: list[_Choice]
-
-
-class _Probabilities(BaseModel):
-    completion_probabilities: list[_Choices] = Field(default_factory=list)
+    renders_tools: bool = Field(default=False, validation_alias=AliasPath("chat_template_caps", "supports_tool_calls"))
 
 
 @dataclass
@@ -91,8 +86,7 @@ class Client:
 
     def __post_init__(self) -> None:
         props = self._checked(_Props, "/props", self.server.get("/props", self.timeout))
-        self.context, self.build = props.default_generation_settings.n_ctx, props.build_info
-        self.renders_tools = bool(props.chat_template_caps.get("supports_tool_calls"))
+        self.context, self.build, self.renders_tools = props.context, props.build_info, props.renders_tools
         if _FAKED in self.server.log_text():
             raise Failure(
                 "The server accepts drafts by chance, so neither its speed nor its text is real.",
@@ -106,13 +100,6 @@ class Client:
         self.completions += 1
         body = {**sampling, "prompt": prompt, "n_predict": max_tokens, "cache_prompt": cached, "return_tokens": True}
         return self._post(Completion, "/completion", body)
-
-    def likeliest(self, prompt: Sequence[int], count: int) -> dict[int, float]:
-        """The log probabilities of the likeliest next tokens."""
-        self.completions += 1
-        reply = self._post(_Probabilities, "/completion", GREEDY | {"prompt": prompt, "n_predict": 1, "n_probs": count})
-        choices = [choice for each in reply.completion_probabilities[:1] for choice in each.top_logprobs]
-        return {choice.id: choice.logprob for choice in choices if choice.logprob is not None}
 
     def drafters(self) -> dict[str, Drafted]:
         """Each drafter that the server runs, with its totals so far."""
@@ -143,11 +130,8 @@ def session_for(url: str) -> Iterator[tuple[str, requests.Session]]:
     shown = without_credentials(url)
     if not url.startswith(("http://", "https://")):
         raise Failure(f"--url cannot be {shown!r}.", "Give the server's address, as in http://127.0.0.1:8080.")
-    with requests.Session() as session:
-        session.trust_env = False  # a proxy must not see the key
+    with direct_session(os.environ.get(KEY_VARIABLE, "").strip()) as session:
         session.headers["Connection"] = "close"  # the server drops it after a stream, racing the next request
-        if key := os.environ.get(KEY_VARIABLE, "").strip():
-            session.headers["Authorization"] = f"Bearer {key}"
         try:
             yield url.rstrip("/").removesuffix("/v1"), session  # clients are given the address with /v1
         except (ValueError, LookupError, TypeError):

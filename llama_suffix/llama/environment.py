@@ -44,9 +44,6 @@ class Wrapper:
     script: str | None = None  # if the words end in a POSIX shell's -c: its text, up to the server
     written_for: Path | None = None  # the server whose libraries it already finds
 
-    def __bool__(self) -> bool:
-        return bool(self.words)
-
     def around(self, server: Path, arguments: Sequence[str]) -> list[str]:
         if self.script is not None:
             return [*self.words_for(server), f"{self.script_for(server)} {shlex.join(arguments)}"]

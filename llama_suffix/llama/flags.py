@@ -1,15 +1,17 @@
 """Server flags as data: compare them, replace some, and show them without secrets or paths."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 
 from llama_suffix.core import command_line
 from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import Failure
 
-MTP = "draft-mtp"
+KnownFlags = Mapping[str, str]  # each flag in a server's --help, with the name that stands for all its spellings
+
+MTP, SUFFIX = "draft-mtp", "suffix"
 SPEC_TYPE = "--spec-type"
 DRAFT_MODEL = "--spec-draft-model"
 DRAFT_SAMPLING = "--spec-draft-sampling"
@@ -50,7 +52,6 @@ _SYNONYMS = {
     "--spec-draft-type-v": "-ctvd --cache-type-v-draft",
 }
 _LONG_NAME = {short: name for name, shorts in _SYNONYMS.items() for short in shorts.split()}
-_LEARNED: dict[str, str] = {}
 
 # The last two take JSON, which holds the keys of MCP servers.
 SECRET = frozenset({"--api-key", "--hf-token", "--connect-code", "--mcp-servers-json", "--ui-config"})
@@ -79,36 +80,33 @@ _SAMPLING = re.compile(
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 
 
-def long_name(flag: str, *, learned: bool = True) -> str:
-    flag = flag.replace("_", "-") if flag.startswith("--") else flag
-    return _LONG_NAME.get(flag) or (_LEARNED.get(flag, flag) if learned else flag)
-
-
-def add_synonyms(groups: Iterable[Sequence[str]]) -> None:
-    for names in groups:
-        known = [_LONG_NAME.get(name, name) for name in names if name in _LONG_NAME or name in _SYNONYMS]
-        long = sorted(
-            names, key=lambda name: (name not in _NOT_FOR_MEASURING, not is_speculative(name), name[1] != "-")
-        )
-        _LEARNED.update(dict.fromkeys(names, [*known, *long][0]))
+def chief_name(synonyms: Sequence[str]) -> str:
+    """The one that this package acts on, if there is one."""
+    own = [_LONG_NAME.get(name, name) for name in synonyms if name in _LONG_NAME or name in _SYNONYMS]
+    ranked = sorted(
+        synonyms, key=lambda name: (name not in _NOT_FOR_MEASURING, not is_speculative(name), name[1] != "-")
+    )
+    return [*own, *ranked][0]
 
 
 @dataclass(frozen=True)
 class Flags:
-    """Each group is a flag with its values."""
+    """Each group is a flag with its values, spelt as the user did. Whatever is made from them keeps `known`."""
 
     groups: tuple[tuple[str, ...], ...] = ()
+    known: KnownFlags = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
-    def parse(cls, flags: str | Sequence[str], origin: str = "The flags") -> "Flags":
+    def parse(cls, flags: str | Sequence[str], origin: str = "The flags", known: KnownFlags | None = None) -> "Flags":
         try:
             # Flags copied from a web page come with no-break spaces.
             words = command_line.split(flags.replace("\xa0", " ")) if isinstance(flags, str) else flags
         except ValueError:
             raise Failure(f"{origin}: a quote is never closed.", "Close it.") from None
         groups: list[list[str]] = []
+        empty = cls((), known or {})
         for word in words:
-            awaits_key = bool(groups) and len(groups[-1]) == 1 and long_name(groups[-1][0]) in SECRET
+            awaits_key = bool(groups) and len(groups[-1]) == 1 and empty.long_name(groups[-1][0]) in SECRET
             if _FLAG.fullmatch(word) and not awaits_key:
                 groups.append(word.split("=", 1))
             elif re.match(r"--?[A-Za-z][\w-]* ", word) and not awaits_key:
@@ -119,7 +117,11 @@ class Flags:
                 groups[-1].append(word)
             else:
                 raise Failure(f"{origin}: the first word is not a flag.", 'Write them as for llama-server: "-c 8192".')
-        return cls(tuple(map(tuple, groups)))
+        return empty.plus(*map(tuple, groups))
+
+    def long_name(self, flag: str) -> str:
+        flag = flag.replace("_", "-") if flag.startswith("--") else flag
+        return _LONG_NAME.get(flag) or self.known.get(flag, flag)
 
     @property
     def words(self) -> list[str]:
@@ -127,18 +129,26 @@ class Flags:
 
     @property
     def names(self) -> list[str]:
-        return [long_name(group[0]) for group in self.groups]
+        return [self.long_name(group[0]) for group in self.groups]
 
     def values(self, name: str) -> list[str]:
-        return [value for group in self.groups if long_name(group[0]) == name for value in group[1:]]
+        return [value for group in self.only(name.__eq__).groups for value in group[1:]]
+
+    def only(self, wanted: Callable[[str], bool]) -> "Flags":
+        return replace(self, groups=tuple(group for group in self.groups if wanted(self.long_name(group[0]))))
 
     def without(self, unwanted: Callable[[str], bool]) -> "Flags":
-        return Flags(tuple(group for group in self.groups if not unwanted(long_name(group[0]))))
+        return self.only(lambda name: not unwanted(name))
+
+    def plus(self, *groups: tuple[str, ...]) -> "Flags":
+        return replace(self, groups=self.groups + groups)
 
     def overridden_by(self, newer: "Flags") -> "Flags":
         """A newer flag replaces an older one. That includes --spec-type, whose values the server would combine."""
-        older = self.with_drafters([]) if SPEC_TYPE in newer.names else self
-        return Flags(older.without(newer.names.__contains__).groups + newer.groups)
+        older = replace(self, known=self.known or newer.known)
+        names = [older.long_name(group[0]) for group in newer.groups]
+        older = older.with_drafters([]) if SPEC_TYPE in names else older
+        return older.without(names.__contains__).plus(*newer.groups)
 
     @property
     def drafters(self) -> list[str]:
@@ -149,7 +159,21 @@ class Flags:
     def with_drafters(self, drafters: Iterable[str]) -> "Flags":
         rest = self.without(lambda name: name in (SPEC_TYPE, "--spec-default"))
         names = ",".join(dict.fromkeys(drafters))
-        return Flags((*rest.groups, (SPEC_TYPE, names))) if names else rest
+        return rest.plus((SPEC_TYPE, names)) if names else rest
+
+    @property
+    def model_drafters(self) -> list[str]:
+        return [name for name in self.drafters if name.startswith("draft-")]
+
+    def with_suffix(self) -> "Flags":
+        """The suffix drafter takes the place of the n-gram drafters."""
+        return self.with_drafters([SUFFIX, *self.model_drafters])
+
+    def as_stock(self) -> "Flags":
+        stock = self.without(
+            lambda name: name.startswith(("--spec-suffix-", "--no-spec-suffix-", "--spec-draft-head-"))
+        )
+        return stock.with_drafters(name for name in self.drafters if name != SUFFIX)
 
     def for_measuring(self) -> "Flags":
         if faking := [name for name in self.names if name.startswith("--spec-synth-")]:
@@ -161,12 +185,7 @@ class Flags:
 
     def identity(self) -> list[tuple[str, ...]]:
         """The same for any order or spelling of the same flags."""
-        return sorted(((long_name(group[0]), *group[1:]) for group in self.groups), key=lambda group: group[0])
-
-    def gated_identity(self, *, learned: bool) -> list[tuple[str, ...]]:
-        """Without the drafters' flags. The first release knew only the synonyms that are not `learned`."""
-        groups = [(long_name(group[0], learned=learned), *group[1:]) for group in self.groups]
-        return sorted((group for group in groups if not is_speculative(group[0])), key=lambda group: group[0])
+        return sorted(((self.long_name(group[0]), *group[1:]) for group in self.groups), key=lambda group: group[0])
 
     def public(self) -> str:
         """For reports, which get shared: no keys, and files by their names alone."""

@@ -11,7 +11,7 @@ from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import cache_dir
 from llama_suffix.core.reading import read_text
 from llama_suffix.llama.environment import inherited_environment
-from llama_suffix.llama.flags import Flags, add_synonyms, long_name
+from llama_suffix.llama.flags import Flags, KnownFlags, chief_name
 from llama_suffix.llama.server_files import binary_fingerprint
 
 _NAMES = re.compile(r"^-[\w.-]+(?:, +-[\w.-]+)*", re.MULTILINE)
@@ -39,23 +39,17 @@ _VARIABLES = {
 }
 
 
-def learn_synonyms(server: Path, fingerprint: str) -> None:
-    add_synonyms(synonyms_in(_listed(server, fingerprint)))
-
-
-def flags_of(server: Path) -> set[str]:
-    return set(_listed(server, binary_fingerprint(server)).replace(",", " ").split())
-
-
-def _listed(server: Path, fingerprint: str) -> str:
+def flags_of(server: Path, fingerprint: str | None = None) -> KnownFlags:
     """A server that cannot even print its help lists nothing here, and fails later with a better message."""
-    kept = cache_dir() / "flag-names" / f"{fingerprint}.txt"
+    kept = cache_dir() / "flag-names" / f"{fingerprint or binary_fingerprint(server)}.txt"
     with suppress(Failure):
         if not kept.exists():
             text = process.run([server, "--help"], env=inherited_environment(), timeout=120).stdout
             write_atomic(kept, "\n".join(_NAMES.findall(text)))
-        return read_text(kept)
-    return ""
+        listed = read_text(kept)
+        alone = {name: name for name in listed.replace(",", " ").split()}
+        return alone | {name: chief_name(names) for names in synonyms_in(listed) for name in names}
+    return {}
 
 
 def synonyms_in(help_text: str) -> list[list[str]]:
@@ -73,26 +67,18 @@ def synonyms_in(help_text: str) -> list[list[str]]:
 def notices(flags: Flags, env: Mapping[str, str], known: Collection[str]) -> list[str]:
     """A sentence for each of these flags and variables that is gone from a server which has the `known` flags."""
     found = []
-    for name in dict.fromkeys(group[0] for group in flags.groups):
-        if _is_gone(long_name(name), known):
-            mode = _REMOVED[long_name(name)]
-            found.append(
-                f"{name} is gone, and " + (f"`{LOAD_MODE} {mode}` replaces it." if mode else "it did nothing.")
-            )
+    for name in dict.fromkeys(group[0] for group in flags.groups if _is_gone(flags.long_name(group[0]), known)):
+        mode = _REMOVED[flags.long_name(name)]
+        found.append(f"{name} is gone, and " + (f"`{LOAD_MODE} {mode}` replaces it." if mode else "it did nothing."))
     for name, (on, off) in _VARIABLES.items():
         if name in env and _is_gone(flag := on if env[name] in ("1", "true", "on", "enabled") else off, known):
             found.append(f"{name} is now ignored, so set LLAMA_ARG_LOAD_MODE={_REMOVED[flag]} in its place.")
     return found
 
 
-def notices_for(server: Path, flags: Flags, env: Mapping[str, str]) -> list[str]:
-    is_old = _REMOVED.keys() & flags.names or _VARIABLES.keys() & env.keys()
-    return [f"In this llama-server, {each}" for each in notices(flags, env, flags_of(server) if is_old else ())]
-
-
-def with_replacements(server: Path, flags: Flags) -> Flags:
+def with_replacements(flags: Flags, known: Collection[str]) -> Flags:
     """The same settings, as this server spells them. Of several ways to load a model, the last one counts."""
-    gone = {name for name in _REMOVED.keys() & flags.names if _is_gone(name, flags_of(server))}
+    gone = {name for name in flags.names if _is_gone(name, known)}
     for group, name in reversed(list(zip(flags.groups, flags.names, strict=True))):
         if gone and (name == LOAD_MODE or _REMOVED.get(name)):
             last = Flags(((LOAD_MODE, _REMOVED.get(name) or group[-1]),))

@@ -18,9 +18,9 @@ _PIECES, _PIECE_BYTES = 32, 1 << 20
 class ModelFacts(BaseModel):
     version: Literal[1] = 1
     fingerprint: str
-    has_mtp: bool | None = None  # None: the header could not be read
-    context: int | None = None
-    as_draft: str | None = None  # the drafter that the server infers when this is the draft model
+    has_mtp: bool | None  # None: the header could not be read
+    context: int | None
+    as_draft: str | None  # the drafter that the server infers when this is the draft model
 
 
 def model_facts(path: Path) -> ModelFacts:
@@ -32,14 +32,13 @@ def model_facts(path: Path) -> ModelFacts:
     # Reading a large vocabulary takes many seconds, so the answer is kept.
     kept = cache_dir() / "model-facts" / f"{fingerprint}.json"
     with suppress(Failure):
-        if "as_draft" in (facts := load_json(ModelFacts, kept)).model_fields_set:
-            return facts
+        return load_json(ModelFacts, kept)
     try:
         facts = _read(path, fingerprint)
     except (ValueError, LookupError, OverflowError, MemoryError) as error:
         # Only a warning, since the server may know a tensor type that the gguf package does not.
         console.warn(f"{path} looks damaged, or is not a GGUF file ({error}).")
-        return ModelFacts(fingerprint=fingerprint)
+        return ModelFacts(fingerprint=fingerprint, has_mtp=None, context=None, as_draft=None)
     write_atomic(kept, facts.model_dump_json())
     return facts
 
@@ -64,9 +63,9 @@ def _read(path: Path, fingerprint: str) -> ModelFacts:
     def number(key: str) -> int:
         return int(reader.fields[key].contents()) if key in reader.fields else 0
 
-    # Some conversions keep the key and drop the head. In a split model the head lies in another file.
-    has_tensors = number("split.count") > 1 or any(".nextn." in tensor.name for tensor in reader.tensors)
     names = {tensor.name for tensor in reader.tensors}
+    # Some conversions keep the key and drop the head. In a split model the head lies in another file.
+    has_tensors = number("split.count") > 1 or any(".nextn." in name for name in names)
     as_draft = "draft-mtp" if any(name.endswith(".nextn.eh_proj.weight") for name in names) else None
     if architecture == "dflash":
         as_draft = "draft-dspark" if "markov_w1.weight" in names else "draft-dflash"

@@ -170,6 +170,14 @@ class Server:
         return False
 
 
+def direct_session(key: str | None = None) -> requests.Session:
+    """It ignores the variables that name a proxy, which must see neither a key nor loopback traffic."""
+    session = requests.Session()
+    session.trust_env = False
+    session.headers.update({"Authorization": f"Bearer {key}"} if key else {})
+    return session
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
@@ -196,11 +204,10 @@ def serve(
     log.parent.mkdir(parents=True, exist_ok=True)
     with (
         log.open("wb") as stream,
-        requests.Session() as session,
+        direct_session() as session,
         process.spawn(argv, cwd=cwd, env=inherited_environment() if env is None else env, stdout=stream) as child,
         interlock.covering(child),
     ):
-        session.trust_env = False  # a proxy must not see loopback traffic
         server = Server(f"http://{LOOPBACK}:{port}", log, child, session)
         server.wait_until_ready(startup_timeout)
         yield server

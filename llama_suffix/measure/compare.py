@@ -2,7 +2,7 @@
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.measure.intervals import geometric_mean
-from llama_suffix.measure.metrics import TimedWorkloads, decode_speed, prompt_speed
+from llama_suffix.measure.metrics import TimedWorkloads, decode_speed
 from llama_suffix.measure.results import Change, Comparison
 from llama_suffix.measure.runs import Launch, Phase, Run
 
@@ -12,16 +12,13 @@ _PHASES: tuple[Phase, ...] = ("cold", "warm")
 def compare(before: Run, after: Run) -> Comparison:
     """Every arm, phase and workload that both runs have."""
     old, new = _by_arm(before), _by_arm(after)
-    changes, notes = (
-        [],
-        ["The runs were made at different times, so any change in the machine between them counts as well."],
-    )
+    changes = []
+    notes = ["The runs were made at different times, so any change in the machine between them counts as well."]
     for arm in (arm for arm in old if arm in new):
-        if _requests(old[arm][0]) != _requests(new[arm][0]):
-            notes.append(
-                "The runs differ in their requests or replies. Overall covers only the workloads that both have."
-            )
-        if _temperatures(old[arm][0]) != _temperatures(new[arm][0]):
+        theirs, ours = old[arm][0].samples, new[arm][0].samples
+        if {each.reply_digest for each in theirs} != {each.reply_digest for each in ours}:
+            notes.append("The runs differ in their requests or replies. Overall covers the workloads that both have.")
+        if {each.temperature for each in theirs} != {each.temperature for each in ours}:
             notes.append("The runs were sampled at different temperatures, and sampled text drafts less well.")
         for phase in _PHASES:
             timed = TimedWorkloads([*old[arm], *new[arm]], phase)
@@ -32,8 +29,7 @@ def compare(before: Run, after: Run) -> Comparison:
                     workload=workload,
                     before=geometric_mean(timed.values(decode_speed, old[arm], workload)),
                     after=geometric_mean(timed.values(decode_speed, new[arm], workload)),
-                    decode=timed.ratio(decode_speed, old[arm], new[arm], workload),
-                    prompt=timed.ratio(prompt_speed, old[arm], new[arm], workload),
+                    **dict(timed.ratios(old[arm], new[arm], workload)),
                 )
                 for workload in timed.rows
             ]
@@ -60,14 +56,6 @@ def _by_arm(run: Run) -> dict[str, list[Launch]]:
         if not launch.void and not launch.error:
             arms.setdefault(launch.arm, []).append(launch)
     return arms
-
-
-def _requests(launch: Launch) -> set[str]:
-    return {sample.reply_digest for sample in launch.samples}
-
-
-def _temperatures(launch: Launch) -> set[float]:
-    return {sample.temperature for sample in launch.samples}
 
 
 def _facts(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:

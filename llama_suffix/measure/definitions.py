@@ -17,6 +17,7 @@ class Definition(StrictWithPaths):
     workloads: list[str] = Field(default_factory=list)
     max_tokens: MaxTokens | None = None
     launches: Launches = 4
+    turns: Turns = 24
 
 
 class GateDefinition(Definition):
@@ -26,11 +27,7 @@ class GateDefinition(Definition):
     acceptance_margin: Margin = 0.10
 
 
-class OwnTrafficDefinition(Definition):
-    turns: Turns = 24
-
-
-class BenchDefinition(OwnTrafficDefinition):
+class BenchDefinition(Definition):
     reference: str | None = None
     arms: dict[str, str | list[str]] = Field(default_factory=dict)
 
@@ -52,7 +49,7 @@ class StockSearch(Strict):
     )
 
 
-class TuneDefinition(OwnTrafficDefinition):
+class TuneDefinition(Definition):
     stock: StockSearch = Field(default_factory=StockSearch)
     rounds: int = Field(default=3, ge=1, le=16)
     min_gain: float = Field(default=0.01, ge=0, lt=1)

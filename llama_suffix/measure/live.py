@@ -103,7 +103,7 @@ def live_at(url: str) -> LiveResult:
             if key := os.environ.get(api.KEY_VARIABLE, "").strip():
                 session.headers["Authorization"] = f"Bearer {key}"
             swap = api.Swap(swap_url, str(session.headers.get("Authorization", "")).removeprefix("Bearer ") or None)
-            _loaded(swap, swap.reached_by(unquote(name)))
+            _loaded(swap, swap.active_pins().get(unquote(name)) or unquote(name))
 
         def ask(route: str) -> Any:
             response = session.get(root + route, timeout=_TIMEOUT)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel
 
+from llama_suffix.core.errors import Failure
 from llama_suffix.measure.intervals import Contrast, Mean, Ratio, geometric_mean, mean_share
 from llama_suffix.measure.runs import OVERALL, Launch, Phase, Sample
 
@@ -26,6 +27,11 @@ class Cell(BaseModel):
     acceptance: Mean | None
     speedup: Ratio | None = None
     decode_tps_by_launch: list[float]
+
+
+class SpeedRatios(BaseModel):
+    decode: Ratio
+    prompt: Ratio
 
 
 def decode_speed(groups: Sequence[Samples]) -> float:
@@ -67,11 +73,21 @@ class TimedWorkloads:
         names = self.workloads if workload == OVERALL else [workload]
         return [metric([self._samples(launch, name) for name in names]) for launch in launches]
 
-    def ratio(self, metric: Metric, reference: Sequence[Launch], other: Sequence[Launch], workload: str) -> Ratio:
-        return self.contrast(metric, reference, other, workload).interval()
+    def required(self) -> "TimedWorkloads":
+        if not self.workloads:
+            raise Failure("Every reply ended at once, so there is nothing to time.", "Check the chat template.")
+        return self
+
+    def ratios(self, reference: Sequence[Launch], other: Sequence[Launch], workload: str = OVERALL) -> SpeedRatios:
+        decode, prompt = (self.contrast(reference, other, workload, metric) for metric in (decode_speed, prompt_speed))
+        return SpeedRatios(decode=decode.interval(), prompt=prompt.interval())
 
     def contrast(
-        self, metric: Metric, reference: Sequence[Launch], other: Sequence[Launch], workload: str = OVERALL
+        self,
+        reference: Sequence[Launch],
+        other: Sequence[Launch],
+        workload: str = OVERALL,
+        metric: Metric = decode_speed,
     ) -> Contrast:
         """Sampled text differs from round to round, but is drawn alike for the launches of one round."""
         is_sampled = any(sample.temperature for launch in [*reference, *other] for sample in launch.samples)
@@ -99,7 +115,7 @@ class TimedWorkloads:
             prompt_ms=geometric_mean(self.values(prompt_time, launches, workload)),
             wall_ms=geometric_mean(self.values(wall_time, launches, workload)),
             acceptance=mean_share(shares) if shares else None,
-            speedup=self.ratio(decode_speed, reference, launches, workload) if reference else None,
+            speedup=self.contrast(reference, launches, workload).interval() if reference else None,
             decode_tps_by_launch=speeds,
         )
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from llama_suffix.llama.client import Client
+from llama_suffix.llama.client import GREEDY, Client
 from llama_suffix.measure.results import Difference
 from llama_suffix.measure.runs import Launch, Sample
 from llama_suffix.measure.workloads import Workload, prompts_of
 
 # Rounding only swaps tokens that are nearly equally likely. One outside the baseline's ten likeliest, or 20 times
 # less likely than its first choice, has another cause.
-PLAUSIBLE_RANK, _PLAUSIBLE_LOG_GAP = 10, 3.0
+PROBING, _PLAUSIBLE_LOG_GAP = GREEDY | {"n_probs": 10}, 3.0
 _IMPLAUSIBLE_LIMIT = 3
 _PROBES_AT_START, _PROBES_SPREAD = 4, 8
 _LOOP_LENGTH, _LOOP_TOKENS = 32, 3
@@ -64,8 +64,8 @@ def fault_in(client: Client, prompt: list[int], stock: list[int], ours: list[int
     start = common_length(stock, ours)
     step = max((len(ours) - start) // _PROBES_SPREAD, 1)
     places = sorted({*range(start, min(start + _PROBES_AT_START, len(ours))), *range(len(ours) - 1, start, -step)})
-    chances = {place: client.likeliest(prompt + ours[:place], PLAUSIBLE_RANK) for place in places}
-    implausible = sum(not is_plausible(chances[place], ours[place]) for place in places)
+    probes = {place: client.complete(prompt + ours[:place], 1, cached=True, sampling=PROBING) for place in places}
+    implausible = sum(not is_plausible(each, ours[place]) for place in places for each in probes[place].chances[:1])
     # Any model continues a loop once it has begun, so in a reply that loops, one implausible token is enough.
     loops = _ends_in_a_loop(ours) and not _ends_in_a_loop(stock)
     if implausible and (loops or implausible >= min(_IMPLAUSIBLE_LIMIT, len(places))):

@@ -9,7 +9,7 @@ from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.reading import load_json
 from llama_suffix.llama.client import Drafted
 from llama_suffix.measure.intervals import Answer, Mean, Ratio
-from llama_suffix.measure.metrics import Cell
+from llama_suffix.measure.metrics import Cell, SpeedRatios
 from llama_suffix.measure.runs import RESULT, Phase, Run
 from llama_suffix.measure.stopping_rule import Verdict
 
@@ -32,11 +32,6 @@ class Side(BaseModel):
     source: str
     build: str
     devices: str
-
-
-class SpeedRatios(BaseModel):
-    decode: Ratio
-    prompt: Ratio
 
 
 class Difference(BaseModel):

@@ -1,21 +1,24 @@
-"""Carries out a run, one server at a time. A launch that the saved run already has is not repeated."""
+"""Measures a run, one server at a time. A launch that the saved run already has is not repeated."""
 
 import platform
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
 
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama.client import GREEDY, Client, Completion, Drafted
 from llama_suffix.llama.flags import Flags, drafter_family, is_speculative
-from llama_suffix.llama.known_flags import notices_for
+from llama_suffix.llama.known_flags import notices, with_replacements
 from llama_suffix.llama.server import REFUSED_A_FLAG, ServerFailure, parse_devices
+from llama_suffix.measure.definitions import Definition, MeasureRequest
 from llama_suffix.measure.results import OTHER_DEVICES
 from llama_suffix.measure.runs import (
     STALE,
@@ -29,16 +32,16 @@ from llama_suffix.measure.runs import (
     all_runs,
     unreadable_after,
 )
-from llama_suffix.measure.tested_servers import TestedServer
-from llama_suffix.measure.workloads import Prompts, Workload, load_workload, prompts_of
-from llama_suffix.setups import Setup
-from llama_suffix.swap.reservation import ReservedCards, cards_reserved
+from llama_suffix.measure.tested_servers import PRODUCTION, TestedServer, candidate, production_binary
+from llama_suffix.measure.workloads import Prompts, Workload, load_workload, load_workloads, prompts_of
+from llama_suffix.setups import Setup, resolve_setup
+from llama_suffix.swap.reservation import ReservedCards, cards_reserved, restore_after_kill
 
 _SEEDS = 8
 _NOT_TEXT = "produced output that does not match"  # what the server says to a reply that is not UTF-8
 
 Epilogue = Callable[[Client, Launch], None]
-Timed = tuple[Completion, float]  # with the milliseconds that the client waited
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -50,58 +53,87 @@ class Arm:
     flags: Flags
     is_checked: bool = True  # its log names the drafters that ran, which that of another build may not
 
+    @classmethod
+    def of_production(cls, setup: Setup, name: str = PRODUCTION) -> "Arm | None":
+        if setup.production and (binary := production_binary(setup)):
+            return cls(name, binary, setup.production_flags(setup.production), is_checked=False)
+        return None
 
-@dataclass(frozen=True)
+    @contextmanager
+    def started(self, project: Project, setup: Setup, log: Path) -> Iterator[Client]:
+        flags, settings = with_replacements(self.flags, self.binary.known_flags), project.config.measure
+        with setup.serve(self.binary.path, flags, log, settings.startup_timeout) as server:
+            yield Client(server, settings.request_timeout)
+
+
 class RunPlan:
-    kind: Kind
-    setup: Setup
-    binary: TestedServer
-    arms: Sequence[Arm]
-    workloads: Sequence[Workload]
-    phases: Sequence[Phase] = ("cold",)
-    facts: Mapping[str, str] = field(default_factory=dict)
+    """What gate, bench and tune all start from. Making it checks the user's input, and launches nothing."""
 
-    @property
-    def is_greedy(self) -> bool:
-        """The gate compares tokens. The others sample as the flags or the log say."""
-        return self.kind == "gate"
-
-    @property
-    def subject(self) -> Subject:
-        return Subject(
-            binary=self.binary.fingerprint, model=self.setup.facts.fingerprint, flags=self.setup.identities()[0]
+    def __init__(self, project: Project, kind: Kind, request: MeasureRequest, definition: Definition) -> None:
+        restore_after_kill(project)
+        self.project, self.kind, self.request = project, kind, request
+        self.phases: list[Phase] = ["cold", "warm"] if kind == "bench" else ["cold"]
+        self.workloads = load_workloads(
+            project, definition.workloads, request.conversations, definition.turns, definition.max_tokens
         )
+        self.binary = candidate(project, request.candidate)
+        self.setup = resolve_setup(project, request.choice, self.binary.known_flags)
 
-    def header(self, project: Project) -> Header:
-        arms = [(arm.name, arm.binary.fingerprint, arm.flags.identity()) for arm in self.arms]
-        env = [*sorted(self.setup.env.items()), *self.setup.sampling({}).items()]
-        model = self.setup.model.name + (" (random weights; it shows only that drafting works)" * self.setup.is_tiny)
-        facts = {
-            **self.facts,
-            "Model": model,
-            "Environment": self.setup.public_env(),
-            "System": f"{platform.system()} {platform.machine()}",
-        }
+    @contextmanager
+    def measuring(
+        self, arms: Sequence[Arm], facts: dict[str, str], extends: Callable[[Run], bool]
+    ) -> Iterator["Runner"]:
+        """Go on with the newest run of this plan if it is unfinished or `extends` accepts it, else start a new one."""
+        gone = (notice for arm in arms for notice in notices(arm.flags, self.setup.env, arm.binary.known_flags))
+        for notice in dict.fromkeys(gone):
+            console.warn(f"In this llama-server, {notice}")
+        project = self.project
+        with cards_reserved(project, yes=self.request.yes) as cards:
+            header = self._header(arms, facts)
+            run = next((run for run in all_runs(project, self.kind) if run.header.plan == header.plan), None)
+            is_open = run and not self.request.fresh and run.state(project) != STALE
+            if run and is_open and not unreadable_after(project, run) and (not run.header.finished or extends(run)):
+                console.note(f"Continuing the run {run.name}. Use --fresh to start a new one.")
+                run.update(finished=None, outcome=None)
+            else:
+                run = Run.create(project, header)
+            yield Runner(self, arms, run, cards)
+
+    def _header(self, arms: Sequence[Arm], facts: dict[str, str]) -> Header:
+        setup = self.setup
+        subject = Subject(binary=self.binary.fingerprint, model=setup.facts.fingerprint, flags=setup.identities()[0])
+        servers = [(arm.name, arm.binary.fingerprint, arm.flags.identity()) for arm in arms]
+        env = [*sorted(setup.env.items()), *setup.sampling({}).items()]
+        model = setup.model.name + (" (random weights; it shows only that drafting works)" * setup.is_tiny)
+        system = f"{platform.system()} {platform.machine()}"
+        facts = facts | {"Model": model, "Environment": setup.public_env(), "System": system}
         return Header(
             kind=self.kind,
             started=datetime.now(UTC),
-            plan=fingerprints.of_values(self.subject.model_dump(), env, arms, list(self.workloads), list(self.phases)),
-            subject=self.subject,
-            pin=project.pin.name,
+            plan=fingerprints.of_values(subject.model_dump(), env, servers, self.workloads, self.phases),
+            subject=subject,
+            pin=self.project.pin.name,
             series_hash=self.binary.series_hash,
             facts={name: value for name, value in facts.items() if value},
         )
 
 
 class Runner:
-    def __init__(self, project: Project, plan: RunPlan, run: Run, cards: ReservedCards) -> None:
-        self.project, self.plan, self.run, self._cards = project, plan, run, cards
-        self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
-        self._attempt = run.last_attempt()
+    """The gate compares tokens, so it is greedy and keeps the replies. The others sample as flags or logs say."""
 
-    @cached_property
-    def _warm_up(self) -> Workload:
-        return load_workload(self.project.resource("ci") / "warm-up.toml")
+    def __init__(self, plan: RunPlan, arms: Sequence[Arm], run: Run, cards: ReservedCards) -> None:
+        self.plan, self.arms, self.run, self._cards = plan, arms, run, cards
+        self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
+        self._attempt, self._is_gate = run.last_attempt(), plan.kind == "gate"
+        self._warm_up = load_workload(plan.project.resource("ci") / "warm-up.toml")
+
+    def rounds(self, arms: Sequence[Arm], count: int, *, after: int = 0) -> dict[str, list[Launch]]:
+        """The launches of one round have the same seed, which pairs them."""
+        done: dict[str, list[Launch]] = {arm.name: [] for arm in arms}
+        for number in range(1, count + 1):
+            for arm in balanced_order(arms, number):
+                done[arm.name].append(self.launch(arm, after + number, seed=number))
+        return done
 
     def launch(
         self, arm: Arm, round_number: int, *, epilogue: Epilogue | None = None, may_fail: bool = False, seed: int = 0
@@ -132,29 +164,21 @@ class Runner:
         self._done[arm.name, round_number] = launch
         return launch
 
-    def checked_launch(self, arm: Arm, round_number: int, *, seed: int, may_fail: bool = False) -> Launch:
-        """A launch whose log shows exactly the drafters that its flags ask for. Arms are paired by `seed`."""
-
-        def check(client: Client, launch: Launch) -> None:
-            logged, wanted = (set(map(drafter_family, names)) for names in (launch.drafters, arm.flags.drafters))
-            if arm.is_checked and logged != wanted:
-                ran, asked = (", ".join(names) or "no drafter" for names in (launch.drafters, arm.flags.drafters))
-                raise client.server.failure(f"ran {ran} when it was asked for {asked} (does a config.ini add to it?)")
-
-        return self.launch(arm, round_number, epilogue=check, may_fail=may_fail, seed=seed)
+    @property
+    def _whole(self) -> list[Launch]:
+        return [launch for launch in self._done.values() if not launch.error]
 
     def facts(self) -> dict[str, str]:
-        launches = [launch for launch in self._done.values() if not launch.error]
-        temperatures = sorted({sample.temperature for launch in launches for sample in launch.samples})
+        temperatures = sorted({sample.temperature for launch in self._whole for sample in launch.samples})
         span = " to ".join(dict.fromkeys(f"{each:g}" for each in (temperatures[0], temperatures[-1])))
-        devices = {launch.devices: launch.arm for launch in reversed(launches)}
+        devices = {launch.devices: launch.arm for launch in reversed(self._whole)}
         return self.run.header.facts | {
             "Sampling": f"temperature {span}, with the same seeds in every arm" if temperatures[-1] else "greedy",
             "Devices": "; ".join(f"{each} in {arm}" if len(devices) > 1 else each for each, arm in devices.items()),
         }
 
     def saw_other_devices(self) -> bool:
-        return len({tuple(sorted(each.backend)) for each in self._done.values() if not each.error}) > 1
+        return len({tuple(sorted(launch.backend)) for launch in self._whole}) > 1
 
     def notes(self) -> list[str]:
         attempts = self.run.attempts()
@@ -166,12 +190,8 @@ class Runner:
 
     def _require_same_devices(self, arm: Arm, launch: Launch) -> None:
         """A server that finds no card falls back to the CPU without a word."""
-        kind = (arm.binary, arm.flags.without(is_speculative))
-        alike = {
-            arm.name,
-            *(each.name for each in self.plan.arms if (each.binary, each.flags.without(is_speculative)) == kind),
-        }
-        earlier = next((each for each in self._done.values() if each.arm in alike and not each.error), None)
+        kinds = {each.name: (each.binary, each.flags.without(is_speculative)) for each in (*self.arms, arm)}
+        earlier = next((each for each in self._whole if kinds.get(each.arm) == kinds[arm.name]), None)
         if earlier and not launch.error and sorted(earlier.backend) != sorted(launch.backend):
             raise Failure(
                 f"{arm.name} now runs on {launch.devices}, but earlier launches of this run used {earlier.devices}.",
@@ -182,50 +202,48 @@ class Runner:
         cause, advice = f"{arm.name}: {failure.cause}", failure.next_step
         if self.plan.setup.facts.has_mtp is None:
             cause += f"\nThe model {self.plan.setup.model} looks damaged."
-        if self.plan.kind == "gate" and arm.binary != self.plan.binary and failure.why == REFUSED_A_FLAG:
+        if self._is_gate and arm.binary != self.plan.binary and failure.why == REFUSED_A_FLAG:
             advice += " If the baseline is too old for that flag, give --baseline pin."
         if arm.binary.source == "release":
             advice += " If the release cannot run here, give --baseline or set gate.download = false."
         return Failure(cause, advice)
 
     def _measure(self, arm: Arm, launch: Launch, epilogue: Epilogue | None, seed: int) -> None:
-        setup, settings = self.plan.setup, self.project.config.measure
-        flags = Flags((*arm.flags.groups, ("-lv", "4")))  # devices and drafters reach the log only at this level
-        log = self.run.folder / "logs" / f"{launch.attempt:03}.log"
-        with setup.serve(arm.binary.path, flags, log, settings.startup_timeout) as server:
-            client = Client(server, settings.request_timeout)
+        plan, log = self.plan, self.run.folder / "logs" / f"{launch.attempt:03}.log"
+        # Devices and drafters reach the log only at this level.
+        with replace(arm, flags=arm.flags.plus(("-lv", "4"))).started(plan.project, plan.setup, log) as client:
             for prompt in prompts_of(self._warm_up, client).values():
                 client.complete(prompt, self._warm_up.max_tokens, cached=False)
             before = client.drafters()
-            prompts = [_fitting_prompts(client, workload, launch) for workload in self.plan.workloads]
+            prompts = [_fitting_prompts(client, workload, launch) for workload in plan.workloads]
             # All cold passes come first, since a repeat teaches a learning drafter to draft more boldly.
-            for phase in self.plan.phases:
-                for workload, turns in zip(self.plan.workloads, prompts, strict=True):
+            for phase in plan.phases:
+                for workload, turns in zip(plan.workloads, prompts, strict=True):
                     self._run_pass(client, workload, turns, phase, launch, seed)
             if not launch.samples:
                 raise Failure(f"No workload fits the context of {client.context} tokens.", "Raise -c with --flags.")
             launch.requests = len(launch.samples)
             launch.drafters = {name: _since(before.get(name), totals) for name, totals in client.drafters().items()}
-            devices = parse_devices(server.log_text())
+            devices = parse_devices(client.server.log_text())
             launch.build, launch.devices = client.build, str(devices)
             launch.backend = [device.backend for device in devices.devices] or [devices.backend]
+            logged, wanted = (set(map(drafter_family, names)) for names in (launch.drafters, arm.flags.drafters))
+            if arm.is_checked and logged != wanted:
+                ran, asked = (", ".join(names) or "no drafter" for names in (launch.drafters, arm.flags.drafters))
+                raise client.server.failure(f"ran {ran} when it was asked for {asked} (does a config.ini add to it?)")
             if epilogue:
                 epilogue(client, launch)
 
     def _run_pass(
         self, client: Client, workload: Workload, prompts: Prompts, phase: Phase, launch: Launch, seed: int
     ) -> None:
-        keeps_replies = self.plan.kind == "gate"
         for position, (turn, prompt) in enumerate(prompts.items()):
-            sampling = self.plan.setup.sampling(workload.turns[turn - 1].sampling)
-            # Later turns use the prompt cache, as they do in real conversations.
-            ask = partial(_timed, client, prompt, workload.max_tokens, cached=phase == "warm" or position > 0)
-            if self.plan.is_greedy:
-                reply, wall_ms = ask(sampling=GREEDY)
-            else:
-                # A repeat gets another seed, as it would in service.
-                own_seed = zlib.crc32(f"{seed} {workload.name} {turn} {phase}".encode()) >> 2
-                reply, wall_ms = _sampled(ask, sampling, own_seed, launch)
+            # A repeat gets another seed, as it would in service. Later turns use the prompt cache, as real ones do.
+            own_seed = zlib.crc32(f"{seed} {workload.name} {turn} {phase}".encode()) >> 2
+            asked = self.plan.setup.sampling(workload.turns[turn - 1].sampling)
+            tries = [GREEDY] if self._is_gate else [asked | {"seed": own_seed + each} for each in range(_SEEDS)]
+            ask = partial(client.complete, prompt, workload.max_tokens, cached=phase == "warm" or position > 0)
+            reply, wall_ms = _first_text(ask, tries, launch)
             timings = reply.timings
             sample = Sample(
                 attempt=launch.attempt,
@@ -241,29 +259,24 @@ class Runner:
                 drafted=timings.draft_n,
                 accepted=timings.draft_n_accepted,
                 reply_digest=fingerprints.of_values(workload.name, turn, reply.tokens)[:16],
-                temperature=round(max(reply.generation_settings.temperature, 0), 3),
-                tokens=reply.tokens if keeps_replies else [],
-                text=reply.content if keeps_replies else "",
+                temperature=round(max(reply.temperature, 0), 3),
+                tokens=reply.tokens if self._is_gate else [],
+                text=reply.content if self._is_gate else "",
             )
             self.run.append(sample)
             launch.samples.append(sample)
 
 
-def _timed(client: Client, prompt: list[int], count: int, *, cached: bool, sampling: Mapping[str, float]) -> Timed:
+def _first_text(ask: Callable[..., Completion], tries: Sequence[object], launch: Launch) -> tuple[Completion, float]:
+    """The first reply that is valid text, and the milliseconds that the client waited for it."""
     started = time.perf_counter()
-    reply = client.complete(prompt, count, cached=cached, sampling=sampling)
-    return reply, (time.perf_counter() - started) * 1000
-
-
-def _sampled(ask: Callable[..., Timed], sampling: Mapping[str, float], seed: int, launch: Launch) -> Timed:
-    for each in range(seed, seed + _SEEDS - 1):
-        try:
-            return ask(sampling={**sampling, "seed": each})
-        except ServerFailure as failure:
-            if _NOT_TEXT not in failure.summary:
-                raise
-            launch.skipped.append("A sampled reply was not valid text, so it was asked for again with another seed.")
-    return ask(sampling={**sampling, "seed": seed + _SEEDS})
+    try:
+        return ask(sampling=tries[0]), (time.perf_counter() - started) * 1000
+    except ServerFailure as failure:
+        if _NOT_TEXT not in failure.summary or len(tries) == 1:
+            raise
+    launch.skipped.append("A sampled reply was not valid text, so it was asked for again with another seed.")
+    return _first_text(ask, tries[1:], launch)
 
 
 def _fitting_prompts(client: Client, workload: Workload, launch: Launch) -> Prompts:
@@ -278,28 +291,7 @@ def _since(before: Drafted | None, now: Drafted) -> Drafted:
     return Drafted(drafted=now.drafted - before.drafted, accepted=now.accepted - before.accepted) if before else now
 
 
-@contextmanager
-def measuring(
-    project: Project, plan: RunPlan, *, yes: bool, fresh: bool, extends: Callable[[Run], bool] = lambda run: False
-) -> Iterator[Runner]:
-    """Go on with the newest run of this plan if it is unfinished or `extends` accepts it, else start a new one."""
-    notices = (each for arm in plan.arms for each in notices_for(arm.binary.path, arm.flags, plan.setup.env))
-    for notice in dict.fromkeys(notices):
-        console.warn(notice)
-    with cards_reserved(project, yes=yes) as cards:
-        header = plan.header(project)
-        last = next((run for run in all_runs(project, plan.kind) if run.header.plan == header.plan), None)
-        is_open = last and not fresh and last.state(project) != STALE and not unreadable_after(project, last)
-        if last and is_open and (not last.header.finished or extends(last)):
-            console.note(f"Continuing the run {last.name}. Use --fresh to start a new one.")
-            run = last
-            run.update(finished=None, outcome=None)
-        else:
-            run = Run.create(project, header)
-        yield Runner(project, plan, run, cards)
-
-
-def balanced_order(arms: Sequence[str], round_number: int) -> list[str]:
+def balanced_order(arms: Sequence[Item], round_number: int) -> list[Item]:
     """Every second round mirrors the one before, which cancels steady drift. Rounds count from 1."""
     shift = (round_number - 1) // 2 % len(arms) if len(arms) > 2 else 0
     order = [*arms[shift:], *arms[:shift]]

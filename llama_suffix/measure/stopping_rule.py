@@ -25,8 +25,7 @@ _TOO_WIDE = 3  # bounds that are this many times apart tell the user nothing
 @dataclass(frozen=True)
 class Decision:
     verdict: Verdict
-    bounds: Ratio
-    tail: float
+    bounds: Ratio | None
     reasons: list[str]
     more_launches: int | None = None
 
@@ -57,7 +56,7 @@ class StoppingRule:
             for name, contrast in contrasts.items()
             if contrast.bounds(tail if name == DECODE else detail_tail)[1] < self._floor(name)
         ]:
-            return Decision("fail", bounds, tail, clearly_worse)
+            return Decision("fail", bounds, clearly_worse)
         doubtful = {name: each.ratio for name, each in contrasts.items() if each.ratio < self._floor(name)}
         worst = sorted(doubtful.keys() - {DECODE}, key=lambda name: (doubtful[name], name))[:_DOUBTS_SHOWN]
         doubts = [f"The {name} is {doubtful[name]:.1%} of the baseline's, which may be noise." for name in worst]
@@ -66,10 +65,10 @@ class StoppingRule:
         # An early pass would hide a detail that the remaining launches might show to be worse.
         if low > floor and (count >= self.launches or not doubts):
             passed = f"The candidate decodes at {low:.1%} of the baseline's speed or more, and {floor:.1%} is required."
-            return Decision("pass", bounds, tail, [passed, *doubts])
+            return Decision("pass", bounds, [passed, *doubts])
         span = f"The candidate decodes at {low:.1%} to {high:.1%} of the baseline's speed, and {floor:.1%} is required."
         unsure = f"{count} launches of each server are too few to tell." if high > _TOO_WIDE * low else span
-        return Decision("inconclusive", bounds, tail, [unsure, *doubts], self._launches_needed(decode, count) - count)
+        return Decision("inconclusive", bounds, [unsure, *doubts], self._launches_needed(decode, count) - count)
 
     def _floor(self, name: str) -> float:
         return 1 - {DECODE: self.margin, ACCEPTANCE: self.acceptance_margin}.get(name, self.detail_margin)

@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, SPEC_TYPE, Flags, long_name
+from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, SPEC_TYPE, Flags
 from llama_suffix.measure.definitions import StockSearch, TuneDefinition, comma_list
-from llama_suffix.setups import Setup, as_stock, model_drafters
+from llama_suffix.setups import Setup
 
 MAX_TRIALS = 256
 STOCK, CURRENT = "stock", "current"
@@ -38,24 +38,23 @@ def sweep_axes(definition: TuneDefinition, sweeps: Sequence[str]) -> Axes:
 
 def trial_flags(axes: Axes, setup: Setup) -> dict[str, Flags]:
     """The current flags and each combination, by name. Flags that share an axis get the same value."""
-    swept = [long_name(flag) for flags in axes for flag in flags.split()]
-    drafters = setup.runnable(setup.flags).drafters
-    has_draft_model = any(name.startswith("draft-") for name in drafters)
+    swept = [setup.flags.long_name(flag) for flags in axes for flag in flags.split()]
+    current = setup.runnable(setup.flags)
     # An option does nothing while its drafter is off.
     missing = [
         drafter
         for prefix, drafter in _DRAFTER_OF.items()
         if any(name.startswith(prefix) for name in swept) and SPEC_TYPE not in swept
-        if drafter not in drafters and not (drafter == MTP and has_draft_model)
+        if drafter not in current.drafters and not (drafter == MTP and current.model_drafters)
     ]
     if MTP in missing and not setup.has_mtp:
         raise Failure("The model has no MTP head, so there is no --spec-draft-* to tune.", "Sweep other flags.")
-    trials = {CURRENT: setup.runnable(setup.flags)}
+    trials = {CURRENT: current}
     # A drafter that the sweep turns on is also tried with its defaults.
     for values in [*[()] * bool(missing), *itertools.product(*axes.values())]:
         groups = [(flag, str(value)) for flags, value in zip(axes, values, strict=False) for flag in flags.split()]
-        change = Flags(tuple(groups))
-        kept = model_drafters(setup.runnable(setup.flags)) if "suffix" in missing else drafters  # as `alias` does
+        change = Flags(tuple(groups), current.known)
+        kept = current.model_drafters if "suffix" in missing else current.drafters  # as `alias` does
         change = change.with_drafters([*missing, *kept]) if missing else change
         flags = setup.runnable(setup.flags.overridden_by(change))
         if all(flags.identity() != other.identity() for other in trials.values()):
@@ -67,19 +66,19 @@ def trial_flags(axes: Axes, setup: Setup) -> dict[str, Flags]:
 
 def stock_model_trials(search: StockSearch, setup: Setup) -> dict[str, Flags]:
     """The first part of the search for the best stock flags: MTP or the draft model alone, and no drafter."""
-    drafters = model_drafters(setup.flags) or [MTP] * setup.has_mtp
+    drafters = setup.flags.model_drafters or [MTP] * setup.has_mtp
     changes = [Flags(((SPEC_TYPE, "none"),))]
     for length, confidence in itertools.product(search.n_max, search.p_min) if drafters else []:
         limits = Flags((("--spec-draft-n-max", str(length)), ("--spec-draft-p-min", f"{confidence:g}")))
         changes.append(limits.with_drafters(drafters))
-    return {each.public(): setup.runnable(as_stock(setup.flags).overridden_by(each)) for each in changes}
+    return {each.public(): setup.runnable(setup.flags.as_stock().overridden_by(each)) for each in changes}
 
 
 def stock_sampling_trials(search: StockSearch, setup: Setup, best: Flags) -> dict[str, Flags]:
     """The second part: sampled drafts. They are accepted further, and upstream advises no p-min with them."""
-    drafters = model_drafters(setup.flags) or [MTP] * setup.has_mtp
+    drafters = setup.flags.model_drafters or [MTP] * setup.has_mtp
     changes = [f"{DRAFT_SAMPLING} probabilistic --spec-draft-p-min 0 --spec-draft-n-max {n}" for n in search.n_max]
-    if model_drafters(best):
+    if best.model_drafters:
         changes.append(f"{DRAFT_SAMPLING} {'greedy' if 'probabilistic' in best.words else 'probabilistic'}")
     trials = [setup.runnable(best.overridden_by(Flags.parse(text)).with_drafters(drafters)) for text in changes]
     return {drafter_settings(flags).public(): flags for flags in trials if drafters}
@@ -91,7 +90,7 @@ def stock_ngram_trials(search: StockSearch, setup: Setup, best: Flags) -> dict[s
     for text in search.ngram:
         change = Flags.parse(text, "stock.ngram")
         flags = best.without(lambda name: name.startswith("--spec-ngram-")).overridden_by(change)
-        flags = setup.runnable(flags.with_drafters([*change.drafters, *model_drafters(best)]))
+        flags = setup.runnable(flags.with_drafters([*change.drafters, *best.model_drafters]))
         trials[drafter_settings(flags).public()] = flags
     return trials
 
@@ -99,5 +98,4 @@ def stock_ngram_trials(search: StockSearch, setup: Setup, best: Flags) -> dict[s
 def drafter_settings(flags: Flags) -> Flags:
     """All that the search for the best stock flags sets."""
     searched = ("--spec-ngram-", "--spec-draft-n-max", "--spec-draft-p-min", DRAFT_SAMPLING)
-    limits = flags.without(lambda name: not name.startswith(searched))
-    return Flags((*limits.groups, (SPEC_TYPE, ",".join(flags.drafters) or "none")))
+    return flags.only(lambda name: name.startswith(searched)).plus((SPEC_TYPE, ",".join(flags.drafters) or "none"))

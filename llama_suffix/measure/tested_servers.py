@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from llama_suffix.build import stage as stages
@@ -9,20 +10,15 @@ from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
-from llama_suffix.core.reading import validate
 from llama_suffix.core.settings import Pin
-from llama_suffix.llama.known_flags import learn_synonyms
+from llama_suffix.llama.flags import KnownFlags
+from llama_suffix.llama.known_flags import flags_of
 from llama_suffix.llama.server_files import SERVER, SERVER_NAMES, binary_fingerprint, server_folder
 from llama_suffix.setups import Setup
 from llama_suffix.upstream import releases, tested
+from llama_suffix.upstream.source import known_proofs, pin_at
 
 PREVIOUS, PRODUCTION, PIN = "previous", "production", "pin"
-_KNOWN_PINS = {
-    "b10488": {
-        "commit": "9d77fa17254e1dee4b9e92504c91611a60b1359f",
-        "archive_sha256": "757fcd08c4f7a4528cf506324e2f0120024f98eb3eeee4463fef7457fd30b1d3",
-    }
-}
 
 
 @dataclass(frozen=True)
@@ -45,24 +41,35 @@ class TestedServer:
         if place.is_dir():
             folder = server_folder(place)
             place = next(folder / name for name in SERVER_NAMES if (folder / name).is_file())
-        return cls(place.resolve(), source, description, binary_fingerprint(place.resolve()))
+        server = cls(place.resolve(), source, description, binary_fingerprint(place.resolve()))
+        stage = stages.Stage.holding(server.path.parent) if server.path.name == SERVER else None
+        return server._as_stage(stage.manifest) if stage else server
+
+    def _as_stage(self, manifest: stages.Manifest) -> "TestedServer":
+        """A stage says what it is."""
+        parts = [f"{manifest.pin_name} {'with the patch series' if manifest.series_hash else 'unpatched'}"]
+        if count := len(manifest.carried):
+            parts[0] += f" and {count} carried item{'s' * (count > 1)}"
+        parts += [f"without {', '.join(manifest.without)}"] if manifest.without else []
+        parts += ["with edits that are not in it"] if manifest.unexported else []
+        description = ", ".join([*parts, f"profile {manifest.profile}"])
+        series_hash = None if manifest.unexported else manifest.series_hash
+        return replace(self, description=description, profile=manifest.profile, series_hash=series_hash)
+
+    @cached_property
+    def known_flags(self) -> KnownFlags:
+        return flags_of(self.path, self.fingerprint)
 
 
 def candidate(project: Project, named: str | None) -> TestedServer:
-    """Call it before any flags are compared, since it also learns the server's names for them."""
-    server = _candidate(project, named)
-    learn_synonyms(server.path, server.fingerprint)
-    return server
-
-
-def _candidate(project: Project, named: str | None) -> TestedServer:
     if named:
-        given = TestedServer.at(_place(project, named, Path(named).expanduser()), "user", "a binary named by the user")
-        stage = _stage_of(given)
-        return _staged(stage) if stage else given
-    if stage := stages.current(project.workspace):
-        return _staged(stage)
-    raise Failure("Nothing has been built yet.", f"Run `{PROGRAM} build`, or name a server with --candidate.")
+        place = _place(project, named, Path(named).expanduser())
+    elif stage := stages.current(project.workspace):
+        place = stage.server
+    else:
+        raise Failure("Nothing has been built yet.", f"Run `{PROGRAM} build`, or name a server with --candidate.")
+    server = TestedServer.at(place, "user", "a binary named by the user")
+    return replace(server, source="staged") if server.profile else server
 
 
 def _place(project: Project, named: str, as_path: Path) -> Path:
@@ -74,30 +81,6 @@ def _place(project: Project, named: str, as_path: Path) -> Path:
     if stage := stages.previous(project.workspace):
         return stage.path
     raise Failure("There is no stage from before the latest one.", "Build both, or name a stage by its folder.")
-
-
-def _stage_of(server: TestedServer) -> stages.Stage | None:
-    return stages.Stage.holding(server.path.parent) if server.path.name == SERVER else None
-
-
-def _staged(stage: stages.Stage) -> TestedServer:
-    manifest = stage.manifest
-    parts = [f"{manifest.pin_name} {'with the patch series' if manifest.series_hash else 'unpatched'}"]
-    if count := len(manifest.carried):
-        parts[0] += f" and {count} carried item{'s' * (count > 1)}"
-    parts += [f"without {', '.join(manifest.without)}"] if manifest.without else []
-    parts += ["with edits that are not in it"] if manifest.unexported else []
-    description = ", ".join([*parts, f"profile {manifest.profile}"])
-    series_hash = None if manifest.unexported else manifest.series_hash
-    return TestedServer(
-        stage.server, "staged", description, binary_fingerprint(stage.server), manifest.profile, series_hash
-    )
-
-
-def _as_baseline(server: TestedServer) -> TestedServer:
-    """A stage says what it is. Any other server is taken for stock."""
-    stage = _stage_of(server)
-    return replace(_staged(stage), source=server.source) if stage else replace(server, taken_for_stock=True)
 
 
 def baseline_tag(project: Project) -> str | None:
@@ -115,14 +98,19 @@ def baseline(project: Project, named: str | None, setup: Setup, ours: TestedServ
             return _stock(project, project.pin, ours)
         if chosen == PRODUCTION and not as_path.exists():
             if serving := production_binary(setup):
-                return replace(serving, taken_for_stock=False)
+                return serving
             raise Failure("Production's binary is the one in a llama-swap entry.", "Name that entry with --from-swap.")
-        return _as_baseline(TestedServer.at(_place(project, chosen, as_path), "user", "the user's stock binary"))
+        return _users_stock(_place(project, chosen, as_path))
     if (grafted_on := project.config.graft.stock) and project.pin.tag == baseline_tag(project):
-        return _as_baseline(TestedServer.at(project.path(grafted_on), "user", "the user's stock binary"))
+        return _users_stock(project.path(grafted_on))
     if (serving := production_binary(setup)) and not serving.path.is_relative_to(project.workspace.root.resolve()):
-        return serving
+        return replace(serving, taken_for_stock=not serving.profile)
     return _stock(project, baseline_pin(project), ours)
+
+
+def _users_stock(place: Path) -> TestedServer:
+    server = TestedServer.at(place, "user", "the user's stock binary")
+    return replace(server, taken_for_stock=not server.profile)
 
 
 def _stock(project: Project, pin: Pin, ours: TestedServer) -> TestedServer:
@@ -144,24 +132,20 @@ def _stock(project: Project, pin: Pin, ours: TestedServer) -> TestedServer:
 
 
 def baseline_pin(project: Project) -> Pin:
-    settings, upstream = project.config.gate, project.pin
+    settings, tag = project.config.gate, project.config.gate.baseline_tag
     if settings.baseline_commit or settings.baseline_archive_sha256:
-        proof = {"commit": settings.baseline_commit, "archive_sha256": settings.baseline_archive_sha256}
-    elif baseline_tag(project) == upstream.tag:
-        return upstream
-    else:
-        proof = {"commit": None, "archive_sha256": None} | _KNOWN_PINS.get(settings.baseline_tag, {})
-    return validate(Pin, upstream.model_dump() | proof | {"tag": settings.baseline_tag}, "The baseline under [gate]")
+        return pin_at(project, tag, settings.baseline_commit, settings.baseline_archive_sha256)
+    if baseline_tag(project) == project.pin.tag:
+        return project.pin
+    known = known_proofs(project, tag)
+    return pin_at(project, tag, known.commit, known.archive_sha256)
 
 
 def production_binary(setup: Setup) -> TestedServer | None:
     if not setup.production:
         return None
-    program = setup.production.program
+    program = setup.production.command.program
     places = [setup.folder / program, setup.folder / f"{program}.exe", Path(shutil.which(program) or "")]
-    found = next((place for place in places if place.is_file()), None)
-    if found is None:
-        raise Failure(
-            f"The llama-swap entry runs {program}, which is not there.", "Correct the entry, or swap.working_dir."
-        )
-    return _as_baseline(TestedServer.at(found, "llama-swap", "the binary of the llama-swap entry"))
+    if not (found := next(filter(Path.is_file, places), None)):
+        raise Failure(f"The llama-swap entry runs {program}, which is not there.", "Correct it, or swap.working_dir.")
+    return TestedServer.at(found, "llama-swap", "the binary of the llama-swap entry")

@@ -9,6 +9,7 @@ import requests
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
+from llama_suffix.llama.server import direct_session
 from llama_suffix.swap.config import SwapConfig
 
 KEY_VARIABLE = "LLAMA_SWAP_API_KEY"
@@ -33,12 +34,8 @@ class Running:
 
 @dataclass(frozen=True)
 class Profiles:
-    active: str | None = None
-    pins: dict[str, dict[str, str | None]] = field(default_factory=dict)  # by profile
-
-    @property
-    def active_pins(self) -> dict[str, str | None]:
-        return self.pins.get(self.active or "", {})
+    active: str | None
+    pins: dict[str, dict[str, str | None]]  # by profile
 
 
 @dataclass(frozen=True)
@@ -58,9 +55,7 @@ class Swap:
         if not key and (settings.config or settings.config_dir):
             key = SwapConfig.of(project).api_key() or ""
         if not (key.isascii() and key.isprintable()):
-            raise Failure(
-                "The llama-swap key holds characters that cannot be sent in an HTTP header.", f"Check {KEY_VARIABLE}."
-            )
+            raise Failure("The llama-swap key holds characters that no HTTP header can.", f"Check {KEY_VARIABLE}.")
         return cls(settings.url, key or None)
 
     def running(self) -> list[Running]:
@@ -92,13 +87,14 @@ class Swap:
     def activate(self, profile: str | None) -> None:
         self._request("PUT", "/api/profiles/active", body={"name": profile})
 
-    def reached_by(self, name: str) -> str:
-        """The model that the active profile sends this name to."""
-        return self.profiles().active_pins.get(name) or name
+    def active_pins(self) -> dict[str, str | None]:
+        """The model that the active profile sends each name to."""
+        profiles = self.profiles()
+        return profiles.pins.get(profiles.active or "", {})
 
     def name_for(self, model: str) -> str | None:
         """A name that reaches the model under the active profile."""
-        pins = self.profiles().active_pins
+        pins = self.active_pins()
         return next((name for name in [model, *pins] if pins.get(name, name) == model), None)
 
     def chat(self, request: dict[str, Any], timeout: float) -> str:
@@ -127,18 +123,10 @@ class Swap:
         body: dict[str, Any] | None = None,
         allowed: tuple[int, ...] = (),
     ) -> requests.Response:
-        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
-            with requests.Session() as session:
-                session.trust_env = False  # a proxy must not see the key
+            with direct_session(self.key) as session:
                 response = session.request(
-                    method,
-                    self.url + route,
-                    json=body,
-                    headers=headers,
-                    timeout=(10, timeout),
-                    stream=stream,
-                    allow_redirects=False,
+                    method, self.url + route, json=body, timeout=(10, timeout), stream=stream, allow_redirects=False
                 )
         except requests.Timeout:
             raise Failure(f"llama-swap did not answer {route} within {timeout or 10:g} s.", "Check its log.") from None

@@ -39,8 +39,7 @@ def _unmasked(value: Any) -> Any:
 
 def parse(text: str, origin: Path) -> dict[str, Any]:
     try:
-        document = YAML(typ="safe", pure=True).load(masked(text))
-        document = _unmasked(document)
+        document = _unmasked(YAML(typ="safe", pure=True).load(masked(text)))
     except (YAMLError, ValueError, RecursionError) as error:
         # The parser's own message quotes the line, which may hold a key.
         mark = error.problem_mark if isinstance(error, MarkedYAMLError) else None
@@ -64,14 +63,6 @@ def with_environment(text: str) -> str:
     return ENV_MACRO.sub(value, text)
 
 
-def config_files(project: Project) -> list[Path]:
-    """In the order that llama-swap merges them."""
-    settings = project.config.swap
-    files = [project.path(settings.config)] if settings.config else []
-    found = sorted(project.path(settings.config_dir).iterdir()) if settings.config_dir else []
-    return files + [path for path in found if path.suffix in (".yml", ".yaml") and path.is_file()]
-
-
 def section(document: Any, *keys: str) -> dict[str, Any]:
     """The mapping under `keys`, empty where there is none."""
     for key in keys:
@@ -88,17 +79,18 @@ class Entry:
     fields: dict[str, Any]
     cmd: str
     env: list[str]
-    ttl: int = 0  # with globalTTL applied; 0 for none
-    has_several_keys: bool = False  # in llama-swap's apiKeys
+    ttl: int  # with globalTTL applied; 0 for none
+    has_several_keys: bool  # in llama-swap's apiKeys
+    windows: bool = command_line.WINDOWS  # whose rules of quoting hold
 
     def filled(self, text: str) -> str:
         return with_environment(text.replace("${MODEL_ID}", self.id))
 
-    def command(self, *, filled: bool, windows: bool = command_line.WINDOWS) -> ServerCommand:
+    def command(self, *, filled: bool) -> ServerCommand:
         """Its `env` is all of the entry's."""
         where = f"The llama-swap entry {self.id!r} in {self.file}"
         try:
-            command = parse_command(self.filled(self.cmd) if filled else self.cmd, windows=windows)
+            command = parse_command(self.filled(self.cmd) if filled else self.cmd, windows=self.windows)
             env = [*(map(self.filled, self.env) if filled else self.env), *command.env]
             return replace(command.expanded() if filled else command, env=env)
         except ValueError:
@@ -116,7 +108,11 @@ class SwapConfig:
 
     @classmethod
     def of(cls, project: Project) -> "SwapConfig":
-        files = config_files(project)
+        """Its files, in the order that llama-swap merges them."""
+        settings = project.config.swap
+        found = sorted(project.path(settings.config_dir).iterdir()) if settings.config_dir else []
+        files = [project.path(settings.config)] if settings.config else []
+        files += [path for path in found if path.suffix in (".yml", ".yaml") and path.is_file()]
         if not files:
             raise Failure(
                 "No llama-swap config is known.",
@@ -134,11 +130,10 @@ class SwapConfig:
     def file_with(self, *keys: str) -> Path | None:
         return next((path for path, each in self.documents.items() if keys[-1] in section(each, *keys[:-1])), None)
 
-    def setting(self, name: str) -> Any:
-        return next((each[name] for each in self.documents.values() if name in each), None)
-
-    def expanded(self, text: object) -> str:
-        return _expand(str(text), self.merged("macros"))
+    def expanded(self, text: object, id: str | None = None) -> str:
+        """With the global macros filled in, and with those of the model `id`."""
+        macros = self.merged("macros")
+        return _expand(str(text), {"MODEL_ID": id} | macros | self.merged("models", id, "macros") if id else macros)
 
     def _api_keys(self) -> list[str]:
         return [self.expanded(key) for each in self.documents.values() for key in strings(each.get("apiKeys"))]
@@ -150,16 +145,13 @@ class SwapConfig:
         """Each key of setParamsByID is an alias too."""
         fields = section(self.merged("models"), id)
         aliases = [*strings(fields.get("aliases")), *section(fields, "filters", "setParamsByID")]
-        return [id, *(self._expanded_in(id, alias) for alias in aliases)]
-
-    def _expanded_in(self, id: str, text: str) -> str:
-        return _expand(text, {"MODEL_ID": id} | self.merged("macros") | section(self.merged("models"), id, "macros"))
+        return [id, *(self.expanded(alias, id) for alias in aliases)]
 
     def parameters_for(self, name: str) -> dict[str, Any]:
         """What the filters set in each request that asks for this name."""
         id = self.real_id(name) or name
         filters = section(self.merged("models"), id, "filters")
-        by_name = {self._expanded_in(id, key): each for key, each in section(filters, "setParamsByID").items()}
+        by_name = {self.expanded(key, id): each for key, each in section(filters, "setParamsByID").items()}
         return section(filters, "setParams") | section(by_name, name)
 
     def real_id(self, name: str) -> str | None:
@@ -184,7 +176,7 @@ class SwapConfig:
         env = [_expand(each, macros) for each in strings(fields.get("env"))]
         if not isinstance(fields.get("env"), list | None) or any("=" not in each for each in env):
             raise Failure(f"{where} has an env that is not a list of NAME=value.", "Correct the entry.")
-        ttls = [_expand(str(each), macros) for each in (fields.get("ttl"), self.setting("globalTTL"), 0)]
+        ttls = [_expand(str(each), macros) for each in (fields.get("ttl"), self.merged().get("globalTTL"), 0)]
         return Entry(id, file, fields, cmd, env, int(next(filter(str.isdecimal, ttls))), len(set(self._api_keys())) > 1)
 
 

@@ -53,10 +53,9 @@ class ConfigFile:
             raise self._unusual()
         # The top of the section is the one place that is not inside another entry's text or comments.
         at = self._line_end(key.end_mark.index)
-        block = textwrap.indent(text, " " * models.value[0][0].start_mark.column).replace("\n", self._newline)
         expected = self._document()
         expected["models"][id] = fields
-        self._replace(at, at, block, expected)
+        self._replace(at, at, self._indented(text, models), expected)
 
     def remove_entry(self, id: str) -> None:
         expected = self._document()
@@ -103,9 +102,10 @@ class ConfigFile:
             text = f"{name}: |\n{textwrap.indent(value, '  ')}"
         else:
             text = f"{name}: {quoted(value)}\n"
-        return textwrap.indent(text, " " * self._entry(id)[1].value[0][0].start_mark.column).replace(
-            "\n", self._newline
-        )
+        return self._indented(text, self._entry(id)[1])
+
+    def _indented(self, text: str, parent: MappingNode) -> str:
+        return textwrap.indent(text, " " * parent.value[0][0].start_mark.column).replace("\n", self._newline)
 
     def _field_span(self, id: str, name: str) -> tuple[int, int]:
         """Whole lines. A field that is missing, or comes from an anchor, has an empty span at the entry's top."""
@@ -133,7 +133,8 @@ class ConfigFile:
             at, addition = neighbour.end_mark.index, f", {quoted(id)}"
         else:
             at = self._line_end(neighbour.end_mark.index)
-            item = " " * self._dash_column(neighbour) + f"- {quoted(id)}"
+            line = self.text[neighbour.start_mark.index - neighbour.start_mark.column :]
+            item = " " * line.find("-") + f"- {quoted(id)}"
             addition = item + self._newline if self.text[at - 1] == "\n" else self._newline + item
         self._replace(at, at, addition, expected)
 
@@ -149,11 +150,13 @@ class ConfigFile:
             start -= 0 if self.text[end - 1] == "\n" else len(self._newline)
         self._replace(start, end, "", expected)
 
+    def require_writable(self) -> None:
+        if not os.access(self.path, os.W_OK):
+            raise Failure(f"{self.path} is read-only.", "Make it writable, or make the change yourself.")
+
     def require_untouched(self) -> None:
         if self.path.read_bytes() != self.original:
-            raise Failure(
-                f"{self.path} changed while the command was waiting, so it was left alone.", "Run the command again."
-            )
+            raise Failure(f"{self.path} changed while the command was waiting, so it was left alone.", "Run it again.")
 
     def back_up(self) -> Path:
         """Its name is none that llama-swap's -config-dir picks up."""
@@ -192,9 +195,6 @@ class ConfigFile:
         if not isinstance(members, SequenceNode) or not (found := [each for each in members.value if each.value == id]):
             raise self._unusual()
         return members, found[0]
-
-    def _dash_column(self, item: Node) -> int:
-        return self.text[item.start_mark.index - item.start_mark.column :].find("-")
 
     def _line_end(self, index: int) -> int:
         return self.text.find("\n", index) + 1 or len(self.text)

@@ -1,9 +1,8 @@
 """The steps that llama-swap is taken through: become idle, unload, reload its config, and load."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 
 import psutil
 
@@ -23,11 +22,6 @@ class Evicted(Failure):
     """A model started and answered, and then had to make room for another."""
 
 
-@dataclass
-class Reload:
-    was_seen: bool = False
-
-
 class Control:
     """Its feed must be followed."""
 
@@ -39,21 +33,18 @@ class Control:
         self.process = swap_process(project)
 
     def is_stopped(self) -> bool:
-        try:
-            self.swap.running()
-        except SwapUnreachable:
-            if self.settings.allow_stopped:
-                return True
-            raise
-        return False
+        return self._listed() is None
 
     def running(self) -> list[Running]:
-        try:
+        return self._listed() or []
+
+    def _listed(self) -> list[Running] | None:
+        with suppress(SwapUnreachable) if self.settings.allow_stopped else nullcontext():
             return self.swap.running()
-        except SwapUnreachable:
-            if self.settings.allow_stopped:
-                return []
-            raise
+        return None
+
+    def ready_servers(self) -> dict[str, ModelServer]:
+        return {each.id: ModelServer(self.project, each) for each in self.loaded() if each.state == READY}
 
     def loaded(self) -> list[Running]:
         """Those that are in our way."""
@@ -93,7 +84,7 @@ class Control:
             self._check(deadline, "did not become idle")
         return loaded
 
-    def clear(self, announce: Callable[[list[str]], None] = lambda _: None) -> None:
+    def clear(self, announce: Callable[[list[str]], None]) -> None:
         """Unload what is in our way. Traffic may load a model again before the last one is gone."""
         deadline = self.deadline()
         while models := [each.id for each in self.wait_until_idle(deadline)]:
@@ -116,15 +107,13 @@ class Control:
     def reload_deadline(self) -> float:
         return time.time() + self.settings.reload_seconds if self.may_reload else 0
 
-    @contextmanager
-    def reloading(self) -> Iterator[Reload]:
-        """Change the config in the block. After it, llama-swap has had its time to reload."""
-        reload = Reload()
+    def reloads_after(self, change: Callable[[], object]) -> bool:
+        """Change the config, and say whether llama-swap was seen to reload in its time."""
         with suppress(Failure):
             self._await_feed(lambda: self.feed.streams > 0 or self.is_stopped())
         streams = self.feed.streams
-        yield reload
-        reload.was_seen = bool(streams) and self.await_reload(streams, self.reload_deadline(), is_due=True)
+        change()
+        return bool(streams) and self.await_reload(streams, self.reload_deadline(), is_due=True)
 
     def await_reload(self, streams: int, deadline: float, *, is_due: bool = False) -> bool:
         """A reload ends the event stream. It also forgets the old servers, which may take longer to exit."""
@@ -168,7 +157,7 @@ class Control:
     def _spare_uncounted_requests(self) -> None:
         """Before it evicts a model, llama-swap waits only for the requests that it counts."""
         deadline = time.monotonic() + self.settings.idle_seconds
-        for server in [ModelServer(self.project, each) for each in self.loaded() if each.state == READY]:
+        for server in self.ready_servers().values():
             while time.monotonic() < deadline and server.model.id not in self.feed.asked_for and server.activity()[0]:
                 time.sleep(0.5)
 

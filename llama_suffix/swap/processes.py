@@ -1,7 +1,6 @@
 """llama-swap's own process and the servers of its models, looked at without making it load anything."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +16,7 @@ from llama_suffix.core import command_line
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import read_text
+from llama_suffix.llama.server import direct_session
 from llama_suffix.swap.api import Running, Swap
 from llama_suffix.swap.config import SwapConfig
 
@@ -58,12 +58,9 @@ class ModelServer:
     def ask(self, route: str, body: dict[str, Any] | None = None, timeout: float = 10) -> Any:
         """Raises a Failure unless it answers with JSON."""
         url, key = self._address
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
-            with requests.Session() as session:
-                session.trust_env = False  # a proxy must not see the key
-                method = "GET" if body is None else "POST"
-                response = session.request(method, url + route, json=body, headers=headers, timeout=timeout)
+            with direct_session(key) as session:
+                response = session.request("GET" if body is None else "POST", url + route, json=body, timeout=timeout)
                 if response.ok:
                     return response.json()
                 what = f"answered {route} with {response.status_code}"
@@ -71,14 +68,10 @@ class ModelServer:
             what = f"gave no proper answer to {route} ({type(error).__name__})"
         raise Failure(f"The server of {self.model.id!r} {what}.", "Read its log in llama-swap.")
 
-    def is_sleeping(self) -> bool:
-        """A request for its slots would wake it."""
-        return bool(self.ask("/props").get("is_sleeping"))
-
     def activity(self) -> tuple[bool, list[object]]:
         """Whether it works on a request, and a value that changes with each. Another program counts as idle."""
         with suppress(Failure, AttributeError, TypeError):
-            slots = [] if self.is_sleeping() else self.ask("/slots")
+            slots = [] if self.ask("/props").get("is_sleeping") else self.ask("/slots")  # which would wake it
             return any(slot.get("is_processing") for slot in slots), [slot.get("id_task") for slot in slots]
         return False, []
 
@@ -95,9 +88,6 @@ class ModelServer:
 
     @property
     def key(self) -> str | None:
-        return next(self._keys(), None)
-
-    def _keys(self) -> Iterator[str]:
         words, env, folder = [], {}, Path()
         with suppress(ValueError):
             words = command_line.split(self.model.cmd)
@@ -107,7 +97,8 @@ class ModelServer:
             words, env = command.arguments, command.variables
             folder = working_folder(self.project, entry.file) / command.folder
         given = dict(pairwise(words))
-        yield from filter(None, given.get("--api-key", env.get("LLAMA_API_KEY", "")).split(","))
+        keys = given.get("--api-key", env.get("LLAMA_API_KEY", "")).split(",")
         if file := given.get("--api-key-file"):
             with suppress(Failure):
-                yield from (line for line in read_text(folder / file, 1 << 20).split() if not line.startswith("#"))
+                keys += [line for line in read_text(folder / file, 1 << 20).split() if not line.startswith("#")]
+        return next(filter(None, keys), None)

@@ -14,9 +14,11 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Stored, load_json
-from llama_suffix.swap.config import SwapConfig, section
+from llama_suffix.swap.config import SwapConfig
+from llama_suffix.swap.config_editor import ConfigFile
 
 RECORD = "promotion.json"
+_FOLDERS = "[0-9]" * 4 + "-*"
 
 
 class Evidence(Stored):
@@ -71,28 +73,47 @@ class Promotion:
         self.record = self.record.model_copy(update=changes)
         write_atomic(self.folder / RECORD, self.record.model_dump_json(indent=2))
 
-    def is_named_in(self, text: str) -> bool:
-        """By the end of its server's path, which no quoting changes. A library path names only the folder."""
-        return bool(re.search(rf"{self.name}[\\/]+server[\\/]", text))
-
     def is_in_effect(self, config: SwapConfig) -> bool:
-        return self.is_named_in(config.expanded(section(config.merged("models"), self.record.id).get("cmd")))
+        return is_named_in(self.folder, config.expanded(config.merged("models", self.record.id).get("cmd")))
+
+    def old_config(self) -> ConfigFile:
+        """Half a file would give half a command."""
+        for path in (self.config_before, *self.record.backups):
+            if path.is_file() and fingerprints.of_file(path) == self.record.config_sha256_before:
+                return ConfigFile.read(path)
+        raise Failure(
+            f"{self.config_before} is missing or damaged, and so is its backup.",
+            f"Write the old cmd of {self.record.id!r} into llama-swap's config yourself.",
+        )
+
+
+def is_named_in(folder: Path, text: str) -> bool:
+    """By the end of its server's path, which no quoting changes. A library path names only the folder."""
+    return bool(re.search(rf"{re.escape(folder.name)}[\\/]+server[\\/]", text))
 
 
 def new_folder(project: Project, binary: str) -> Path:
     root = project.workspace.promotions
-    taken = [int(path.name[:4]) for path in root.glob("[0-9]" * 4 + "-*")]
+    taken = [int(path.name[:4]) for path in root.glob(_FOLDERS)]
     return root / f"{max(taken, default=0) + 1:04}-{fingerprints.of_values(binary, str(root))[:10]}"
 
 
-def all_promotions(project: Project) -> list[Promotion]:
-    """Newest first."""
-    records = sorted(project.workspace.promotions.glob(f"*/{RECORD}"), reverse=True)
-    return [Promotion(path.parent, load_json(Record, path)) for path in records]
+def all_promotions(project: Project, needed_by: SwapConfig | None = None) -> list[Promotion]:
+    """Newest first. A record that cannot be read is an error; with a config, only if that runs its server."""
+    promotions = []
+    for folder in sorted(project.workspace.promotions.glob(_FOLDERS), reverse=True):
+        try:
+            promotions.append(Promotion(folder, load_json(Record, folder / RECORD)))
+        except Failure as failure:
+            is_needed = not needed_by or is_named_in(folder, str(needed_by.documents))
+            if is_needed and any(folder.glob("[!.]*")):  # a kill can leave an empty folder
+                back = "If llama-swap's config names that folder, first copy the entry back from config-before in it."
+                raise Failure(failure.cause, f"Move the folder {folder} away. {back}") from None
+    return promotions
 
 
 def in_effect(project: Project) -> list[Promotion]:
     with suppress(Failure):
         config = SwapConfig.of(project)
-        return [each for each in all_promotions(project) if each.is_in_effect(config)]
+        return [each for each in all_promotions(project, config) if each.is_in_effect(config)]
     return []

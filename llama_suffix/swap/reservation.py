@@ -1,6 +1,5 @@
 """Reserves the cards: ask the user, wait until llama-swap is idle, unload its models, and load them again after."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -57,13 +56,16 @@ class Reservation:
             file.require_untouched()
         changes = [TentativeChange.of(file) for file in files]
         self.ledger.note(changes=changes, reload_by=0 if is_stopped else control.reload_deadline())
-        with control.reloading() as reload:
+
+        def write() -> None:
             for file in files:
                 file.write(file.content)
+
+        has_reloaded = control.reloads_after(write)
         self.ledger.note(reload_by=0)
-        if control.process and control.process.watches_config and not reload.was_seen:
+        if control.process and control.process.watches_config and not has_reloaded:
             raise Failure("llama-swap did not take the new config, so the old one is put back.", "Read its log.")
-        return [each.backup for each in changes], reload.was_seen
+        return [each.backup for each in changes], has_reloaded
 
     def load(self, model: str) -> None:
         put_profile_back(self.control, self.ledger)
@@ -76,12 +78,6 @@ class Reservation:
         self.ledger.note(changes=[], models=list(dict.fromkeys(models)))
 
 
-def require_writable(files: Sequence[ConfigFile]) -> None:
-    for file in files:
-        if not os.access(file.path, os.W_OK):
-            raise Failure(f"{file.path} is read-only.", "Make it writable, or make the change yourself.")
-
-
 class ReservedCards:
     """Watches that llama-swap loads nothing while our server uses the cards."""
 
@@ -90,7 +86,7 @@ class ReservedCards:
         self._interruptions = 0
         self._looking = threading.Lock()
 
-    def undisturbed(self, work: Callable[[], Result], on_void: Callable[[str], None]) -> Result:
+    def undisturbed(self, work: Callable[[], Result], on_void: Callable[[str], None] = lambda reason: None) -> Result:
         """Run `work`. If llama-swap loads a model meanwhile, discard the result, unload it, and repeat."""
         while True:
             try:
@@ -127,6 +123,7 @@ class ReservedCards:
     @contextmanager
     def watched(self) -> Iterator["ReservedCards"]:
         if reservation := self._reservation:
+            reservation.clear()
             reservation.control.feed.on_change = self.look
             interlock.on_start = lambda pid: reservation.ledger.note(server=reaper.identify(pid))
         try:
@@ -181,20 +178,15 @@ def cards_reserved(project: Project, *, yes: bool) -> Iterator[ReservedCards]:
         yield ReservedCards()
         return
     plan = "This unloads its models whenever it is idle, runs our own server on the cards, and then restores them."
-    with reserved(project, plan, yes=yes) as reservation:
-        reservation.clear()
-        with ReservedCards(reservation).watched() as cards:
-            yield cards
+    with reserved(project, plan, yes=yes) as reservation, ReservedCards(reservation).watched() as cards:
+        yield cards
 
 
 def ask_before_sending_to(project: Project, url: str, *, yes: bool) -> None:
     """Any request to one of llama-swap's /upstream/ addresses loads that model."""
     if project.config.swap.configured and "/upstream/" in url:
-        ask(
-            Control(project, []),
-            "Measuring makes it load the model in --url in place of any other, and that one stays loaded.",
-            yes=yes,
-        )
+        plan = "Measuring makes it load the model in --url in place of any other, and that one stays loaded."
+        ask(Control(project, []), plan, yes=yes)
 
 
 def restore_after_kill(project: Project) -> bool:

@@ -42,17 +42,24 @@ class TentativeChange(BaseModel):
     file: Path
     backup: Path
     sha256: str  # of what was written
+    backup_sha256: str | None = None  # None where it was not noted
     fields: dict[str, list[str]] = Field(default_factory=dict)  # that were set, by entry
     seals: dict[str, str] = Field(default_factory=dict)
 
     @classmethod
     def of(cls, file: ConfigFile) -> "TentativeChange":
         seals = {id: file.seal_of(id, names) for id, names in file.fields_set.items()}
-        written = fingerprints.of_bytes([file.content])
-        return cls(file=file.path, backup=file.back_up(), sha256=written, fields=file.fields_set, seals=seals)
+        new, old, backup = fingerprints.of_bytes([file.content]), fingerprints.of_bytes([file.original]), file.back_up()
+        return cls(file=file.path, backup=backup, sha256=new, backup_sha256=old, fields=file.fields_set, seals=seals)
+
+    @property
+    def has_backup(self) -> bool:
+        return self.backup.exists() and self.backup_sha256 in (None, fingerprints.of_file(self.backup))
 
     def undone(self) -> bytes | None:
         """The file without this change and with any later edits, if the two can be told apart."""
+        if not self.has_backup:
+            return None
         with suppress(Failure, FileNotFoundError):
             if fingerprints.of_file(self.file) == self.sha256:
                 return self.backup.read_bytes()
@@ -66,7 +73,7 @@ class TentativeChange(BaseModel):
 
 class Owed(BaseModel):
     version: Literal[1] = 1
-    models: list[str] = Field(default_factory=list)
+    models: list[str]
     newcomers: list[str] = Field(default_factory=list)  # that traffic loaded meanwhile, and we unloaded
     profile: str | None = None
     changes: list[TentativeChange] = Field(default_factory=list)
@@ -82,7 +89,11 @@ def owed_file(url: str) -> Path:
 class Ledger:
     def __init__(self, url: str) -> None:
         self.file = owed_file(url)
-        self.owed = load_json(Owed, self.file) if self.file.exists() else Owed()
+        try:
+            self.owed = load_json(Owed, self.file) if self.file.exists() else Owed(models=[])
+        except Failure as failure:
+            cause = f"What an earlier command still has to put back in llama-swap is unknown. {failure.cause}"
+            raise Failure(cause, "Check llama-swap's config and its loaded models, then delete that file.") from None
 
     def note(self, **changes: object) -> None:
         self.owed = self.owed.model_copy(update=changes)
@@ -90,7 +101,7 @@ class Ledger:
 
     def clear(self) -> None:
         remove(self.file)
-        self.owed = Owed()
+        self.owed = Owed(models=[])
 
 
 def restore(control: Control, ledger: Ledger) -> None:
@@ -115,23 +126,27 @@ def restore(control: Control, ledger: Ledger) -> None:
 
 
 def _undo_changes(control: Control, ledger: Ledger) -> None:
-    changes = ledger.owed.changes
-    written = [each for each in changes if each.undone() is not None]
-    if written:
+    stays = list(ledger.owed.changes)
+
+    def write() -> None:
+        for each in reversed(ledger.owed.changes):
+            if (content := each.undone()) is not None:
+                ConfigFile.read(each.file).write(content)
+                stays.remove(each)
+
+    if any(each.undone() is not None for each in stays):
         say("Putting the config back ...")
         with suppress(Failure):  # the file goes back even if llama-swap is down
             if ledger.owed.reload_by:
                 control.await_reload(control.feed.streams, ledger.owed.reload_by)
             control.unload_for_reload()
         ledger.note(reload_by=control.reload_deadline())
-        with control.reloading():
-            for each in reversed(written):
-                if (content := each.undone()) is not None:
-                    ConfigFile.read(each.file).write(content)
-                    changes = [other for other in changes if other is not each]
+        control.reloads_after(write)
         ledger.note(reload_by=0)
-    for each in changes:
-        if each.file.exists() and each.backup.exists() and each.file.read_bytes() != each.backup.read_bytes():
+    for each in stays:
+        if not each.has_backup:
+            say(f"The backup {each.backup} is missing or damaged, so any change to {each.file} stays. Check that file.")
+        elif each.file.exists() and each.file.read_bytes() != each.backup.read_bytes():
             say(f"{each.file} was edited meanwhile, so the change to it stays. The old text is in {each.backup}.")
     ledger.note(changes=[])
 

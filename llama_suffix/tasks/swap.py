@@ -69,8 +69,8 @@ def promote(
 
     minutes = number("--soak", soak, Annotated[float, Field(ge=0, le=24 * 60)])
     request = step.PromoteRequest(from_swap, candidate, flags, skip_gate, minutes, workloads, yes)
-    project, dry = find_project(read_only=True), is_dry(context)
-    with nullcontext() if dry else project.workspace.lock():
+    found, dry = find_project(read_only=True), is_dry(context)
+    with nullcontext(found) if dry else found.locked() as project:
         result = step.promote(project, request, dry=dry)
     said = {
         "shown": result.change,

@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from ruamel.yaml import YAML
 
 from llama_suffix.core import command_line
 from llama_suffix.core.errors import Failure
-from llama_suffix.deploy.alias import AliasRequest, alias, remove_alias, sibling_of
+from llama_suffix.deploy.alias import AliasRequest, alias, entry_text, remove_alias, sibling_of
 from llama_suffix.llama.flags import Flags
 from llama_suffix.llama.server import free_port
 from llama_suffix.measure.gate import gate
@@ -42,11 +43,9 @@ def request(lab, **options):
 
 @pytest.mark.windows
 def test_a_sibling_keeps_quoting_and_leaves_out_what_is_productions_alone(lab):
-    entry = config_of(lab, WINDOWS_CONFIG).entry("qwen")
-    sibling = sibling_of(
-        lab.project, entry, "qwen-suffix", Path("my stage"), Flags.parse("--ctx-size 8192"), windows=True
-    )
-    *lines, cache = sibling.fields["cmd"].splitlines()
+    entry = replace(config_of(lab, WINDOWS_CONFIG).entry("qwen"), windows=True)
+    fields, shown = sibling_of(lab.project, entry, "qwen-suffix", Path("my stage"), Flags.parse("--ctx-size 8192"))
+    *lines, cache = fields["cmd"].splitlines()
     flag, path = command_line.split(cache, windows=True)
     assert flag == "--spec-suffix-cache-file"
     assert path.startswith(str(lab.project.workspace.drafter_caches / "qwen-suffix"))
@@ -61,11 +60,11 @@ def test_a_sibling_keeps_quoting_and_leaves_out_what_is_productions_alone(lab):
         "--alias ${MODEL_ID}",
         "--ctx-size 8192",
     ]
-    assert "aliases" not in sibling.fields
-    assert list(sibling.fields["filters"]["setParamsByID"]) == ["${MODEL_ID}:low"]
-    assert sibling.fields["macros"] == {"ctx": 131072}
-    assert YAML(typ="safe").load(sibling.text(lab.project)) == {"qwen-suffix": sibling.fields}
-    assert "hush" not in sibling.text(lab.project, shown=True)
+    assert "aliases" not in fields
+    assert list(fields["filters"]["setParamsByID"]) == ["${MODEL_ID}:low"]
+    assert fields["macros"] == {"ctx": 131072}
+    assert YAML(typ="safe").load(entry_text(lab.project, "qwen-suffix", fields)) == {"qwen-suffix": fields}
+    assert "hush" not in entry_text(lab.project, "qwen-suffix", shown)
 
 
 @pytest.mark.parametrize("saved_on_windows", [False, True])
@@ -217,8 +216,8 @@ def test_a_config_that_llama_swap_refuses_is_put_back(lab):
 )
 def test_a_sibling_keeps_several_keys_apart_unless_the_entry_has_settled_that(lab, keys, flags, env, modes):
     text = f"apiKeys: {keys}\nmodels:\n  prod:\n    cmd: llama-server -m m.gguf {flags}\n    env: {env}\n"
-    sibling = sibling_of(lab.project, config_of(lab, text).entry("prod"), "new", Path(lab.server("ours")), Flags())
-    assert Flags.parse(command_line.split(sibling.fields["cmd"])[1:]).values("--spec-suffix-keys") == modes
+    fields, _ = sibling_of(lab.project, config_of(lab, text).entry("prod"), "new", Path(lab.server("ours")), Flags())
+    assert Flags.parse(command_line.split(fields["cmd"])[1:]).values("--spec-suffix-keys") == modes
 
 
 def test_the_sibling_runs_the_same_files_with_the_same_drafter_and_lifetime(lab):

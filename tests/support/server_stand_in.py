@@ -180,6 +180,8 @@ if ARGV == ["--help"]:
 if "exits_after" in SCRIPT:
     signal.signal(signal.SIGTERM, exit_slowly)
 ALIVE = socket.create_server(("127.0.0.1", 0))
+if [str(ALIVE.getsockname()[1])] == values("--port")[-1:]:  # the system may hand out the one that is meant for us
+    ALIVE = socket.create_server(("127.0.0.1", 0))
 with CALLS.open("a+") as calls:
     calls.seek(0)
     model = Model(len(calls.readlines()) + 1)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import pytest
@@ -17,7 +18,7 @@ from support.swap_configs import WINDOWS_CONFIG, config_of
 def test_an_entry_is_read_with_macros_comments_and_windows_quoting(lab, monkeypatch):
     monkeypatch.setenv("MODELS", r"D:\my models")
     entry = config_of(lab, "\ufeff" + WINDOWS_CONFIG.replace("\n", "\r\n")).entry("default")
-    command = entry.command(filled=True, windows=True)
+    command = replace(entry, windows=True).command(filled=True)
     assert [command.program, *command.arguments[:10]] == [
         r"C:\Program Files (x86)\llama\b10488\llama-server.exe",
         *("--port", "${PORT}", "-m", r"D:\my models\Bob's\new #1.gguf", "--alias", "qwen", "-c", "131072"),
