@@ -30,7 +30,7 @@ class Script(Program):
 
 
 def main() -> None:
-    os.environ["LLAMA_SUFFIX_PROGRAM"] = NAME  # read when core.invocation is first imported
+    os.environ["LLAMA_SUFFIX_PROGRAM"] = NAME  # read when core.errors is first imported
     from llama_suffix.tasks import collection
 
     Script(name=NAME, binary=NAME, version=version(NAME), namespace=collection()).run()

@@ -7,8 +7,7 @@ from typing import Any
 from llama_suffix.build import stage
 from llama_suffix.build.plan import BuildPlan, BuildRequest
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SHORT_COMMIT
 from llama_suffix.llama.known_flags import flags_of

@@ -10,9 +10,8 @@ from llama_suffix.build import stage
 from llama_suffix.build.plan import BuildPlan
 from llama_suffix.core import console, process
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import scratch_folder
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin
 from llama_suffix.llama.environment import bare_environment

@@ -17,9 +17,8 @@ from typing import Any
 
 from llama_suffix.build import batches
 from llama_suffix.core import console, process
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import scratch_folder
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server import CPU, Devices, Server, ServerFailure, parse_devices, serve

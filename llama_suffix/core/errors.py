@@ -1,6 +1,10 @@
-"""The one kind of error that users are meant to see."""
+"""The one kind of error that users are meant to see, and how its next step names this tool."""
+
+import os
 
 INTERRUPTED = 130
+# As the user started it. bootstrap.py and the `llama-suffix` script set this, and our children must not inherit it.
+PROGRAM = os.environ.pop("LLAMA_SUFFIX_PROGRAM", "invoke")
 
 
 class Failure(Exception):

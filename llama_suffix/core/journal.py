@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from llama_suffix.core import console
+from llama_suffix.core.errors import PROGRAM
 from llama_suffix.core.files import appearing, remove, write_atomic
 from llama_suffix.core.git import merge_text
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.reading import Stored, load_json
 
 Files = dict[Path, bytes | None]  # None stands for no file

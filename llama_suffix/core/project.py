@@ -10,9 +10,8 @@ from pathlib import Path
 import platformdirs
 
 from llama_suffix.core import fingerprints
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import locked
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.journal import Journal
 from llama_suffix.core.reading import Stored, load_json
 from llama_suffix.core.settings import Config, Pin, load_config

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llama_suffix.core import console, templates
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.project import Project
 from llama_suffix.deploy.entry_command import HIDDEN, EntryCommand
 from llama_suffix.llama.flags import ADDRESS, PRODUCTION_FILES, TUNNEL, Flags

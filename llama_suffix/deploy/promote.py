@@ -10,9 +10,8 @@ from typing import Any
 
 from llama_suffix.build.stage import Stage, changed_files
 from llama_suffix.core import console, fingerprints
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import appearing
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.listings import write_listing
 from llama_suffix.core.project import Project
 from llama_suffix.deploy.alias import production_entry

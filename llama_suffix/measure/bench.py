@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama.client import Drafted
 from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, SUFFIX, Flags, is_speculative

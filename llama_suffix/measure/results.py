@@ -4,8 +4,7 @@ from typing import ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.reading import load_json
 from llama_suffix.llama.client import Drafted
 from llama_suffix.measure.intervals import Answer, Mean, Ratio

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from llama_suffix.build import stage as stages
 from llama_suffix.core import console
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin
 from llama_suffix.llama.flags import KnownFlags

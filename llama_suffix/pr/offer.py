@@ -8,10 +8,9 @@ from pathlib import Path
 
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.git import Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.reading import read_text
 from llama_suffix.core.templates import render

@@ -10,9 +10,8 @@ import tiktoken
 
 from llama_suffix.chats.messages import Conversation, Message
 from llama_suffix.core import console, fingerprints
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import write_atomic
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import cache_dir
 from llama_suffix.core.reading import read_text
 

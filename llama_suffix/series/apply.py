@@ -5,9 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from llama_suffix.core import console, fingerprints
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.git import Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.carried import Item

@@ -8,8 +8,7 @@ from typing import ClassVar, Literal, cast
 
 from pydantic import Field
 
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.project import CONFIG, Project
 from llama_suffix.core.reading import StrictWithPaths, load_toml, saved_like, toml_text
 

@@ -1,7 +1,7 @@
 """Finds drift between the templates, the patch files and the work tree, and changes none of them."""
 
+from llama_suffix.core.errors import PROGRAM
 from llama_suffix.core.git import AUTHOR_EMAIL
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SourceKind
 from llama_suffix.series.apply import base_in

@@ -5,10 +5,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import scratch_folder
 from llama_suffix.core.git import Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.series.change import EPOCH, Change, describe_one
 from llama_suffix.series.hunks import Diff, FileDiff
 

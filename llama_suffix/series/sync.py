@@ -1,7 +1,7 @@
 """Brings the work tree up to date for a build, at almost no cost when it already is."""
 
 from llama_suffix.core import console
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SourceKind
 from llama_suffix.series.patch_folder import inputs_hash

@@ -11,10 +11,9 @@ from pydantic import Field
 
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import remove, write_atomic
 from llama_suffix.core.git import Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.reading import Strict, load_json
 from llama_suffix.upstream.source import Source
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.git import Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.settings import Pin
 from llama_suffix.upstream import remote
 

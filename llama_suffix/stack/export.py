@@ -7,9 +7,8 @@ from pathlib import Path
 
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.git import Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.apply import apply, base_in

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_suffix.core import console
+from llama_suffix.core.errors import PROGRAM
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.git import Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.change import describe, identified

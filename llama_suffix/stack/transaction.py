@@ -14,10 +14,9 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field
 
 from llama_suffix.core import console, fingerprints
-from llama_suffix.core.errors import INTERRUPTED, Failure
+from llama_suffix.core.errors import INTERRUPTED, PROGRAM, Failure
 from llama_suffix.core.files import appearing, remove, scratch_folder, write_atomic
 from llama_suffix.core.git import Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.journal import Files, content_of
 from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.reading import Stored, load_json

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.journal import Files, content_of, with_edits
 from llama_suffix.core.project import Project
 from llama_suffix.stack.transaction import editing, update_work_tree

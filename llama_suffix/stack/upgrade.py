@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from llama_suffix.core import console, fingerprints
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import remove, rename, write_atomic
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.journal import Files
 from llama_suffix.core.project import CONFIG, Project
 from llama_suffix.core.reading import Stored, load_json

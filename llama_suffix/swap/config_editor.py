@@ -16,9 +16,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from llama_suffix.core import fingerprints
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import appearing
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.swap.config import masked, parse, section
 
 _BOM = "\ufeff"

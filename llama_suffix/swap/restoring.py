@@ -10,9 +10,8 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from llama_suffix.core import console, fingerprints, reaper
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import remove, write_atomic
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.process import GUARD_GROUP
 from llama_suffix.core.project import cache_dir
 from llama_suffix.core.reading import load_json

@@ -9,7 +9,7 @@ from invoke.exceptions import Exit
 
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM
 from llama_suffix.tasks.arguments import JSON, SourceFlags, find_project, flag, number
 from llama_suffix.tasks.command import command
 

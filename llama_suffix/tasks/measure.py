@@ -8,8 +8,7 @@ from invoke.context import Context
 from invoke.exceptions import Exit
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.tasks.arguments import JSON, REQUIRED, find_project, flag, number
 from llama_suffix.tasks.command import command
 

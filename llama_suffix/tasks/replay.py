@@ -7,8 +7,7 @@ from invoke.context import Context
 
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.tasks.arguments import JSON, SourceFlags, between, find_project, flag, number, one_of
 from llama_suffix.tasks.command import command
 

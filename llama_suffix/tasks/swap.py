@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from invoke.context import Context
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.tasks.arguments import JSON, find_project, flag, number
 from llama_suffix.tasks.command import command, is_dry
 

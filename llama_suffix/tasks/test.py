@@ -5,8 +5,7 @@ import sys
 from invoke.context import Context
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.tasks.arguments import find_project, flag
 from llama_suffix.tasks.command import command
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_suffix.core import fingerprints, process
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import CMakeOptions
 from llama_suffix.host import oneapi, vendor_scripts, visual_studio

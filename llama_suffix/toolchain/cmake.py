@@ -9,9 +9,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from llama_suffix.core import console, fingerprints, process
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import HALF_REMOVED, remove, write_atomic
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.listings import all_but
 from llama_suffix.core.project import Workspace
 from llama_suffix.core.settings import CMakeOptions, CMakeValue, Pin

@@ -17,8 +17,7 @@ from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
 from llama_suffix.core import process
-from llama_suffix.core.errors import Failure
-from llama_suffix.core.invocation import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.toolchain.profile import Platform
 
 _OWN_FOLDER = "$ORIGIN"

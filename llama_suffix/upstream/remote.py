@@ -8,10 +8,9 @@ from pathlib import Path
 
 from llama_suffix.core import console
 from llama_suffix.core.console import without_credentials
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import remove, scratch_folder
 from llama_suffix.core.git import GitFailure, Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.process import TimedOut
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SHORT_COMMIT, TAG_PATTERN, Pin, SourceKind

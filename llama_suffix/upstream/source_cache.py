@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import appearing, locked, write_atomic
 from llama_suffix.core.git import Repo
-from llama_suffix.core.invocation import PROGRAM
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.upstream import archive, remote, tested
 from llama_suffix.upstream.source import TAG_ARCHIVES, Source, Unreachable, cached_repository, proof_for
