@@ -23,3 +23,12 @@ def second_release(folder):
     for name, content in releases.release_of(root, {}).items():
         write_atomic(root / name, content)
     return root
+
+
+def second_release_runs(folder):
+    """Runs that commit 99be26f made on scripted servers at b10488, without their reports. Each gate passed.
+
+    1 was marked by a rebase, 2 is plain, 3 had itself as its baseline, and 4 measured a server that is no stage.
+    5 is a benchmark with no gate whose arms ran on different devices, and 6 is a tuning.
+    """
+    shutil.unpack_archive(Path(__file__).with_name("second_release_runs.zip"), folder)
