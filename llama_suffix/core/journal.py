@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM
-from llama_suffix.core.files import appearing, remove, write_atomic
+from llama_suffix.core.files import appearing, remove, remove_drafts, write_atomic
 from llama_suffix.core.git import merge_text
 from llama_suffix.core.reading import Stored, load_json
 
@@ -77,13 +77,14 @@ class Journal:
         if changed:
             self._back_up({path: before[path] for path in changed})
             encoded = {path.relative_to(self.root).as_posix(): _encode(new) for path, new in changed.items()}
-            write_atomic(self.root / _PENDING, _Written(command=command, files=encoded).model_dump_json())
+            write_atomic(self.root / _PENDING, _Written(command=command, files=encoded).model_dump_json(), private=True)
             self._replace_files(changed)
         remove(self.state)
         return list(changed)
 
     def finish(self) -> None:
         """Finish the change of an interrupted command."""
+        remove_drafts(self.root)
         if not self.is_unfinished:
             return
         console.note("Finishing the changes of a command that was interrupted ...")
@@ -97,6 +98,7 @@ class Journal:
         folder = self._folder(number)
         for path, new in files.items():
             self._replace(path, new, folder)
+        remove_drafts(*{path.parent for path in files})
         for emptied in sorted({path.parent for path, new in files.items() if new is None}, reverse=True):
             with suppress(OSError):  # as git does, remove a folder with its last file
                 emptied.rmdir()

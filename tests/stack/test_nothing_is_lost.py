@@ -230,6 +230,7 @@ def test_every_word_is_in_the_project_or_a_named_command_gives_it_back(lively, s
     code, said = run(lively.root, ["apply", "--force"])
     user.said, user.regained = user.said + said, set()
     user.check_the_words()
+    assert [name for name in snapshot(lively.root) if "partial" in name or "journal" in name] == []
     if code == 0:
         assert_plain_git_am_agrees(lively)
     else:  # a patch that was edited after a kill is kept, though it may not fit what the killed command wrote
