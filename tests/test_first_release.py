@@ -22,6 +22,7 @@ def root(tmp_path):
     return first_release(tmp_path)
 
 
+@pytest.mark.thorough
 def test_its_runs_open_with_every_key(root, cli):
     listed = json.loads(cli(root, "runs", "--json").stdout)["runs"]
     assert [each["run"] for each in listed] == ["0004-gate", "0003-tune", "0002-bench", "0001-gate"]
@@ -33,6 +34,7 @@ def test_its_runs_open_with_every_key(root, cli):
         assert {key: shown[key] for key in stored} | renewed == stored | renewed
 
 
+@pytest.mark.thorough
 def test_its_own_report_template_still_renders(root, cli):
     assert json.loads(cli(root, "compare", "1", "4", "--json").stdout)["changes"]
     assert "My own footer" in (root / ".work/runs/comparisons/0001-gate-to-0004-gate/report.md").read_text()

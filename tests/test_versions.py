@@ -14,6 +14,8 @@ import pytest
 
 from support.miniature import commit, file_url, git
 
+pytestmark = pytest.mark.thorough
+
 _SOURCES = ("pyproject.toml", "README.md", "LICENSE", ".gitattributes", ".git_archival.json", "fork.toml")
 _FOLDERS = ("llama_suffix", "patches", "templates", "buildenv", "ci")
 

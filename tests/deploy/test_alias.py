@@ -138,6 +138,7 @@ def test_the_group_may_be_in_another_file_of_a_config_folder(lab):
     assert SwapConfig.of(lab.project).merged("groups", "gpu") == {"members": ["prod", "prod-suffix"]}
 
 
+@pytest.mark.thorough
 def test_printing_changes_nothing_and_a_reload_is_followed_by_the_restore(lab, cli):
     swap = lab.swap(flags="--api-key hush", watches_config=True)
     options = ["alias", "--from-swap", "prod", "--candidate", lab.server("ours")]
@@ -151,6 +152,7 @@ def test_printing_changes_nothing_and_a_reload_is_followed_by_the_restore(lab, c
 
 
 @pytest.mark.parametrize("port", ["${PORT}", "fixed"])
+@pytest.mark.thorough
 def test_a_model_that_is_slow_to_exit_never_runs_twice(lab, port):
     port = port if "$" in port else free_port()
     cmd = lab.production_cmd(exits_after=3).replace("${PORT}", str(port))
@@ -168,6 +170,7 @@ def test_removing_the_loaded_sibling_loads_production(lab):
     assert (swap.states, lab.most_at_once(), restore_after_kill(lab.project)) == ({"prod": "ready"}, 1, False)
 
 
+@pytest.mark.thorough
 def test_the_preload_hook_and_the_active_profile_do_not_change_what_runs(lab):
     more = "hooks: {on_startup: {preload: [org/sandbox]}}\nprofiles: {work: {pins: {code: prod}}}"
     swap = lab.swap(more=more, watches_config=True, loaded=[])
@@ -195,6 +198,7 @@ def test_a_sibling_that_the_config_needs_is_not_removed(lab, more, place):
     assert swap.config.read_text() == text
 
 
+@pytest.mark.thorough
 def test_a_config_that_llama_swap_refuses_is_put_back(lab):
     swap = lab.swap(watches_config=True, reload_seconds=3)
     swap.config.write_text(text := swap.config.read_text() + "profiles: {bad: {pins: {a: nowhere}}}\n")
@@ -242,6 +246,7 @@ def test_the_sibling_runs_the_same_files_with_the_same_drafter_and_lifetime(lab)
     "wrapped",
     ["env LAB_CARD=7 {}", "env LAB_CARD=7 taskset -c 0 {}", 'bash -c "source ../vars.sh && exec {} 2>&1"'],
 )
+@pytest.mark.thorough
 def test_a_wrapper_also_wraps_the_sibling_and_the_measured_servers(lab, wrapped):
     (lab.root / "vars.sh").write_text("export LAB_CARD=7\n")
     swap = lab.swap(entries={"prod": f"cmd: |\n  {wrapped.format(lab.production_cmd())}"}, watches_config=True)

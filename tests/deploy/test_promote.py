@@ -26,6 +26,8 @@ from llama_suffix.swap.restoring import owed_file
 from support import ctrl_c
 from support.lab import lab_fixture, wait_for  # noqa: F401
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(autouse=True)
 def no_retries(monkeypatch):
@@ -99,6 +101,7 @@ def test_from_a_gate_to_production_and_back(lab, cli):
     assert "nothing to roll back" in cli(lab.root, "rollback", expect=1).stderr
 
 
+@pytest.mark.quick
 def test_promotions_are_undone_one_by_one_and_clean_leaves_what_they_need(lab):
     swap = lab.swap(watches_config=True)
     for name in ("first", "second"):
@@ -113,6 +116,7 @@ def test_promotions_are_undone_one_by_one_and_clean_leaves_what_they_need(lab):
     assert answers(swap) == "production"
 
 
+@pytest.mark.quick
 def test_a_rollback_keeps_other_edits_and_asks_before_it_drops_one(lab):
     swap = lab.swap(watches_config=True)
 
@@ -142,6 +146,7 @@ def test_a_rollback_keeps_other_edits_and_asks_before_it_drops_one(lab):
         ({"chat": ""}, "no text"),
     ],
 )
+@pytest.mark.quick
 def test_any_failure_puts_the_old_entry_back_and_loads_it(lab, script, cause):
     swap = lab.swap(watches_config=True, more="profiles: {work: {pins: {code: prod}}}")
     swap.activate("work")
@@ -153,6 +158,7 @@ def test_any_failure_puts_the_old_entry_back_and_loads_it(lab, script, cause):
     assert all_promotions(lab.project)[0].record.failure
 
 
+@pytest.mark.quick
 def test_an_old_entry_that_no_longer_works_does_not_replace_one_that_does(lab):
     swap = lab.swap(watches_config=True)
     run_promote(lab)
@@ -162,6 +168,7 @@ def test_an_old_entry_that_no_longer_works_does_not_replace_one_that_does(lab):
     assert (swap.states, answers(swap)) == ({"prod": "ready"}, "ours")
 
 
+@pytest.mark.quick
 def test_both_wait_for_a_request_and_leave_another_model_loaded(lab):
     swap = lab.swap(watches_config=True, loaded=["org/sandbox"])
     for command in (lambda: run_promote(lab), lambda: rollback(lab.project)):
@@ -212,6 +219,7 @@ def test_traffic_for_another_model_does_not_keep_a_promotion_in_place(lab, monke
     assert (swap.config.read_bytes(), answers(swap)) == (original, "production")
 
 
+@pytest.mark.quick
 def test_a_key_that_only_the_server_wants_is_sent_and_no_secret_is_shown(lab):
     cmd = lab.production_cmd(
         "production", flags="--api-key hush --model-url https://me:hush@example.org/m", wants_key=1
@@ -223,6 +231,7 @@ def test_a_key_that_only_the_server_wants_is_sent_and_no_secret_is_shown(lab):
     assert rollback(lab.project).action == "rolled back"
 
 
+@pytest.mark.quick
 def test_a_failed_rollback_is_never_taken_for_a_finished_one(lab):
     swap = lab.swap(watches_config=True)
     name = run_promote(lab).record.parent.name
@@ -242,6 +251,7 @@ def test_a_loaded_copy_is_not_removed_until_its_successor_is_known(lab):
     assert swap.states == {"prod": "ready"}
 
 
+@pytest.mark.quick
 def test_a_llama_swap_that_would_not_reload_is_refused(lab):
     swap = lab.swap()
     with pytest.raises(Failure, match="without -watch-config"):
@@ -353,6 +363,7 @@ LAYOUTS = [
 
 @pytest.mark.parametrize("saved_on_windows", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.quick
 def test_only_the_entrys_own_lines_change_and_they_come_back_to_the_byte(tmp_path, layout, saved_on_windows):
     path, fields = tmp_path / "config.yaml", {"cmd": 'new\n-m "a #b: c"\n', "env": ["C=3"]}
     path.write_bytes(("\ufeff" + layout.replace("\n", "\r\n") if saved_on_windows else layout).encode())

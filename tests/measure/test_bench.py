@@ -17,6 +17,8 @@ from llama_suffix.measure.workloads import load_workloads, template_messages
 
 from support.lab import lab_fixture  # noqa: F401
 
+pytestmark = pytest.mark.thorough
+
 FACTORS = {"draft-mtp": 2, "suffix": 1.25}
 
 
@@ -34,6 +36,7 @@ def speedups(result, phase):
     return {cell.arm: round(cell.speedup.ratio, 1) for cell in overall}
 
 
+@pytest.mark.quick
 def test_four_arms_with_cold_and_warm_apart_and_no_inherited_drafter(lab):
     lab.configure(measure={"flags": "--spec_type ngram-simple", "env": {"LLAMA_ARG_SPEC_TYPE": "ngram-cache"}})
     result = run_bench(lab, script={"factors": {"draft-mtp": 2, "suffix": 1.2}})
@@ -65,6 +68,7 @@ def test_drafters_that_are_not_the_ones_asked_for_stop_the_run(lab, script, mess
         run_bench(lab, ["suffix+mtp"], script)
 
 
+@pytest.mark.quick
 def test_bench_needs_a_passing_gate_for_this_binary_model_and_flags(lab):
     def refused(message, **options):
         with pytest.raises(Failure, match=message):
@@ -122,6 +126,7 @@ def write_log(lab, *conversations):
     return lab.root / "chats.jsonl"
 
 
+@pytest.mark.quick
 def test_each_assistant_turn_of_a_log_is_a_request_with_the_recorded_history(lab):
     chat = [("developer", "s"), ("user", "a"), ("assistant", "b"), ("tool", "c"), ("tool", "d"), ("assistant", "e")]
     (workload,) = load_workloads(lab.project, [], [write_log(lab, chat, [("user", "f")], [("user", "g")])], turns=3)
@@ -134,6 +139,7 @@ def test_each_assistant_turn_of_a_log_is_a_request_with_the_recorded_history(lab
     ]
 
 
+@pytest.mark.quick
 def test_own_conversations_are_measured_and_stay_out_of_the_record(lab):
     log = write_log(lab, [("user", "confidential"), ("assistant", "yes"), ("user", "long " * 5000)])
     result = run_bench(lab, ["mtp"], workloads=None, conversations=(log,), flags="-c 4096")
@@ -143,6 +149,7 @@ def test_own_conversations_are_measured_and_stay_out_of_the_record(lab):
     assert [(each.phase, each.text, each.tokens) for each in samples] == [("cold", "", []), ("warm", "", [])]
 
 
+@pytest.mark.quick
 def test_a_bad_log_or_arm_is_refused_before_any_launch(lab):
     log = write_log(lab, [("user", "fine")])
     line = log.read_text(encoding="utf-8-sig")
@@ -222,6 +229,7 @@ def test_sweeping_an_option_turns_its_drafter_on(lab):
         ([f"-{flag}=1,2,3,4,5,6,7" for flag in ("t", "b", "ub")], "343 combinations"),
     ],
 )
+@pytest.mark.quick
 def test_bad_sweeps_are_refused_before_any_launch(lab, sweeps, message):
     with pytest.raises(Failure, match=message):
         run_tune(lab, sweeps, {})

@@ -20,6 +20,8 @@ from llama_suffix.upstream import releases, tested
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
 from support.stages import staged
 
+pytestmark = pytest.mark.thorough
+
 SYCL_LOG = ["using device SYCL0 (Intel Arc Pro B70) (unknown id) - 32000 MiB free", "offloaded 65/65 layers to GPU"]
 
 
@@ -47,17 +49,20 @@ def test_simulated_error_rates_on_a_noisy_machine(simulation):
     assert third["fail"] == 1
 
 
+@pytest.mark.quick
 def test_all_looks_together_spend_five_percent():
     assert sum(LOOKS.values()) == pytest.approx(0.05)
 
 
 @pytest.mark.parametrize("arms", ["ab", "abcd", "abcde"])
+@pytest.mark.quick
 def test_every_two_rounds_give_each_arm_the_same_mean_position(arms):
     for first in (1, 3, 5):
         order = balanced_order(arms, first) + balanced_order(arms, first + 1)
         assert {sum(place for place, each in enumerate(order) if each == arm) for arm in arms} == {len(order) - 1}
 
 
+@pytest.mark.quick
 def test_a_doubtful_detail_holds_back_an_early_pass_but_not_the_last():
     stock = [{DECODE: 100, "prompt speed": 100}, {DECODE: 100.01, "prompt speed": 120}]
     ours = [{DECODE: 100, "prompt speed": 50}, {DECODE: 100.01, "prompt speed": 60}]
@@ -67,6 +72,7 @@ def test_a_doubtful_detail_holds_back_an_early_pass_but_not_the_last():
     assert "prompt speed is 50.0%" in last.reasons[1]
 
 
+@pytest.mark.quick
 def test_equal_binaries_pass_early_in_balanced_order_with_the_same_flags(lab, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_SPEC_TYPE", "ngram-mod")
     flags = "--spec-type suffix --spec-suffix-n-max 9 --spec-draft-n-max 3 --host 0.0.0.0 --api-key hush"
@@ -102,6 +108,7 @@ def test_what_fails_a_candidate(lab, script, reason):
     assert reason in Path(result.files["markdown"]).read_text(encoding="utf-8")
 
 
+@pytest.mark.quick
 def test_a_fall_back_to_opencl_fails_after_one_pair(lab):
     level_zero = [*SYCL_LOG, "| 0| [level_zero:gpu:0]| Intel Arc Pro B70|"]
     result = run_gate(lab, stock={"log": level_zero}, log=[*SYCL_LOG, "| 0| [opencl:gpu:0]| Intel Arc Pro B70|"])
@@ -143,6 +150,7 @@ def test_an_inconclusive_run_says_how_many_more_and_goes_on(lab):
     assert (second.run, second.launches, len(lab.calls())) == (first.run, 4, 8)
 
 
+@pytest.mark.quick
 def test_a_run_resumes_after_a_crash_and_a_torn_record(lab):
     with pytest.raises(Failure, match="candidate: llama-server exited with 139"):
         run_gate(lab, fault="crash", at_launch=3, at_request=3)
@@ -207,6 +215,7 @@ def test_each_outcome_has_its_exit_code_and_json(lab, cli, script, code, verdict
         ({"setup": "EMPTY.TOML"}, "is empty"),
     ],
 )
+@pytest.mark.quick
 def test_bad_options_are_refused_before_any_launch(lab, options, message):
     (lab.root / "EMPTY.TOML").touch()
     with pytest.raises(Failure, match=message):
@@ -214,6 +223,7 @@ def test_bad_options_are_refused_before_any_launch(lab, options, message):
     assert not lab.calls()
 
 
+@pytest.mark.quick
 def test_the_baseline_is_the_users_else_the_release_else_the_pin_built_here(lab, monkeypatch):
     lab.configure(upstream={"tag": "b11434", "commit": "5" * 40, "mirror": "mirror"}, gate={"download": True})
     setup = resolve_setup(lab.project, SetupChoice())
@@ -240,6 +250,7 @@ def test_the_baseline_is_the_users_else_the_release_else_the_pin_built_here(lab,
     assert asked == [("b10488", "9d77fa1", "mirror", "cpu")]
 
 
+@pytest.mark.quick
 def test_stock_for_an_untagged_pin_is_built_from_it_unless_a_tag_is_chosen(lab, monkeypatch):
     lab.configure(upstream={"tag": "", "commit": "5" * 40, "described": "b10488-2-g55555"}, gate={"download": True})
     setup = resolve_setup(lab.project, SetupChoice())
@@ -254,6 +265,7 @@ def test_stock_for_an_untagged_pin_is_built_from_it_unless_a_tag_is_chosen(lab, 
     assert (chosen().split(",")[0], chosen("pin").split(",")[0]) == ("unpatched b10488", "unpatched b10488-2-g55555")
 
 
+@pytest.mark.quick
 def test_the_tested_commit_is_gated_against_the_reference_tag(lab):
     lab.configure(upstream={"tag": "", "commit": tested.record().newest, "archive_sha256": ""})
     stock = tested_servers.baseline_pin(lab.project)
@@ -296,6 +308,7 @@ def gate_state(lab):
     return gates.gate_standing(lab.project, binary_fingerprint(server), None).state
 
 
+@pytest.mark.quick
 def test_the_gate_state_follows_the_binary_its_libraries_and_a_rebase(lab):
     assert gate_state(lab) == "none"
     run_gate(lab)

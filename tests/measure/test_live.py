@@ -18,6 +18,7 @@ def simulation():
 
 
 @pytest.mark.parametrize(("count", "share"), [(60, 0.5), (1000, 0.2)])
+@pytest.mark.thorough
 def test_the_interval_holds_the_truth_about_95_times_in_100(simulation, count, share):
     covered = [simulation.coverage(traffic, count, share, trials=300)[0] for traffic in simulation.TRAFFIC]
     assert min(covered) > 0.9
@@ -36,6 +37,7 @@ def comparing(lab, counts=None, *, script=None, more=""):
     return lab.swap(server, key="hush-hush", more=more)
 
 
+@pytest.mark.thorough
 def test_the_gain_opens_the_report_and_nothing_is_loaded(lab, cli):
     swap = comparing(lab)
     said = cli(lab.root, "live", "--from-swap", "prod")

@@ -18,6 +18,8 @@ from llama_suffix.swap.config import SwapConfig
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
 from support.sycl_log import sycl_log
 
+pytestmark = pytest.mark.thorough
+
 OLD = "-lm, --load-mode MODE\n--mlock\n--mmap, --no-mmap\n-dio,  --direct-io, -ndio\n-dt, --defrag-thold N"
 NEW = "-lm,   --load-mode MODE\n--spec-draft-sampling {greedy,probabilistic}"
 
@@ -35,6 +37,7 @@ def test_a_fall_back_to_opencl_fails_the_gate_under_a_tensor_split(lab):
     assert "runs on opencl (SYCL0" in result.reasons[0]
 
 
+@pytest.mark.quick
 def test_tunnels_tools_and_their_secrets_reach_no_measured_server_and_no_report(lab, capsys):
     flags = (
         "-c 4096 --connect --connect_code hush --tools all -ag --tools-runtime docker:x --allow-unauthenticated-tools "
@@ -118,6 +121,7 @@ def test_a_rebase_names_the_flags_that_the_new_pin_lacks(mini, cli):
     assert "--no-mmap is gone, and `--load-mode none` replaces it." in said
 
 
+@pytest.mark.quick
 def test_faked_acceptance_is_never_measured(lab):
     ours = lab.server("ours")
     for run in (

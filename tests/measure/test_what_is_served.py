@@ -22,6 +22,8 @@ from llama_suffix.measure.tune import tune
 from support.lab import lab_fixture  # noqa: F401
 from support.sycl_log import sycl_log
 
+pytestmark = pytest.mark.thorough
+
 ON_A_CARD = sycl_log("level_zero:gpu").splitlines()
 
 
@@ -42,6 +44,7 @@ def test_bench_samples_with_seeds_that_pair_the_arms_and_differ_when_warm(lab):
         assert 1.18 < cell.speedup.low < cell.speedup.high < 1.22
 
 
+@pytest.mark.quick
 def test_the_gate_stays_greedy(lab):
     result = gate(lab.project, lab.request(lab.server("ours"), flags="--temp 0.7"), lab.server("stock"))
     assert set(temperatures(lab, result)) == {0}
@@ -167,6 +170,7 @@ def test_one_rule_says_whether_the_gate_is_passed(lab, capsys):
     assert judged() == "pass"
 
 
+@pytest.mark.quick
 def test_a_run_does_not_go_on_after_a_fall_back_to_the_cpu(lab):
     with pytest.raises(Failure, match="exited with 139"):
         run_bench(lab, ["mtp"], {"log": ON_A_CARD, "fault": "crash", "at_launch": 2})

@@ -12,6 +12,8 @@ from llama_suffix.upstream.archive import import_archive
 
 from support.miniature import FILES, NUMBERED, commit, git, replace_in, source_archive
 
+pytestmark = pytest.mark.thorough
+
 AUTHOR = "A User <user@example.invalid>"
 
 
@@ -62,6 +64,7 @@ def test_a_group_that_stands_alone_starts_at_upstream_and_is_not_in_the_stack(mi
     assert "docs/note.md" not in git(clone, "diff", "--name-only", "b100", "suffix-3-cache")
 
 
+@pytest.mark.quick
 def test_running_again_takes_the_users_words_and_never_drops_their_commits(mini, clone):
     [first] = run(mini, clone, squash=True)
     assert run(mini, clone, squash=True)[0].commit == first.commit
@@ -156,6 +159,7 @@ def test_the_work_tree_serves_when_it_came_from_git(mini):
     assert run(mini, None, squash=True)[0].commit == branch.commit
 
 
+@pytest.mark.quick
 def test_an_imported_base_is_refused(mini, tmp_path):
     (tmp_path / "a.tar.gz").write_bytes(source_archive(FILES))
     imported = Repo.create(tmp_path / "imported")
@@ -164,6 +168,7 @@ def test_an_imported_base_is_refused(mini, tmp_path):
         run(mini, imported.path, onto="refs/imported")
 
 
+@pytest.mark.quick
 def test_the_author_is_never_made_up(mini, clone):
     with pytest.raises(Failure, match="does not know who you are"):
         make_branches(mini.project, PrRequest(clone=clone))
@@ -197,6 +202,7 @@ def test_upstreams_rules_stop_a_branch(mini, clone):
 @pytest.mark.parametrize(
     "message", ["Add things", "spec: add", "spec : é", "spec : a\nb", "spec : a\n\nCo-authored-by: x <x@y>"]
 )
+@pytest.mark.quick
 def test_a_message_must_follow_upstreams_form(message):
     assert len(checks.message_problems(message)) == 1
     assert checks.message_problems("common, server : add it\n\nAssisted-by: a model") == []

@@ -14,6 +14,8 @@ from llama_suffix.stack.export import export
 
 from support.miniature import FILES, INDEX, commit, git, replace_in, write
 
+pytestmark = pytest.mark.thorough
+
 AUTHOR = "A User <user@example.invalid>"
 LIBRARY = {
     "CMakeLists.txt": FILES["CMakeLists.txt"].replace("add_subdirectory(tests)", "enable_testing()\n")

@@ -12,6 +12,8 @@ from llama_suffix.stack.merge import SeriesDoesNotFit
 from support.carrying import ALICE, BOB, carry_branch, carry_pull_request, commit_as, kernels, log
 from support.miniature import NUMBERED, git, replace_in, write
 
+pytestmark = pytest.mark.thorough
+
 ME = "A User <user@example.invalid>"
 
 
@@ -36,6 +38,7 @@ def test_only_what_the_groups_name_is_published_and_the_rest_is_listed(mini, cli
     assert "secret" not in git(clone, "show", *readable)
 
 
+@pytest.mark.quick
 def test_a_published_patch_that_needs_a_private_one_is_refused(mini):
     commit_as(mini.tree, BOB, "private", kernels(k3="secret"))
     commit_as(mini.tree, BOB, "public\n\nWhy.", kernels(k3="secret, improved"))

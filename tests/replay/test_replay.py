@@ -302,6 +302,7 @@ def test_a_bad_costs_file_is_refused(tmp_path, text, complaint):
         choose_profile(tmp_path / "costs.json", None)
 
 
+@pytest.mark.thorough
 def test_bad_arguments_are_refused_before_anything_is_built(cli, tmp_path):
     assert "b70-moe" in cli(tmp_path, "replay", "--cost-profile", "nope", expect=1).stderr
     assert "nope.jsonl" in cli(tmp_path, "replay", "--trace", "nope.jsonl", expect=1).stderr
@@ -349,6 +350,7 @@ def test_a_profile_is_found_in_the_costs_file_of_the_current_folder(checkout, tm
     assert costs_with(checkout, "b70-moe") == shipped_costs(checkout)
 
 
+@pytest.mark.real
 def test_a_log_of_requests_replays_as_the_whole_chats_do(simulator, sample, tmp_path):
     chats = [json.loads(line) for line in sample.read_text(encoding="utf-8").splitlines()]
     requests = [
@@ -361,6 +363,7 @@ def test_a_log_of_requests_replays_as_the_whole_chats_do(simulator, sample, tmp_
     assert simulator.read(tmp_path / "pairs.json") == simulator.read(sample)
 
 
+@pytest.mark.real
 def test_a_million_spaces_in_a_reply_are_tokenised(simulator, tmp_path):
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": " " * 1_000_000 + "b"}]
     (tmp_path / "log.jsonl").write_text(json.dumps({"messages": chat}))

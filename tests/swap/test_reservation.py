@@ -18,6 +18,8 @@ from llama_suffix.swap.restoring import owed_file
 from support import ctrl_c
 from support.lab import is_alive, lab_fixture, wait_for  # noqa: F401
 
+pytestmark = pytest.mark.thorough
+
 BESIDE = {"entries": {"embed": ""}, "more": "groups: {side: {exclusive: false, members: [embed]}}"}
 
 
@@ -26,6 +28,7 @@ def reserve(lab, yes=True):
         return dict(lab.swaps[0].states)
 
 
+@pytest.mark.quick
 def test_nothing_happens_without_a_configured_llama_swap(lab):
     with cards_reserved(lab.project, yes=False) as cards:
         assert cards.undisturbed(lambda: "done", pytest.fail) == "done"
@@ -48,6 +51,7 @@ def test_measuring_costs_through_llama_swap_needs_consent(lab, cli):
 
 
 @pytest.mark.parametrize(("answer", "history"), [("y", ["unload prod", "load prod"]), ("", [])])
+@pytest.mark.quick
 def test_the_prompt_asks_and_the_default_is_no(lab, monkeypatch, answer, history):
     swap = lab.swap()
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True, raising=False)
@@ -63,6 +67,7 @@ def test_the_prompt_asks_and_the_default_is_no(lab, monkeypatch, answer, history
 @pytest.mark.parametrize(
     ("dialect", "route"), [(None, "/completion"), ("total", "/completion"), ("list", "/completion"), (None, "/own")]
 )
+@pytest.mark.quick
 def test_a_request_in_flight_is_never_cut_off(lab, dialect, route):
     swap = lab.swap(dialect=dialect, key="hush")
     if route != "/own":  # else llama-swap does not count it, and only the server's slots tell
@@ -79,6 +84,7 @@ def test_a_request_in_flight_is_never_cut_off(lab, dialect, route):
     assert swap.history == ["unload prod", "load prod"]
 
 
+@pytest.mark.quick
 def test_a_llama_swap_that_stays_busy_is_left_alone(lab):
     swap = lab.swap(wait_seconds=0.3)
     with lab.request_in_flight(swap), pytest.raises(Failure, match="did not become idle"):
@@ -86,6 +92,7 @@ def test_a_llama_swap_that_stays_busy_is_left_alone(lab):
     assert swap.history == []
 
 
+@pytest.mark.quick
 def test_a_llama_swap_that_hides_its_traffic_is_left_alone(lab):
     swap = lab.swap(dialect="none", wait_seconds=1)
     with pytest.raises(Failure, match="does not report requests in flight"):
@@ -103,6 +110,7 @@ def test_watching_does_not_fill_llama_swaps_log(lab):
     assert "GET /running" in before
 
 
+@pytest.mark.quick
 def test_a_wrong_key_is_named_but_not_shown(lab, monkeypatch):
     lab.swap(key="hush")
     monkeypatch.setenv("LLAMA_SWAP_API_KEY", "wrong-secret")
@@ -111,6 +119,7 @@ def test_a_wrong_key_is_named_but_not_shown(lab, monkeypatch):
     assert "secret" not in raised.value.cause + raised.value.next_step
 
 
+@pytest.mark.quick
 def test_silence_is_not_taken_for_free_cards_unless_allowed(lab):
     lab.swap().close()
     with pytest.raises(Failure, match="Nothing answers"):
@@ -120,6 +129,7 @@ def test_silence_is_not_taken_for_free_cards_unless_allowed(lab):
         assert cards.undisturbed(lambda: "done", pytest.fail) == "done"
 
 
+@pytest.mark.quick
 def test_a_config_without_an_address_is_refused(lab):
     lab.configure(swap={"config": "swap.yaml"})
     with pytest.raises(Failure, match="not its address"):
@@ -164,6 +174,7 @@ def test_a_profile_that_redirects_production_does_not_redirect_the_restore(lab):
     assert (swap.history, swap.profile) == (["unload prod", "load prod"], "trial")
 
 
+@pytest.mark.quick
 def test_production_comes_back_after_a_failure(lab):
     swap = lab.swap()
     with pytest.raises(Failure, match="exited with 139"):
@@ -180,6 +191,7 @@ def test_production_comes_back_when_the_terminal_is_gone(lab, monkeypatch):
     assert swap.history == ["unload prod", "load prod"]
 
 
+@pytest.mark.quick
 def test_a_restore_goes_on_past_a_failure_which_is_reported_and_owed(lab, monkeypatch):
     monkeypatch.setattr("llama_suffix.swap.control._RETRY_SECONDS", ())
     entries = {"prod": f"cmd: |\n  {lab.production_cmd('frail')}", "embed": ""}
@@ -194,6 +206,7 @@ def test_a_restore_goes_on_past_a_failure_which_is_reported_and_owed(lab, monkey
     assert not restore_after_kill(lab.project)
 
 
+@pytest.mark.quick
 def test_the_first_releases_list_is_restored_without_the_models_that_are_gone(lab):
     swap = lab.swap(loaded=[])
     owed_file(swap.url).parent.mkdir(parents=True)
@@ -202,6 +215,7 @@ def test_the_first_releases_list_is_restored_without_the_models_that_are_gone(la
     assert (swap.states, owed_file(swap.url).exists()) == ({"prod": "ready"}, False)
 
 
+@pytest.mark.quick
 def test_traffic_stops_our_server(lab):
     swap = lab.swap()
     with (

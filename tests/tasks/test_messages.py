@@ -24,6 +24,7 @@ HUGE_NUMBER = "9" * 5000
     ],
     ids=lambda value: value[-2] if isinstance(value, list) else "",
 )
+@pytest.mark.thorough
 def test_a_bad_number_names_its_flag_and_range(cli, tmp_path, arguments, complaint):
     error = json.loads(cli(tmp_path, *arguments, "--json", expect=1).stdout)["error"]
     assert complaint in error
@@ -46,6 +47,7 @@ def test_a_huge_file_is_refused_unread(cli, tmp_path, arguments, name):
     (tmp_path / name).unlink()
 
 
+@pytest.mark.thorough
 def test_hints_name_the_program_that_was_run(cli, tmp_path, checkout):
     cli(tmp_path, "init")
     assert json.loads(cli(tmp_path, "status", "--json").stdout)["next"] == "llama-suffix build"

@@ -8,6 +8,8 @@ from support.lab import lab_fixture  # noqa: F401
 from support.miniature import replace_in, write
 from support.stages import staged
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize("second", [["clean", "--all"], ["build"]], ids=["clean", "build"])
 @pytest.mark.parametrize("first", [["gate", "--baseline", "stock"], ["bench", "--skip-gate"]], ids=["gate", "bench"])
@@ -51,6 +53,7 @@ def test_a_pr_that_waited_works_on_the_new_pin(mini, cli_argv):
     assert "has no b101" in run_after_waiting(mini, argv, lambda: move_the_pin(mini))
 
 
+@pytest.mark.quick
 def test_a_clean_that_waited_knows_the_new_settings(mini, cli_argv):
     folder = mini.project.workspace.stages / "b100-cpu-1"
     folder.mkdir(parents=True)

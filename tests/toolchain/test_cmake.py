@@ -29,6 +29,7 @@ def compile_toy(checkout):
 
 
 @pytest.mark.parametrize("character", "$[';")
+@pytest.mark.thorough
 def test_a_character_that_is_syntax_to_cmake_works_or_is_named(compile_toy, cli, tmp_path, character):
     root = tmp_path / f"a{character}b"
     try:

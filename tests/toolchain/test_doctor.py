@@ -23,6 +23,8 @@ from llama_suffix.upstream import tested
 from support import oneapi_stand_in as stand_in
 from support.windows_programs import ON_WINDOWS, compile_source
 
+pytestmark = pytest.mark.thorough
+
 B70 = "Intel(R) Arc(TM) Pro B70 Graphics"
 LEVEL_ZERO = f"[level_zero:gpu][level_zero:0] Intel(R) oneAPI Unified Runtime over Level-Zero V2, {B70} 20.2.0 [1.15]"
 OPENCL = f"[opencl:gpu][opencl:1] Intel(R) OpenCL Graphics, {B70} OpenCL 3.0 NEO  [32.0.101.8000]"
@@ -106,6 +108,7 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.windows
+@pytest.mark.quick
 def test_a_complete_machine_gets_the_compilers_of_upstreams_release(machine):
     checks = machine.check()
     assert {each.name for each in checks.findings if each.status != "ok"} <= {"compiler cache"}
@@ -137,10 +140,12 @@ def test_a_level_zero_without_zes_init_stops_only_the_pins_that_call_it(machine)
     machine.finding("Level Zero", "ok")
 
 
+@pytest.mark.quick
 def test_windows_never_builds_for_the_cpu_unasked(machine):
     assert default_profile(machine.project, "win32") == "sycl"
 
 
+@pytest.mark.quick
 def test_a_compiler_that_does_not_know_battlemage_stops_the_build(machine):
     stand_in.write(machine.compiler / ARCHITECTURES, "intel_gpu_bmg_g21")
     with pytest.raises(Failure, match="does not know intel_gpu_bmg_g31, intel_gpu_wcl") as raised:
@@ -167,6 +172,7 @@ def test_a_missing_library_fails_unless_it_is_turned_off(machine):
     any(Path(prefix, "include/level_zero").exists() for prefix in ("/usr", "/usr/local")),
     reason="the system has Level Zero's headers",
 )
+@pytest.mark.quick
 def test_level_zero_without_its_headers(machine):
     shutil.rmtree(machine.folder / "sdk" / "include")
     assert "ze_api.h" in machine.finding("Level Zero", "failed")
@@ -244,6 +250,7 @@ def test_without_oneapi_doctor_and_build_both_offer_the_graft(cli, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32" and not os.environ.get("CI"), reason="needs Visual Studio")
+@pytest.mark.quick
 def test_this_machine_can_build_for_the_cpu(cli, tmp_path):
     assert "Next: llama-suffix build --profile cpu" in cli(tmp_path, "doctor", "--profile", "cpu").stdout
 
@@ -251,6 +258,7 @@ def test_this_machine_can_build_for_the_cpu(cli, tmp_path):
 @pytest.mark.parametrize(
     "selected", ["[level_zero:gpu][level_zero:0]", "[level_zero:gpu]", "[ext_oneapi_level_zero:gpu:0]"]
 )
+@pytest.mark.quick
 def test_each_form_of_sycl_ls(selected):
     text = (
         f"INFO: Output filtered.\r\n\r\n{LEVEL_ZERO.replace('[level_zero:gpu][level_zero:0]', selected)}\r\n{CPU}\r\n"
@@ -263,6 +271,7 @@ def test_each_form_of_sycl_ls(selected):
 
 @pytest.mark.windows
 @pytest.mark.skipif(not ON_WINDOWS, reason="the flag that ccache misses is icx's on Windows")
+@pytest.mark.quick
 def test_no_ccache_is_used_with_icx_on_windows(machine):
     stand_in.write(machine.folder / "path" / "ccache.bat", "@echo ccache version 4.14\n")
     assert "CMAKE_CXX_COMPILER_LAUNCHER" not in machine.check().toolchain().options

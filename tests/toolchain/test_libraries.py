@@ -35,6 +35,7 @@ def intel_dlls():
     return intel_run_time("2025.3")
 
 
+@pytest.mark.thorough  # it downloads them
 class TestIntelsDlls:
     @pytest.fixture
     def first(self, tmp_path):
@@ -117,6 +118,7 @@ class TestIntelsDlls:
 
 @pytest.mark.parametrize("profile", ["shipped", "written by the first release"])
 @pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.thorough
 def test_each_oneapi_release_is_staged_and_windows_loads_it(checkout, tmp_path, release, profile):
     folders = [intel_run_time(release) / name for name in ("compiler", "umf", "tcm")]
     rules = load_profile(checkout, "sycl").windows

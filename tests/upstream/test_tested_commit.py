@@ -77,6 +77,7 @@ def index(mini, monkeypatch):
         yield state
 
 
+@pytest.mark.thorough
 def test_the_pin_moves_there_and_back_with_only_an_index(mini, index, capsys):
     before, made = snapshot(mini.root), index.publish({"new.txt": "new"})
     assert rebase.start(mini.project, made[:9], None).new_tag == made[:9]
@@ -105,6 +106,7 @@ def test_git_comes_first_and_names_the_commit(mini, index):
 
 
 @pytest.mark.parametrize("has_git", [False, True])
+@pytest.mark.thorough
 def test_bisect_ends_at_the_tested_commit(mini, index, has_git):
     mini.release("b101", "later", {"later.txt": ""})
     index.files["llama_cpp_bin-101.0.0.tar.gz"] = source_archive(FILES | {"later.txt": ""})
@@ -113,6 +115,7 @@ def test_bisect_ends_at_the_tested_commit(mini, index, has_git):
     assert (found.last_good, found.first_bad) == ("b101", f"b101-1-g{made[:9]}" if has_git else made[:9])
 
 
+@pytest.mark.thorough
 def test_status_mentions_it_while_the_pin_is_older(mini, index, monkeypatch):
     index.publish({"new.txt": "new"})
     write_atomic(mini.root / releases.RECORD, releases.record_of(releases.files_under(mini.root)))
