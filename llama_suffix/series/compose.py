@@ -135,14 +135,7 @@ def _apply(index: Repo, change: Change, diff: bytes, next_step: str) -> None:
 def _describe_rejection(diff: bytes, complaint: str) -> str:
     rejected = re.search(r"patch failed: (.+):(\d+)$", complaint, re.M)
     if not rejected:
-        reason = complaint.strip().split("\n")[0].removeprefix("error: ")
-        if damaged := re.search(r"corrupt patch at (?:line |<stdin>:)(\d+)", reason):
-            above = b"\n".join(diff.split(b"\n")[: int(damaged[1])]).decode(errors="replace")
-            for file, header in re.findall(
-                r"^\+\+\+ b/([^\n]+).*^(@@[^@]+@@)", above[above.rfind("\n+++ ") :], re.M | re.S
-            ):
-                return f"{file}, hunk {header} is malformed"
-        return reason
+        return complaint.strip().split("\n")[0].removeprefix("error: ")
     file, line = rejected.groups()
     sections = re.split(r"^diff --git ", diff.decode(errors="replace"), flags=re.M)
     section = next((each for each in sections if each.startswith(f"a/{file} ")), "")

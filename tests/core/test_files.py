@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from llama_suffix.core import files
+from llama_suffix.core.journal import Journal
 from llama_suffix.swap.config_editor import ConfigFile
 
 
@@ -82,6 +83,11 @@ class TestAFileKeepsWhatItIs:
         monkeypatch.setattr(shutil, "copymode", lambda *_: None)  # so the file shows how its draft began
         files.write_atomic(path, "secret")
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+    def test_its_copy_in_the_journal_is_private(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(Journal, "_replace_files", lambda *_: None)  # as if it were killed there
+        Journal(tmp_path, tmp_path / "backups", tmp_path / "state").write("rebase", {tmp_path / "settings": b"secret"})
+        assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob(".*.json")] == [0o600]
 
     def test_a_link(self, tmp_path):
         files.write_atomic(tmp_path / "dotfiles/real", "old")

@@ -29,10 +29,10 @@ def edited(mini):
 
 @pytest.fixture
 def half_exported(edited, monkeypatch):
-    def fill_the_disk(path, content, real=journal.write_atomic):
+    def fill_the_disk(path, content, real=journal.write_atomic, **options):
         if path == edited.root / "patches/series":
             raise OSError(28, "No space left on device")
-        real(path, content)
+        real(path, content, **options)
 
     with monkeypatch.context() as patch, pytest.raises(OSError):
         patch.setattr(journal, "write_atomic", fill_the_disk)

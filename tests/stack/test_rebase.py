@@ -254,10 +254,10 @@ def test_an_unknown_tag_a_lost_connection_and_a_dirty_tree_change_nothing(mini):
 
 
 def test_a_rebase_that_is_interrupted_while_it_writes_ends_with_pin_and_patches_in_step(mini, cli, monkeypatch):
-    def fill_the_disk(path, content, real=journal.write_atomic):
+    def fill_the_disk(path, content, real=journal.write_atomic, **options):
         if path == mini.root / "fork.toml":
             raise OSError(28, "No space left on device")
-        real(path, content)
+        real(path, content, **options)
 
     mini.release("b101", "later", {"later.txt": "x"})
     with monkeypatch.context() as patch, pytest.raises(OSError):
