@@ -20,6 +20,8 @@ from llama_suffix.stack.export import adopt, export, generate
 
 from support.miniature import INDEX, NUMBERED, commit, git, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 HOSTILE_SETTINGS = """\
 [core]
     autocrlf = true
@@ -58,6 +60,7 @@ def reapply(mini):
     apply(mini.project)
 
 
+@pytest.mark.quick
 def test_apply_then_export_changes_no_byte_and_git_am_gives_the_same_tree(mini):
     before = snapshot(mini.root)
     reapply(mini)
@@ -107,6 +110,7 @@ def test_applying_again_touches_only_the_file_that_changed(mini):
 
 
 @pytest.mark.windows
+@pytest.mark.quick
 def test_own_work_stops_apply_is_built_and_is_kept_under_a_ref(mini, capsys):
     commit(mini.tree, "mine", {"committed.txt": "a"})
     write(mini.tree, {"notes.txt": "edited", "new file.txt": "b"})
@@ -139,6 +143,7 @@ def test_export_refuses_to_lose_an_edit_to_generated_code(mini):
         export(mini.project)
 
 
+@pytest.mark.quick
 def test_export_refuses_to_undo_a_patch_that_was_pulled(mini):
     commit(mini.tree, "docs : more\n\nWhy.", {"more.txt": "x\n"})
     replace_in(mini.patches[0], "NONE + 3", "NONE + 4")
@@ -210,6 +215,7 @@ def test_a_patch_that_the_order_file_lacks_is_not_ignored(mini):
         apply(mini.project)
 
 
+@pytest.mark.quick
 def test_a_kill_during_the_checkout_is_mended_by_the_next_run(mini, monkeypatch):
     real_run = Repo.run
 

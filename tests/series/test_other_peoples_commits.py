@@ -20,6 +20,8 @@ from llama_suffix.stack.export import adopt, export, generate
 from support.carrying import ALICE, BOB, KERNELS, branch, commit_as, kernels, log
 from support.miniature import commit, git, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 # Ordinary values come first. Those after them are drawn more rarely, and are the only ones that may be refused.
 SUBJECTS = (
     [

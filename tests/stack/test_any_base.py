@@ -14,6 +14,8 @@ from llama_suffix.upstream.targets import resolve_target
 
 from support.miniature import FILES, commit, file_url, git, replace_in, snapshot
 
+pytestmark = pytest.mark.thorough
+
 NO_ANCHOR = {"common/engine.cpp": FILES["common/engine.cpp"].replace("drafters", "guessers")}
 
 

@@ -16,6 +16,8 @@ from llama_suffix.stack.undo import undo
 from support.carrying import BOB, KERNELS, abort, assert_plain_git_am_agrees, branch, kernels, rebase_tree
 from support.miniature import CACHE_NOTES, Miniature, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 each_release = pytest.mark.parametrize("release", ["94fdc08", "99be26f"])
 
 
@@ -30,6 +32,7 @@ def left(mini, tmp_path):
 
 
 @each_release
+@pytest.mark.quick
 def test_a_rebase_goes_on_from_its_conflict(left, release):
     old = left(f"{release}-conflict")
     before, resolved = snapshot(old.root), CACHE_NOTES["notes.txt"].replace("line 30,", "line thirty,")

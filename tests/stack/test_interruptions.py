@@ -13,6 +13,8 @@ from llama_suffix.stack.export import export
 
 from support.miniature import commit, everything_under, git, replace_in
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def edited(mini):
@@ -59,6 +61,7 @@ def test_the_same_export_goes_on(half_exported, cli):
 
 
 @pytest.mark.parametrize("keeps_its_time", [False, True])
+@pytest.mark.quick
 def test_an_edit_made_in_between_is_kept(half_exported, cli, keeps_its_time):
     replace_in(half_exported.patches[0], "1 + 2", "2 + 1")
     if keeps_its_time:

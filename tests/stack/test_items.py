@@ -29,6 +29,8 @@ from support.carrying import (
 )
 from support.miniature import CACHE_NOTES, FILES, NUMBERED, commit, git, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 
 def names(paths, mini):
     return [path.relative_to(mini.root).as_posix() for path in paths]
@@ -92,6 +94,7 @@ def test_edits_are_exported_to_the_item_that_they_belong_to(mini):
     assert_plain_git_am_agrees(mini)
 
 
+@pytest.mark.quick
 def test_export_does_not_undo_an_edit_to_a_carried_file(mini):
     carry_branch(mini)
     commit(mini.tree, "docs : more\n\nWhy.", {"more.txt": "x\n"})
@@ -164,6 +167,7 @@ def test_an_update_lets_the_user_choose_where_both_changed_a_commit(mini, going,
     assert carry.update(mini.project, "pr-7", check=False).changed == []
 
 
+@pytest.mark.quick
 def test_an_update_does_not_stop_where_the_origin_has_made_the_users_edit_too(mini):
     carry_pull_request(mini)
     tune_by_hand(mini)

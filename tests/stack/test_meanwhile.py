@@ -17,6 +17,8 @@ from llama_suffix.stack.undo import undo
 from support.carrying import BOB, abort, branch, carry_branch, kernels, rebase_tree, stored
 from support.miniature import NUMBERED, commit, git, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def before_git(monkeypatch):
@@ -52,6 +54,7 @@ def while_compiling(mini, monkeypatch):
 
 @pytest.mark.windows
 @pytest.mark.parametrize("moment", ["mailinfo", "read-tree -m -u"])
+@pytest.mark.quick
 def test_files_that_are_saved_or_made_during_an_export_stay(mini, before_git, capsys, moment):
     commit(mini.tree, "mine\n\nWhy.", {"mine.txt": "x\n"})
     saved = {"mine.txt": "saved meanwhile\n", "new/file.txt": "made meanwhile\n"}
@@ -64,6 +67,7 @@ def test_files_that_are_saved_or_made_during_an_export_stay(mini, before_git, ca
     assert (len(mini.patches), find_drift(mini.project, None)) == (5, [])
 
 
+@pytest.mark.quick
 def test_a_commit_during_an_export_stops_it(mini, before_git):
     before = snapshot(mini.root)
     commit(mini.tree, "mine\n\nWhy.", {"mine.txt": "x\n"})
@@ -76,6 +80,7 @@ def test_a_commit_during_an_export_stops_it(mini, before_git):
 
 
 @pytest.mark.parametrize("moment", ["read-tree --dry-run", "read-tree -m -u"])
+@pytest.mark.quick
 def test_apply_does_not_replace_a_file_that_is_saved_at_the_last_moment(mini, before_git, moment):
     replace_in(mini.patches[1], "+a cache", "+one cache")
     before_git(moment, lambda: write(mini.tree, {"notes.txt": "saved meanwhile\n"}))
@@ -85,6 +90,7 @@ def test_apply_does_not_replace_a_file_that_is_saved_at_the_last_moment(mini, be
 
 
 @pytest.mark.parametrize("command", [export, lambda project: generate(project, None)], ids=["export", "generate"])
+@pytest.mark.quick
 def test_a_patch_that_is_saved_during_an_export_or_generate_stops_it(mini, before_git, command):
     before_git("log --format=%H %f", lambda: replace_in(mini.patches[1], "+a cache", "+my cache"))
     with pytest.raises(Failure, match=r"0002-docs.*changed after"):
@@ -92,6 +98,7 @@ def test_a_patch_that_is_saved_during_an_export_or_generate_stops_it(mini, befor
     assert b"+my cache" in mini.patches[1].read_bytes()
 
 
+@pytest.mark.quick
 def test_a_patch_that_is_saved_while_a_rebase_compiles_stops_it(mini, while_compiling):
     while_compiling(lambda: replace_in(mini.patches[1], "+a cache", "+my cache"))
     with pytest.raises(Failure, match=r"patches/0002-docs\S* changed after this rebase began"):
@@ -126,6 +133,7 @@ def test_an_edit_to_the_work_tree_while_a_rebase_compiles_stops_it(mini, while_c
     assert ((mini.tree / "notes.txt").read_text(), mini.project.pin.tag) == ("mine\n", "b100")
 
 
+@pytest.mark.quick
 def test_a_correction_that_is_saved_while_a_rebase_compiles_goes_into_its_patch(mini, while_compiling):
     while_compiling(lambda: replace_in(rebase_tree(mini) / "notes.txt", "a cache", "my cache"))
     with pytest.raises(Failure, match="edited while it was being checked"):
@@ -134,6 +142,7 @@ def test_a_correction_that_is_saved_while_a_rebase_compiles_goes_into_its_patch(
     assert b"+my cache" in mini.patches[1].read_bytes()
 
 
+@pytest.mark.quick
 def test_an_abort_keeps_a_resolution_that_was_already_taken(mini, capsys):
     carry_branch(mini)
     mini.release("b101", "later", kernels(k20="theirs") | {"notes.txt": NUMBERED.replace("line 30\n", "thirty\n")})
@@ -147,6 +156,7 @@ def test_an_abort_keeps_a_resolution_that_was_already_taken(mini, capsys):
     assert "+resolved with care" in git(rebase_tree(mini), "log", "-p", capsys.readouterr().err.split()[-2].strip("'"))
 
 
+@pytest.mark.quick
 def test_a_file_that_is_saved_between_two_writes_is_not_replaced(mini, monkeypatch, capsys):
     def write_atomic(path, *args, real=journal.write_atomic, **options):
         if path == stored(mini)[0]:

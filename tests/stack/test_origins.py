@@ -31,6 +31,8 @@ from support.carrying import (
 )
 from support.miniature import FILES, commit, file_url, git, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 FASTER_LOG = [f"{ALICE}: [SYCL] ggml : speed up kernel 3", f"{BOB}: fix"]
 
 
@@ -227,6 +229,7 @@ def test_a_diff_that_no_longer_applies_stops_with_its_rejects(mini, tmp_path):
         (f"--- a/notes.txt\n+++ b/notes.txt\n@@ -1,2 +1,2 @@\n-line 0\n+{FILES['notes.txt'][:7]} line 2\n", "has all"),
     ],
 )
+@pytest.mark.quick
 def test_a_useless_file_is_refused_and_nothing_changes(mini, tmp_path, content, complaint):
     before = snapshot(mini.root)
     write(tmp_path, {"x.patch": content})

@@ -15,6 +15,8 @@ from llama_suffix.stack.releases import files_under
 
 from support.miniature import FILES, NUMBERED, Miniature, commit, git, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 NEW_API = {
     "common/common.h": FILES["common/common.h"].replace("int n_past", "int n_past, int n_max"),
     "common/engine.cpp": FILES["common/engine.cpp"].replace("int n)", "int n, int)"),

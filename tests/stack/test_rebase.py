@@ -18,6 +18,8 @@ from support.carrying import abort
 from support.github_stand_in import serving
 from support.miniature import CACHE_NOTES, FILES, INDEX, NUMBERED, commit, file_url, git, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 NEW_API = {
     "common/common.h": FILES["common/common.h"].replace("int n_past", "int n_past, int n_max"),
     "common/engine.cpp": FILES["common/engine.cpp"].replace("int n)", "int n, int)"),

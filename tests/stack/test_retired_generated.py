@@ -10,6 +10,8 @@ from llama_suffix.stack.export import adopt, export, generate
 from support.carrying import assert_plain_git_am_agrees, carry_branch
 from support.miniature import commit, git, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 SUBJECT = "common : add the hook"
 HOOK = f"""\
 subject = "{SUBJECT}"

@@ -12,6 +12,8 @@ from llama_suffix.stack.origins import Origin
 from support.carrying import ALICE, BOB, KERNELS, branch, carry_branch, commit_as, kernels
 from support.miniature import commit, git, replace_in, write
 
+pytestmark = pytest.mark.thorough
+
 TAKEN = kernels(k3="kernel 3\nlock the queue\npush the job")
 OTHERS = {
     "reordered": kernels(k3="kernel 3\npush the job\nlock the queue"),
@@ -48,6 +50,7 @@ def test_an_update_keeps_the_users_other_version_and_asks_once_the_origin_change
         carry.update(mini.project, None, check=False)
 
 
+@pytest.mark.quick
 def test_a_line_that_moves_between_like_neighbours_is_seen(mini):
     def table(row):
         return {"table.txt": "".join(f"row {n}\nbegin\n" + "new\n" * (n == row) + "end\n" for n in range(9))}
@@ -105,6 +108,7 @@ def test_an_item_is_not_dropped_for_upstreams_reordered_version(mini):
         rebase.start(mini.project, "master", check=False)
 
 
+@pytest.mark.quick
 def test_export_does_not_lose_a_reordering_of_generated_lines(mini):
     first, second = "int suffix_n_max = step(8);\n", "int suffix_cache_size = step(4);\n"
     replace_in(mini.tree / "common/engine.cpp", first + second, second + first)

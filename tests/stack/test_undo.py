@@ -13,6 +13,8 @@ from llama_suffix.stack.undo import undo
 from support.carrying import abort, assert_plain_git_am_agrees, carry_branch, stored
 from support.miniature import FILES, NUMBERED, commit, everything_under, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 NEARBY = {"notes.txt": NUMBERED.replace("line 7\n", "line seven\n")}
 NO_ANCHOR = {"common/engine.cpp": FILES["common/engine.cpp"].replace("drafters", "guessers")}
 
@@ -50,6 +52,7 @@ def test_each_earlier_state_can_be_had_back(mini):
         assert (snapshot(mini.root), find_drift(mini.project, None)) == (states[number - 1], [])
 
 
+@pytest.mark.quick
 def test_a_later_setting_stays_and_a_later_edit_to_a_patch_needs_force(mini):
     mini.release("b101", "later", NEARBY)
     rebase.start(mini.project, "b101", check=False)

@@ -18,6 +18,8 @@ from support.carrying import abort, assert_plain_git_am_agrees, carry_branch, re
 from support.first_release import first_release, second_release
 from support.miniature import NUMBERED, commit, git, replace_in, snapshot, write
 
+pytestmark = pytest.mark.thorough
+
 PROFILE = 'version = 1\ndescription = "CPU"\n\n# room\n\ndisk_gb = 1\n'
 
 
@@ -110,6 +112,7 @@ def test_conflicts_change_nothing_until_all_are_resolved(mini, newer):
     assert "step(7)" in (mini.tree / "common/engine.cpp").read_text()
 
 
+@pytest.mark.quick
 def test_a_patch_that_the_user_removed_stays_removed(mini, newer):
     git(mini.tree, "rebase", "--onto", "HEAD~2", "HEAD~1")
     export(mini.project)
