@@ -50,7 +50,8 @@ def main() -> None:
     print(f"live, {live.suffix.requests + live.stock.requests} requests: {live.summary}", flush=True)
 
     request = MeasureRequest(
-        choice=choice,
+        model=options.model,
+        flags=options.flags,
         conversations=(options.log,),
         turns=options.turns,
         launches=options.launches,

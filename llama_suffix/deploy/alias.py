@@ -16,11 +16,10 @@ from llama_suffix.llama.server import LOOPBACK
 from llama_suffix.measure import tested_servers
 from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.setups import SetupChoice, resolve_setup
-from llama_suffix.swap.config import Entry, SwapConfig, section
+from llama_suffix.swap.config import Entry, Group, SwapConfig, group_of, places_naming, router_of, section
 from llama_suffix.swap.config_editor import ConfigFile, quoted, seal
 from llama_suffix.swap.control import Control
 from llama_suffix.swap.reservation import reserved, restore_after_kill
-from llama_suffix.swap.routing import Group, group_of, places_naming, router_of
 
 _ENDING = "-suffix"
 _IDLE_TTL = 600

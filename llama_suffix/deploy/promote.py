@@ -61,9 +61,8 @@ class PromoteResult:
 def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> PromoteResult:
     if not dry:
         restore_after_kill(project)
-    config = SwapConfig.of(project)
+    binary, config = tested_servers.candidate(project, request.candidate), SwapConfig.of(project)
     entry = production_entry(project, config, request.from_swap)
-    binary = tested_servers.candidate(project, request.candidate)
     file, extra = ConfigFile.read(entry.file), Flags.parse(request.flags or "", "--flags", binary.known_flags)
     if moved := ADDRESS & set(extra.names):
         raise Failure(f"With another {min(moved)}, llama-swap would not find the server.", "Take it out of --flags.")
@@ -94,9 +93,7 @@ def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> 
     workloads = _soak_workloads(project, request) if request.soak else []
     console.note(result.change)
     soaks = f"soaks the candidate for {request.soak:g} minutes, " * bool(request.soak)
-    plan = (
-        f"This unloads them when it is idle, {soaks}changes the entry {entry.id!r} as shown, and loads and checks it."
-    )
+    plan = f"This unloads them when it is idle, {soaks}changes {entry.id!r} as shown, and loads and checks it."
     with reserved(project, plan, yes=request.yes, stops_all=True) as reservation:
         record = Record(
             id=entry.id,
@@ -186,5 +183,5 @@ def _copy_server(binary: TestedServer, server: Path) -> None:
 
 
 def _soak_workloads(project: Project, request: PromoteRequest) -> list[Workload]:
-    gate = MeasureRequest(choice=SetupChoice(), workloads=request.workloads).defined(project, GateDefinition, "gate")
+    gate = MeasureRequest(workloads=request.workloads).defined(project, GateDefinition, "gate")
     return load_workloads(project, gate.workloads, max_tokens=gate.max_tokens)

@@ -1,5 +1,6 @@
 """ci/gate.toml, ci/bench.toml and ci/tune.toml, and what the command line changes in them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -60,14 +61,13 @@ Defined = TypeVar("Defined", bound=Definition)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeasureRequest:
+class MeasureRequest(SetupChoice):
     """The options that gate, bench and tune share."""
 
-    choice: SetupChoice
     candidate: str | None = None
     definition: str | None = None
     workloads: str | None = None
-    conversations: tuple[Path, ...] = ()
+    conversations: Sequence[Path] = ()
     turns: int | None = None
     launches: int | None = None
     max_tokens: int | None = None

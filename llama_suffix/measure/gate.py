@@ -140,9 +140,11 @@ def _notes(runner: Runner, stock: Launch) -> list[str]:
         notes.append("The model has no MTP head, so it was gated on plain decoding.")
     elif _mode(stock) == _PLAIN:
         notes.append("The baseline did not draft with the model's MTP head, so this compares plain decoding.")
+    # Of these, nothing but the version tells what they are.
+    is_taken_for_stock = runner.arms[0].binary.source in ("user", "llama-swap") and not runner.arms[0].binary.profile
     tag, pin = tested_servers.baseline_tag(runner.plan.project), runner.plan.project.pin
     number, _, commit = stock.build.partition("-")
     is_as_expected = number == tag if tag else bool(commit) and (pin.commit or "").startswith(commit)
-    if runner.arms[0].binary.taken_for_stock and not is_as_expected:
+    if is_taken_for_stock and not is_as_expected:
         notes.append(f"The baseline reports the version {stock.build or '(none)'}, and not {tag or pin.name}.")
     return notes

@@ -89,12 +89,8 @@ class Contrast:
 
 
 def geometric_mean(values: Values) -> Mean:
-    centre = log_mean(values)
-    spread, freedom = pooled_spread([values])
-    if not freedom:
-        return Mean(mean=math.exp(centre))
-    reach = critical(TAIL_95, freedom) * spread / math.sqrt(len(values))
-    return Mean(mean=math.exp(centre), low=math.exp(centre - reach), high=math.exp(centre + reach))
+    found = Contrast.of_pairs([1] * len(values), values).interval()
+    return Mean(mean=found.ratio, low=found.low, high=found.high)
 
 
 def mean_share(shares: Values) -> Mean:

@@ -4,12 +4,13 @@ import math
 import os
 from collections.abc import Callable
 from statistics import variance
-from typing import Any, Self
+from typing import Any, Literal
 from urllib.parse import unquote
 
-from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.migrations import migrated
 from llama_suffix.core.project import Project
 from llama_suffix.llama.client import check_reached, session_for
 from llama_suffix.measure.intervals import Answer, Contrast
@@ -18,7 +19,6 @@ from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.processes import ModelServer
 
 MIN_SPELLS = 10  # in each group; the spread of fewer says too little about the long requests that are still to come
-_VERSION = 1
 _TIMEOUT = 120  # /slots is answered between two batches, and a batch of a long prompt is slow
 
 
@@ -29,16 +29,6 @@ class Group(BaseModel):
     spells: NonNegativeInt
     tokens: list[NonNegativeInt]
     microseconds: list[NonNegativeInt]
-
-    @model_validator(mode="after")
-    def _sums_are_pairs(self) -> Self:
-        if len(self.tokens) != len(self.microseconds):
-            raise ValueError("tokens and microseconds differ in number")
-        return self
-
-    @property
-    def speed(self) -> float | None:
-        return 1e6 * sum(self.tokens) / sum(self.microseconds) if any(self.microseconds) else None
 
     @property
     def sums(self) -> list[tuple[int, int]]:
@@ -69,6 +59,7 @@ def _log_speed(group: Group) -> tuple[float, float, float]:
 
 
 class _Counts(BaseModel):
+    version: Literal[1] = 1
     share: float = Field(gt=0, le=1)
     is_saved: bool
     suffix: Group
@@ -84,7 +75,12 @@ class Totals(BaseModel):
     @classmethod
     def of(cls, group: Group) -> "Totals":
         tokens, seconds = sum(group.tokens), sum(group.microseconds) / 1e6
-        return cls(requests=group.requests, tokens=tokens, seconds=seconds, tokens_per_second=group.speed)
+        speed = tokens / seconds if seconds else None
+        return cls(requests=group.requests, tokens=tokens, seconds=seconds, tokens_per_second=speed)
+
+    def row(self, name: str) -> list[str]:
+        speed = f"{self.tokens_per_second or 0:.1f}"
+        return [name, f"{self.requests:,}", f"{self.tokens:,}", f"{self.seconds:,.1f}", speed]
 
 
 class LiveResult(BaseModel):
@@ -145,10 +141,8 @@ def _read(ask: Callable[[str], Any]) -> LiveResult:
                 "The server is not comparing.",
                 "Start our build with suffix in --spec-type, and add --spec-suffix-compare 0.2.",
             )
-        if told["version"] != _VERSION:
-            raise Failure(f"The server's counts have version {told['version']}.", "Upgrade llama-suffix to read them.")
-        return _result(_Counts.model_validate(told))
-    except (ValidationError, LookupError, TypeError, AttributeError):
+        return _result(_Counts.model_validate(migrated(_Counts, told, "What the server counts")))
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise Failure("That does not answer like a llama-server.", "Check the address or the entry.") from None
 
 

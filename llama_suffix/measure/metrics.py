@@ -43,17 +43,12 @@ def prompt_speed(groups: Sequence[Samples]) -> float:
     return statistics.geometric_mean(1000 * sum(s.prompt_n for s in g) / sum(s.prompt_ms for s in g) for g in groups)
 
 
-def prompt_time(groups: Sequence[Samples]) -> float:
-    return sum(sample.prompt_ms for group in groups for sample in group)
-
-
-def wall_time(groups: Sequence[Samples]) -> float:
-    return sum(sample.wall_ms for group in groups for sample in group)
+def total(field: str) -> Metric:
+    return lambda groups: sum(getattr(sample, field) for group in groups for sample in group)
 
 
 def acceptance(groups: Sequence[Samples]) -> float:
-    drafted = sum(sample.drafted for group in groups for sample in group)
-    return sum(sample.accepted for group in groups for sample in group) / drafted if drafted else math.nan
+    return total("accepted")(groups) / drafted if (drafted := total("drafted")(groups)) else math.nan
 
 
 class TimedWorkloads:
@@ -112,8 +107,8 @@ class TimedWorkloads:
             workload=workload,
             decode_tps=geometric_mean(speeds),
             prompt_tps=geometric_mean(self.values(prompt_speed, launches, workload)),
-            prompt_ms=geometric_mean(self.values(prompt_time, launches, workload)),
-            wall_ms=geometric_mean(self.values(wall_time, launches, workload)),
+            prompt_ms=geometric_mean(self.values(total("prompt_ms"), launches, workload)),
+            wall_ms=geometric_mean(self.values(total("wall_ms"), launches, workload)),
             acceptance=mean_share(shares) if shares else None,
             speedup=self.contrast(reference, launches, workload).interval() if reference else None,
             decode_tps_by_launch=speeds,

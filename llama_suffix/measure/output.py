@@ -28,13 +28,12 @@ def publish(project: Project, run: Run, result: AnyResult, outcome: Outcome) -> 
 def write_reports(project: Project, folder: Path, result: AnyResult) -> None:
     from llama_suffix.measure.plots import data_url
 
-    filters: templates.Filters = {"md": _markdown_text, "data_url": data_url}
     result.files = {kind: str(folder / name) for kind, name in FILES.items()}
     write_atomic(folder / FILES["json"], result.model_dump_json(indent=2))
-    report = report_of(result)
     for name in (FILES["markdown"], FILES["html"]):
         template = project.resource("templates") / "reports" / f"{name}.j2"
-        write_atomic(folder / name, templates.render(template, {"report": report}, filters))
+        text = templates.render(template, {"report": report_of(result)}, {"md": _markdown_text, "data_url": data_url})
+        write_atomic(folder / name, text)
 
 
 def show(result: AnyResult, *, as_json: bool) -> None:

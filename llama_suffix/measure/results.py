@@ -13,7 +13,6 @@ from llama_suffix.measure.runs import RESULT, Phase, Run
 from llama_suffix.measure.stopping_rule import Verdict
 
 TUNED_STOCK = "tuned-stock"
-OTHER_DEVICES = "The arms ran on different devices, which may be the whole difference between them."
 FILES = {"json": RESULT, "markdown": "report.md", "html": "report.html"}
 
 

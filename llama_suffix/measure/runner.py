@@ -19,7 +19,7 @@ from llama_suffix.llama.flags import Flags, drafter_family, is_speculative
 from llama_suffix.llama.known_flags import notices, with_replacements
 from llama_suffix.llama.server import REFUSED_A_FLAG, ServerFailure, parse_devices
 from llama_suffix.measure.definitions import Definition, MeasureRequest
-from llama_suffix.measure.results import OTHER_DEVICES
+from llama_suffix.measure.document import OTHER_DEVICES
 from llama_suffix.measure.runs import (
     STALE,
     Header,
@@ -77,7 +77,7 @@ class RunPlan:
             project, definition.workloads, request.conversations, definition.turns, definition.max_tokens
         )
         self.binary = candidate(project, request.candidate)
-        self.setup = resolve_setup(project, request.choice, self.binary.known_flags)
+        self.setup = resolve_setup(project, request, self.binary.known_flags)
 
     @contextmanager
     def measuring(

@@ -28,7 +28,6 @@ class TestedServer:
     fingerprint: str
     profile: str | None = None
     series_hash: str | None = None
-    taken_for_stock: bool = False  # nothing but its version can tell that it is
 
     @classmethod
     def at(cls, place: Path, source: str, description: str) -> "TestedServer":
@@ -99,17 +98,12 @@ def baseline(project: Project, named: str | None, setup: Setup, ours: TestedServ
             if serving := production_binary(setup):
                 return serving
             raise Failure("Production's binary is the one in a llama-swap entry.", "Name that entry with --from-swap.")
-        return _users_stock(_place(project, chosen, as_path))
+        return TestedServer.at(_place(project, chosen, as_path), "user", "the user's stock binary")
     if (grafted_on := project.config.graft.stock) and project.pin.tag == baseline_tag(project):
-        return _users_stock(project.path(grafted_on))
+        return TestedServer.at(project.path(grafted_on), "user", "the user's stock binary")
     if (serving := production_binary(setup)) and not serving.path.is_relative_to(project.workspace.root.resolve()):
-        return replace(serving, taken_for_stock=not serving.profile)
+        return serving
     return _stock(project, baseline_pin(project), ours)
-
-
-def _users_stock(place: Path) -> TestedServer:
-    server = TestedServer.at(place, "user", "the user's stock binary")
-    return replace(server, taken_for_stock=not server.profile)
 
 
 def _stock(project: Project, pin: Pin, ours: TestedServer) -> TestedServer:

@@ -16,10 +16,9 @@ from llama_suffix.core.process import GUARD_GROUP
 from llama_suffix.core.project import cache_dir
 from llama_suffix.core.reading import load_json
 from llama_suffix.swap.api import READY
-from llama_suffix.swap.config import SwapConfig
+from llama_suffix.swap.config import SwapConfig, group_of, may_evict
 from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.control import Control
-from llama_suffix.swap.routing import group_of, may_evict
 
 _APART = GUARD_GROUP
 if sys.platform == "win32":  # closing a console ends every process that shares it

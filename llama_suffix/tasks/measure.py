@@ -1,6 +1,6 @@
 """gate, bench, tune and live, and the commands that read the saved runs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,20 +35,14 @@ class MeasureFlags:
     fresh: bool = flag("Start a new run, even if an earlier one could be continued.", False)
 
     def request(self) -> "MeasureRequest":
-        from llama_suffix.core.settings import Launches, MaxTokens
+        from llama_suffix.core.settings import Launches, MaxTokens, Turns
         from llama_suffix.measure.definitions import MeasureRequest
-        from llama_suffix.setups import SetupChoice
 
-        return MeasureRequest(
-            choice=SetupChoice(self.setup, self.from_swap, self.model, self.flags),
-            candidate=self.candidate,
-            definition=self.definition,
-            workloads=self.workloads,
-            launches=number("--launches", self.launches, Launches),
-            max_tokens=number("--max-tokens", self.max_tokens, MaxTokens),
-            yes=self.yes,
-            fresh=self.fresh,
-        )
+        given = asdict(self)
+        for name, allowed in {"launches": Launches, "max_tokens": MaxTokens, "turns": Turns}.items():
+            given[name] = number(f"--{name.replace('_', '-')}", given.get(name), allowed)
+        given["conversations"] = list(map(Path, given.get("conversations") or []))
+        return MeasureRequest(**given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,12 +51,6 @@ class OwnTrafficFlags(MeasureFlags):
         "Your own chat log, in place of the default workloads. It can be repeated.", repeatable=True
     )
     turns: str | None = flag("How many requests to take from each log.")
-
-    def request(self) -> "MeasureRequest":
-        from llama_suffix.core.settings import Turns
-
-        logs = tuple(map(Path, self.conversations or []))
-        return replace(super().request(), conversations=logs, turns=number("--turns", self.turns, Turns))
 
 
 @command()
@@ -214,16 +202,7 @@ def live(
         result = live_from_swap(project, name)
     console.result(result.summary, result.model_dump(), as_json=json)
     if not json:
-        rows = [
-            [
-                name,
-                f"{each.requests:,}",
-                f"{each.tokens:,}",
-                f"{each.seconds:,.1f}",
-                f"{each.tokens_per_second or 0:.1f}",
-            ]
-            for name, each in (("suffix", result.suffix), ("stock's drafting", result.stock))
-        ]
+        rows = [result.suffix.row("suffix"), result.stock.row("stock's drafting")]
         print_table("Since the comparison began", ["Group", "Requests", "Tokens", "Seconds", "Tokens/s"], rows)
         console.out.print(_UNSEEN)
     if not result.is_saved:

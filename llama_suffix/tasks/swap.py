@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from invoke.context import Context
 
@@ -10,11 +10,6 @@ from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.tasks.arguments import JSON, find_project, flag, number
 from llama_suffix.tasks.command import command, is_dry
-
-if TYPE_CHECKING:
-    from llama_suffix.deploy.promote import PromoteResult
-
-_RESTART = "next: llama-swap was not seen to reload. Unless it runs with -watch-config, restart it."
 
 
 @command(dry_hint="Without --dry, --add and --remove, it only prints the entry.")
@@ -36,17 +31,10 @@ def alias(
         raise Failure("--add and --remove contradict each other.", "Give one of them.")
     project, request = find_project(read_only=True), step.AliasRequest(from_swap, id, candidate, flags, yes)
     result = step.remove_alias(project, request) if remove else step.alias(project, request, add=add)
-    if json:
-        console.emit_json(asdict(result))
-    elif result.action == "printed":
-        console.out.print(result.entry, end="")
+    said = result.entry if result.action == "printed" else f"The entry {result.id!r} is {result.action}."
+    _show((said or "").rstrip("\n"), asdict(result), as_json=json)
+    if result.action == "printed" and not json:
         console.note("next: Run it again with --add to write this into the config.")
-    else:
-        console.out.print(f"The entry {result.id!r} is {result.action}.")
-        for backup in result.backups:
-            console.out.print(f"Backup: {backup}")
-    if result.reloaded is False:
-        console.note(_RESTART)
 
 
 @command(allows_dry=True)
@@ -76,7 +64,7 @@ def promote(
         "unchanged": f"{result.id!r} already runs this build with these flags.",
         "promoted": f"{result.id!r} now runs the new build, and has answered. `{PROGRAM} rollback` undoes that.",
     }
-    _show(said[result.action], result, as_json=json)
+    _show(said[result.action], asdict(result), as_json=json)
 
 
 @command()
@@ -90,14 +78,15 @@ def rollback(
     from llama_suffix.deploy.rollback import rollback
 
     result = rollback(find_project(read_only=True), now=now, yes=yes)
-    _show(f"{result.id!r} has its entry from before the promotion again.", result, as_json=json)
+    _show(f"{result.id!r} has its entry from before the promotion again.", asdict(result), as_json=json)
 
 
-def _show(text: str, result: "PromoteResult", *, as_json: bool) -> None:
-    files = [*(f"Backup: {each}" for each in result.backups), *[f"Record: {result.record}"] * bool(result.record)]
-    console.result("\n".join([text, *files]), asdict(result), as_json=as_json)
-    if result.reloaded is False:
-        console.note(_RESTART)
+def _show(text: str, result: dict[str, Any], *, as_json: bool) -> None:
+    files = [f"Backup: {each}" for each in result["backups"]]
+    files += [f"Record: {result['record']}"] if result.get("record") else []
+    console.result("\n".join([text, *files]), result, as_json=as_json)
+    if result["reloaded"] is False:
+        console.note("next: llama-swap was not seen to reload. Unless it runs with -watch-config, restart it.")
 
 
 @command()

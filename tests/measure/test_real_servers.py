@@ -25,7 +25,6 @@ from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.measure.gate import gate
 from llama_suffix.measure.live import live_from_swap
 from llama_suffix.measure.workloads import load_workloads, prompts_of
-from llama_suffix.setups import SetupChoice
 
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
 
@@ -206,7 +205,7 @@ def test_the_patched_build_passes_against_stock_built_here(checkout, staged_serv
     (tmp_path / "lenient.toml").write_text(LENIENT)
     offline = replace(checkout, config=checkout.config.model_copy(update={"gate": GateSettings(download=False)}))
     options = {"definition": str(tmp_path / "lenient.toml"), "launches": 32, "fresh": True}
-    result = gate(offline, MeasureRequest(choice=SetupChoice(flags="-t 1"), candidate=str(staged_server), **options))
+    result = gate(offline, MeasureRequest(flags="-t 1", candidate=str(staged_server), **options))
     assert (result.verdict, result.baseline.source, result.mode, result.differences) == (
         "pass",
         "built",

@@ -21,7 +21,6 @@ import tomlkit
 from llama_suffix.core import command_line
 from llama_suffix.core.project import Project
 from llama_suffix.measure.definitions import MeasureRequest
-from llama_suffix.setups import SetupChoice
 
 from support.swap_harness import SwapHarness
 
@@ -76,11 +75,9 @@ class Lab:
         path.write_text(json.dumps({"name": name, "calls": str(calls or self.calls_file), **script}))
         return self.launcher(name, [sys.executable, "-S", STAND_IN, path])
 
-    def request(self, candidate, *, model=None, flags=None, from_swap=None, setup=None, **options):
+    def request(self, candidate, *, model=None, **options):
         options = {"workloads": "counting,json", "max_tokens": 48} | options
-        return MeasureRequest(
-            choice=SetupChoice(setup, from_swap, model and str(model), flags), candidate=str(candidate), **options
-        )
+        return MeasureRequest(model=model and str(model), candidate=str(candidate), **options)
 
     def calls(self):
         lines = self.calls_file.read_text().splitlines() if self.calls_file.exists() else []
