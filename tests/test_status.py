@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from llama_suffix.build import stage
 from llama_suffix.build.plan import BuildPlan, BuildRequest
 from llama_suffix.series.sync import sync
@@ -9,6 +11,7 @@ from support.miniature import write
 from support.stages import staged
 
 
+@pytest.mark.thorough
 def test_it_remembers_the_stock_of_a_graft(mini, cli, tmp_path):
     """tests/build/test_graft.py has the real build, and runs the command."""
     stock, workspace = tmp_path / "my stock", mini.project.workspace

@@ -20,6 +20,7 @@ def run_promote(lab, name="ours", skip_gate=True, dry=False):
     return promote(lab.project, PromoteRequest("prod", lab.server(name), skip_gate=skip_gate, yes=True), dry=dry)
 
 
+@pytest.mark.quick
 def test_a_damaged_later_gate_does_not_bring_back_a_pass(lab):
     swap = lab.swap(watches_config=True, loaded=())
     for speed in (1, 0.5):
@@ -78,6 +79,7 @@ def test_an_unreadable_list_of_what_is_owed_stops_a_promotion(lab):
 
 
 @pytest.mark.parametrize("how", ["missing", "cut off"])
+@pytest.mark.quick
 def test_a_lost_backup_is_named_and_never_written_over_the_config(lab, capsys, how):
     swap = lab.swap(watches_config=True)
     file = ConfigFile.read(swap.config)

@@ -44,6 +44,7 @@ def test_components_follow_the_chosen_compiler(root):
 
 
 @pytest.mark.windows
+@pytest.mark.thorough  # on Linux it starts Wine
 class TestThroughCmd:
     """A real cmd.exe, in a shell that has every fault that is known to break Intel's scripts."""
 

@@ -47,6 +47,7 @@ def test_a_character_that_is_syntax_to_cmake_works_or_is_named(compile_toy, cli,
     ["kill -9 $$", 'exec "$@" -wrapper sh,-c,kill\\ -9\\ \\$$', 'ulimit -v 60000; exec "$@"'],
     ids=["the driver is killed", "the compiler proper is killed", "no more memory"],
 )
+@pytest.mark.thorough
 def test_a_compiler_that_runs_out_of_memory_is_no_fault_of_the_code(compile_toy, tmp_path, launcher):
     script = tmp_path / "launcher"
     script.write_text(f"#!/bin/sh\n{launcher}\n")
