@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -71,7 +72,7 @@ def test_a_sibling_keeps_quoting_and_leaves_out_what_is_productions_alone(lab):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_add_update_and_remove_leave_every_other_byte(lab, layout, saved_on_windows):
     swap = with_config(lab, "\ufeff" + LAYOUTS[layout].replace("\n", "\r\n") if saved_on_windows else LAYOUTS[layout])
-    swap.config.chmod(0o600)
+    swap.config.chmod(0o640)
     original, mode = swap.config.read_bytes(), swap.config.stat().st_mode
 
     added = alias(lab.project, request(lab), add=True)
@@ -100,6 +101,7 @@ def test_add_update_and_remove_leave_every_other_byte(lab, layout, saved_on_wind
         ("models:\n  prod:\n    cmd: {cmd}\n  prod-suffix:\n    cmd: mine\n", None, "did not write"),
         (LAYOUTS["block group"] + "    swap: false\n", None, "both models would be loaded"),
         (LAYOUTS["block group"] + "    swap: off\n", None, "both models would be loaded"),
+        ("routing: {{router: {{use: newer}}}}\n" + LAYOUTS["block group"], None, "both models might be loaded"),
         ("models: {{prod: {{cmd: '{cmd}'}}}}", None, "cannot be edited safely"),
         ("selectors: {{best: {{targets: [prod]}}}}\n" + LAYOUTS["block group"], "best", "name of a selector"),
         (
@@ -257,3 +259,37 @@ def test_a_wrapper_also_wraps_the_sibling_and_the_measured_servers(lab, wrapped)
     swap.load("prod-suffix")
     assert (swap.states, lab.most_at_once()) == ({"prod-suffix": "ready"}, 1)
     assert {(call["env"]["LAB_CARD"], text in call["argv"]) for call in lab.calls()} == {("7", True)}
+
+
+def test_an_edit_while_the_command_waits_is_never_written_over(lab, monkeypatch):
+    swap = with_config(lab, LAYOUTS["block group"])
+    edited = swap.config.read_bytes() + b"# saved while the question was open\n"
+    monkeypatch.setattr("llama_suffix.core.console.confirmed", lambda _: swap.config.write_bytes(edited))
+    with pytest.raises(Failure, match="changed while the command was waiting"):
+        alias(lab.project, request(lab, yes=False), add=True)
+    assert swap.config.read_bytes() == edited
+
+
+def test_a_read_only_config_is_not_replaced(lab, monkeypatch):
+    swap, access = with_config(lab, LAYOUTS["block group"]), os.access
+    before = swap.config.read_bytes()
+    # Root may write any file, whatever its mode.
+    monkeypatch.setattr(os, "access", lambda path, mode, **more: path != swap.config and access(path, mode, **more))
+    with pytest.raises(Failure, match="is read-only"):
+        alias(lab.project, request(lab), add=True)
+    assert swap.config.read_bytes() == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Making a link needs a privilege there.")
+def test_a_config_that_is_a_link_stays_one(lab):
+    swap = with_config(lab, LAYOUTS["block group"])
+    swap.config.symlink_to(target := swap.config.rename(lab.root / "in my dotfiles.yaml"))
+    alias(lab.project, request(lab), add=True)
+    assert (swap.config.is_symlink(), "prod-suffix" in target.read_text()) == (True, True)
+
+
+@pytest.mark.parametrize("cmd", ["nice env HF_TOKEN=hush llama-server", "sh -c 'export HF_TOKEN=hush; llama-server'"])
+def test_a_key_in_a_wrapper_is_not_shown(lab, cmd):
+    entry = replace(config_of(lab, f"models:\n  prod:\n    cmd: {cmd}\n").entry("prod"), windows=False)
+    real, shown = sibling_of(lab.project, entry, "new", Path("ours"), Flags())
+    assert ("hush" in real["cmd"], "hush" in shown["cmd"]) == (True, False)

@@ -21,10 +21,12 @@ from llama_suffix.swap.api import Swap
 from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.promotions import all_promotions
+from llama_suffix.swap.reservation import reserved
 from llama_suffix.swap.restoring import owed_file
 
 from support import ctrl_c
 from support.lab import lab_fixture, wait_for  # noqa: F401
+from support.stages import staged
 
 pytestmark = pytest.mark.thorough
 
@@ -374,6 +376,60 @@ def test_only_the_entrys_own_lines_change_and_they_come_back_to_the_byte(tmp_pat
     assert ("# about ttl" in file.text) == ("# about ttl" in layout)
     file.take_fields("prod", list(fields), before)
     assert file.content == before.original
+
+
+@pytest.mark.quick
+def test_an_edit_that_would_reach_another_entry_through_an_anchor_is_refused(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("models:\n  prod: &prod\n    cmd: old\n  other:\n    <<: *prod\n")
+    with pytest.raises(Failure, match="cannot be edited safely"):
+        ConfigFile.read(path).set_fields("prod", {"cmd": "new"})
+
+
+def test_a_failed_change_stays_if_the_user_has_edited_that_very_field(lab, capsys):
+    swap = lab.swap(reload_seconds=0.01)
+    file = ConfigFile.read(swap.config)
+    file.set_fields("prod", {"ttl": 99})
+    with reserved(lab.project, "", yes=True, stops_all=True) as reservation:
+        reservation.change_config([file])
+        swap.config.write_bytes(edited := file.content.replace(b"ttl: 99", b"ttl: 77"))
+    assert (swap.config.read_bytes(), "was edited meanwhile" in capsys.readouterr().err) == (edited, True)
+
+
+def test_a_promotion_cannot_move_the_server_away_from_llama_swap(lab):
+    swap = lab.swap(watches_config=True)
+    with pytest.raises(Failure, match="With another --port"):
+        run_promote(lab, flags="--port 1")
+    assert swap.history == []
+
+
+@pytest.mark.parametrize("is_stage", [True, False])
+def test_only_what_was_built_and_gated_is_promoted(lab, monkeypatch, is_stage):
+    swap, folder = lab.swap(watches_config=True), Path(lab.server("ours")).parent
+    if is_stage:
+        staged(folder, files={"libggml.so": "what was built"})
+    monkeypatch.setattr("llama_suffix.core.console.confirmed", lambda _: (folder / "libggml.so").write_text("other"))
+    with pytest.raises(Failure, match="changed since it was built" if is_stage else "differs from what was gated"):
+        run_promote(lab, yes=False)
+    assert swap.history == []
+
+
+def test_a_llama_swap_that_cannot_be_looked_at_and_kept_the_old_command_is_no_success(lab, monkeypatch):
+    swap = lab.swap(reload_seconds=0.01)
+    original = swap.config.read_bytes()
+    monkeypatch.setattr("psutil.net_connections", lambda kind: [])  # as behind a proxy
+    with pytest.raises(Failure, match="still runs the old command"):
+        run_promote(lab)
+    assert (swap.config.read_bytes(), swap.states) == (original, {"prod": "ready"})
+
+
+def test_an_old_entry_whose_macro_is_gone_is_not_put_back(lab):
+    entries = {"prod": f"cmd: |\n  {lab.production_cmd(flags='${context}')}"}
+    swap = lab.swap(watches_config=True, entries=entries, more="macros: {context: -c 4096}")
+    run_promote(lab)
+    swap.config.write_text(text := swap.config.read_text().replace("macros: {context: -c 4096}", ""))
+    with pytest.raises(Failure, match="unknown macro"):
+        rollback(lab.project)
+    assert swap.config.read_text() == text
 
 
 # Dies without cleaning up, just after its Nth write to a file or request that changes llama-swap.

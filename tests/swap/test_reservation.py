@@ -1,15 +1,17 @@
 import errno
 import json
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from unittest.mock import Mock
 
 import pytest
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.reaper import kill_tree
-from llama_suffix.llama.server import Displaced, serve
+from llama_suffix.core.reaper import identify, kill_tree
+from llama_suffix.llama.server import Displaced, interlock, serve
 from llama_suffix.measure import runs
 from llama_suffix.measure.gate import gate
 from llama_suffix.swap.reservation import cards_reserved, restore_after_kill
@@ -85,8 +87,9 @@ def test_a_request_in_flight_is_never_cut_off(lab, dialect, route):
 
 
 @pytest.mark.quick
-def test_a_llama_swap_that_stays_busy_is_left_alone(lab):
-    swap = lab.swap(wait_seconds=0.3)
+@pytest.mark.parametrize("lacks_routes", [[], ["/slots"]])
+def test_a_llama_swap_that_stays_busy_is_left_alone(lab, lacks_routes):
+    swap = lab.swap(lab.server("stock", lacks_routes=lacks_routes), wait_seconds=0.3)
     with lab.request_in_flight(swap), pytest.raises(Failure, match="did not become idle"):
         reserve(lab)
     assert swap.history == []
@@ -279,3 +282,39 @@ def test_production_comes_back_after_ctrl_c_and_after_a_kill(lab, cli, cli_argv,
     assert stop != "Ctrl-C" or command.returncode == 130
     wait_for(lambda: not owed_file(swap.url).exists())
     assert (swap.history, lab.most_at_once()) == (["unload prod", "load prod"], 1)
+
+
+def owe(swap, **owed):
+    owed_file(swap.url).parent.mkdir(parents=True, exist_ok=True)
+    owed_file(swap.url).write_text(json.dumps({"version": 1, "models": ["prod"]} | owed))
+
+
+def test_what_is_owed_is_loaded_before_the_user_is_asked_for_more(lab):
+    owe(swap := lab.swap(loaded=[]))
+    with pytest.raises(Failure, match="consent"):
+        reserve(lab, yes=False)
+    assert swap.states == {"prod": "ready"}
+
+
+def test_a_restore_ends_our_own_server_and_no_process_that_only_has_its_id(lab):
+    swap = lab.swap()
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as left_over:
+        owe(swap, server=[str(left_over.pid), "1.0"])
+        restore_after_kill(lab.project)
+        assert left_over.poll() is None
+        owe(swap, server=identify(left_over.pid))
+        restore_after_kill(lab.project)
+        assert not is_alive(left_over.pid)
+
+
+def test_work_that_ends_well_is_void_if_a_model_was_loaded_meanwhile(lab):
+    swap = lab.swap(max_interruptions=0)
+
+    def is_noticed():
+        with suppress(Displaced):
+            interlock.check()
+            return False
+        return True
+
+    with cards_reserved(lab.project, yes=True) as cards, pytest.raises(Displaced, match="org/sandbox"):
+        cards.undisturbed(lambda: (swap.load("org/sandbox"), wait_for(is_noticed)))
