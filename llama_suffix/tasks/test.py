@@ -20,8 +20,9 @@ def test(_: Context, quick: bool = flag("Take under two minutes, with no build a
         raise Failure(f"{root} has no tests.", f"Run `{PROGRAM} test` in a checkout of llama-suffix.")
     checks = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports", "--no-cache"]]
     real = [["invoke", "check"], ["invoke", "build", "--profile", "cpu"]]
-    # The tests of one file can share a real server, so the full run keeps them together.
-    pytest = ["pytest", "-n", "auto", *(["--dist", "worksteal", "-m", "quick"] if quick else ["--dist", "loadfile"])]
+    pytest = ["pytest", "-n", "auto", "--dist", "loadfile"]  # the tests of one file can share a real server
+    if quick:
+        pytest = ["pytest", "-n", "4", "--dist", "worksteal", "-m", "quick"]  # they often wait, so two can share a core
     for name, *arguments in (*checks, *([] if quick else real), pytest):
         console.note(f"$ {' '.join([name, *arguments])}")
         program = process.find_program(name) or name
