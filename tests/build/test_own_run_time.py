@@ -41,6 +41,7 @@ def graft_on(mini, monkeypatch):
     return run
 
 
+@pytest.mark.thorough
 def test_only_the_same_base_and_the_same_ggml_fit(mini, graft_on):
     plain = built_now(mini, "b100-sycl-1")
     carry_branch(mini)

@@ -90,6 +90,7 @@ def test_the_setting_names_an_archive_or_a_folder_or_turns_it_off(provide, archi
 
 @pytest.mark.skipif(os.name != "posix", reason="a script stands in for npm")
 @pytest.mark.parametrize(("app", "source"), [("tools/ui", "page.txt"), ("ui/apps/chat", "../../lib/ui/page.txt")])
+@pytest.mark.thorough
 def test_a_series_that_changes_the_ui_gets_its_own_build(
     provide, github, archive, mini, tmp_path, monkeypatch, app, source
 ):
@@ -104,6 +105,7 @@ def test_a_series_that_changes_the_ui_gets_its_own_build(
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")
+@pytest.mark.thorough
 def test_a_node_that_is_too_old_is_named(provide, mini, monkeypatch):
     set_npm(monkeypatch, shutil.which("npm"))
     package = {"name": "ui", "version": "1.0.0", "engines": {"node": ">=999"}}

@@ -72,6 +72,7 @@ def test_a_model_that_is_not_loaded_stays_so(lab, monkeypatch):
         ({"suffix": group(60, 40)}, "20% slower"),
     ],
 )
+@pytest.mark.thorough
 def test_it_says_only_what_the_counts_show(lab, counts, summary):
     comparing(lab, counts)
     assert summary in live_from_swap(lab.project, "prod").summary
@@ -87,6 +88,7 @@ def test_it_says_only_what_the_counts_show(lab, counts, summary):
         ({"stock": group(20, 50) | {"tokens": [1]}}, {}, "does not answer like a llama-server"),
     ],
 )
+@pytest.mark.thorough
 def test_a_server_that_cannot_tell_says_why(lab, counts, script, cause):
     comparing(lab, counts, script=script)
     with pytest.raises(Failure, match=cause):

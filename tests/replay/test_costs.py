@@ -115,6 +115,7 @@ def test_batches_are_told_from_checkpoints_and_from_changes_of_size(measured, is
 
 
 @pytest.mark.parametrize(("drafters", "is_steered"), [("draft-mtp", True), ("draft-dflash", False), ("none", False)])
+@pytest.mark.thorough
 def test_only_a_drafter_that_suffix_steers_is_given_a_confidence(measured, tmp_path, drafters, is_steered):
     profile = measured(drafters=drafters)
     assert (profile.has_confidence, "assumed" in profile.what, profile.has_short_head) == (
@@ -135,6 +136,7 @@ def test_only_a_drafter_that_suffix_steers_is_given_a_confidence(measured, tmp_p
         (None, 0.8, 4.8, (4, 1, 1.6)),  # noise has made the rows dearer than the whole call
     ],
 )
+@pytest.mark.thorough
 def test_the_short_heads_timings_give_its_share_and_its_trip(
     measured, other_call_ms, one_part_ms, all_parts_ms, expected
 ):

@@ -40,6 +40,7 @@ def test_a_bad_number_names_its_flag_and_range(cli, tmp_path, arguments, complai
         (["bench", "--definition"], "big.toml"),
     ],
 )
+@pytest.mark.thorough
 def test_a_huge_file_is_refused_unread(cli, tmp_path, arguments, name):
     with (tmp_path / name).open("wb") as sparse:
         sparse.truncate(1100 << 20)

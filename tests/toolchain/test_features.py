@@ -44,6 +44,7 @@ def configure(checkout, tmp_path):
     return run
 
 
+@pytest.mark.thorough
 def test_a_dropped_feature_fails_until_its_library_is_there(configure, tmp_path):
     with pytest.raises(Failure, match="GGML_SYCL_DNN is on, but"):
         configure(GGML_SYCL=True, GGML_SYCL_DNN=True)
