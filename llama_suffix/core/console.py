@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from contextlib import suppress
+from dataclasses import is_dataclass
 
 from rich.console import Console
 
@@ -31,15 +32,14 @@ def confirmed(question: str) -> bool:
     return False
 
 
-def emit_json(value: object) -> None:
-    print(json.dumps(value, indent=2, default=str))
-
-
 def without_credentials(text: str) -> str:
     """A URL can hold a key before its host, and in its query."""
     return re.sub(r"""(://[^\s?'"]+)\?[^\s'"]*""", r"\1", URL_LOGIN.sub("", text))
 
 
-def result(text: str, data: object, *, as_json: bool) -> None:
-    """A command's result, for people or for programs."""
-    emit_json(data) if as_json else out.print(text)
+def result(text: str, data: object) -> None:
+    """A command's result: the text, or with --json, which silences `out`, the data. That may hold dataclasses."""
+    if out.quiet:
+        print(json.dumps(data, indent=2, default=lambda each: vars(each) if is_dataclass(each) else str(each)))
+    elif text:
+        out.print(text)

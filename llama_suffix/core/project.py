@@ -136,13 +136,6 @@ class Project:
             self.journal.finish()
             yield Project.at(self.root).with_mirror(self.named_mirror)
 
-    def recovered(self) -> "Project":
-        """This project once the changes of an interrupted command, which may include the pin, are finished."""
-        if not self.journal.is_unfinished:
-            return self
-        with self.locked() as project:
-            return project
-
     @property
     def pin(self) -> Pin:
         """The pin, with a mirror that is a folder made absolute."""

@@ -36,10 +36,8 @@ def write_reports(project: Project, folder: Path, result: AnyResult) -> None:
         write_atomic(folder / name, text)
 
 
-def show(result: AnyResult, *, as_json: bool) -> None:
-    if as_json:
-        console.emit_json(result.model_dump(mode="json"))
-        return
+def show(result: AnyResult) -> None:
+    console.result("", result.model_dump(mode="json"))
     report, out = report_of(result), console.out
     out.print(report.headline, style=_STYLES[report.tone])
     for stamp in report.stamps:

@@ -29,9 +29,6 @@ def flag(help: str, default: object = None, *, repeatable: bool = False, optiona
     return field(default=default, metadata={"help": help, "repeatable": repeatable, "optional": optional})
 
 
-JSON = flag("Print the result as JSON.", False)
-
-
 @dataclass(frozen=True, kw_only=True)
 class SourceFlags:
     source: str | None = flag("git or archive. By default git, and the archive where git cannot be reached.")
@@ -42,8 +39,8 @@ class SourceFlags:
         kinds: tuple[SourceKind, ...] = ("git", "archive")
         return None if self.source is None else one_of("--source", self.source, kinds)
 
-    def project(self, *, read_only: bool = False) -> "Project":
-        return find_project(read_only=read_only).with_mirror(self.mirror)
+    def project(self) -> "Project":
+        return find_project().with_mirror(self.mirror)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +63,8 @@ class StopFlags:
     def ending(self, project: "Project", command: str, kind: "type[Transaction]") -> str | None:
         """Where these flags end the stopped command and leave nothing to merge, it is ended. Returns what to say."""
         if self.count and project.journal.is_unfinished and project.workspace.stopped_command() == command:
-            project.recovered()
-            return "The interrupted command was already writing its result, which is now complete."
+            with project.locked():
+                return "The interrupted command was already writing its result, which is now complete."
         if self.abort:
             with kind.stopped(project, command) as transaction:
                 transaction.abort()
@@ -79,11 +76,10 @@ def describe_written(root: Path, paths: Sequence[Path]) -> list[str]:
     return [f"{'wrote' if path.exists() else 'removed'} {path.relative_to(root).as_posix()}" for path in sorted(paths)]
 
 
-def find_project(*, read_only: bool = False) -> "Project":
-    """Unless the command only reads, it first finishes what an interrupted command left half-written."""
+def find_project() -> "Project":
     from llama_suffix.core.project import Project
 
-    return Project.find() if read_only else Project.find().recovered()
+    return Project.find()
 
 
 def one_of(name: str, value: str, choices: Sequence[Choice]) -> Choice:

@@ -1,24 +1,21 @@
 """The build, smoke and doctor commands."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from invoke.context import Context
 from invoke.exceptions import Exit
 
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM
-from llama_suffix.tasks.arguments import JSON, SourceFlags, find_project, flag, number
+from llama_suffix.tasks.arguments import SourceFlags, find_project, flag, number
 from llama_suffix.tasks.command import command
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "dim"}
 
 
-@command()
+@command(json=True)
 def build(
-    _: Context,
     upstream: SourceFlags,
     profile: str | None = flag("A profile in buildenv/; by default sycl on Windows and cpu elsewhere."),
     jobs: str | None = flag("How many compilers run at once."),
@@ -30,7 +27,6 @@ def build(
     ),
     cards: bool = flag("With --no-cards, the smoke test runs on the CPU alone and the stage is marked unproven.", True),
     yes: bool = flag("Unload llama-swap's models for the smoke test without asking.", False),
-    json: bool = JSON,
 ) -> None:
     """Fetch, patch, compile, stage and smoke-test llama-server, doing only what is out of date."""
     from llama_suffix.build import pipeline
@@ -65,21 +61,19 @@ def build(
     start = for_shell([stage.server, "-m", "MODEL.gguf", "--spec-type", "suffix,draft-mtp"])
     how = f"Run the server (leave out `,draft-mtp` for a model with no MTP head):\n  {start}"
     data = {"stage": stage.path, "server": stage.server, "manifest": stage.manifest.model_dump()}
-    console.result(f"{_describe_smoke(stage.manifest.smoke)}\n{how}", data, as_json=json)
+    console.result(f"{_describe_smoke(stage.manifest.smoke)}\n{how}", data)
 
 
-@command()
+@command(json=True)
 def smoke(
-    _: Context,
     stage: str | None = flag("A stage's folder; by default the one built last."),
     yes: bool = flag("Unload llama-swap's models for the smoke test without asking.", False),
-    json: bool = JSON,
 ) -> None:
     """Check a stage's files and smoke-test it on this machine's cards, wherever it was built."""
     from llama_suffix.build import pipeline
 
     result = pipeline.prove_stage(find_project(), Path(stage).expanduser().resolve() if stage else None, yes=yes)
-    console.result(_describe_smoke(result), result, as_json=json)
+    console.result(_describe_smoke(result), result)
 
 
 def _describe_smoke(result: dict[str, Any]) -> str:
@@ -94,30 +88,26 @@ def _describe_smoke(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-@command(allows_dry=True)
+@command(json=True, only_reads=True)
 def doctor(
-    _: Context,
     profile: str | None = flag("A profile in buildenv/; by default the one that `build` uses."),
-    json: bool = JSON,
 ) -> None:
     """Say what this machine lacks for a build, and how to get it. Installs nothing."""
     from llama_suffix.build.doctor import MachineChecks
     from llama_suffix.toolchain.profile import load_profile
 
-    project = find_project(read_only=True)
+    project = find_project()
     chosen = load_profile(project, profile)
     console.note(f"Checking for the profile {chosen.name} ({chosen.description}) ...")
     findings = MachineChecks(project, chosen, project.pin).findings
     ready = all(finding.status != "failed" for finding in findings)
-    if json:
-        console.emit_json({"version": 1, "profile": chosen.name, "ok": ready, "checks": [*map(asdict, findings)]})
-    else:
-        for finding in findings:
-            console.out.print(f"{finding.status:<8}", style=_STYLES[finding.status], end="")
-            console.out.print(f"{finding.name:<16}{finding.detail}")
-            for index, line in enumerate(finding.fix.splitlines()):
-                console.out.print(f"{'' if index else 'fix:':>23} {line}")
-        again = "Fix what failed, open a new shell, and run this again."
-        console.out.print(f"Next: {PROGRAM} build --profile {chosen.name}" if ready else again)
+    for finding in findings:
+        console.out.print(f"{finding.status:<8}", style=_STYLES[finding.status], end="")
+        console.out.print(f"{finding.name:<16}{finding.detail}")
+        for index, line in enumerate(finding.fix.splitlines()):
+            console.out.print(f"{'' if index else 'fix:':>23} {line}")
+    again = "Fix what failed, open a new shell, and run this again."
+    data = {"version": 1, "profile": chosen.name, "ok": ready, "checks": findings}
+    console.result(f"Next: {PROGRAM} build --profile {chosen.name}" if ready else again, data)
     if not ready:
         raise Exit(code=1)

@@ -1,15 +1,13 @@
 """The carry command."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from invoke.context import Context
-
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.tasks.arguments import JSON, SourceFlags, StopFlags, describe_written, flag
-from llama_suffix.tasks.command import command, is_dry
+from llama_suffix.tasks.arguments import SourceFlags, StopFlags, describe_written, flag
+from llama_suffix.tasks.command import command
 
 if TYPE_CHECKING:
     from llama_suffix.core.project import Project
@@ -41,9 +39,9 @@ class OriginFlags:
         raise Failure("An item has one origin.", "Give one of --pr N, --from CLONE [--branch B] and --patch FILE.")
 
 
-@command(allows_dry=True)
+@command(json=True)
 def carry(
-    context: Context,
+    dry: bool,
     named: OriginFlags,
     stop: StopFlags,
     upstream: SourceFlags,
@@ -52,7 +50,6 @@ def carry(
     update: str | bool | None = flag("Take the newer commits of this item, or with no name of all.", optional=True),
     drop: str | None = flag("Remove this item."),
     refit: bool = flag("Merge all patches again, after a `git pull` left some that do not apply.", False),
-    json: bool = JSON,
 ) -> None:
     """Keep pull requests and your own patches in the fork, below the series. With no flags, list them."""
     from llama_suffix.series.carried import list_items
@@ -67,18 +64,18 @@ def carry(
             "--name goes with a new item, and --reason or a new origin also with `--update NAME`.",
         )
     if not actions:
-        items = list_items(upstream.project(read_only=True))
-        console.result(_describe_items(items), {"items": list(map(asdict, items))}, as_json=json)
+        items = list_items(upstream.project())
+        console.result(_describe_items(items), {"items": items})
         return
-    if is_dry(context):
+    if dry:
         raise Failure("`carry` cannot be run with --dry, so nothing was done.", "Run it without --dry.")
 
     from llama_suffix.stack import carry as operations
     from llama_suffix.stack.transaction import Transaction
 
-    project, kind, check = upstream.project(read_only=True), upstream.kind, stop.check
+    project, kind, check = upstream.project(), upstream.kind, stop.check
     if ending := stop.ending(project, "carry", Transaction):
-        console.result(ending, {"items": list(map(asdict, list_items(project)))}, as_json=json)
+        console.result(ending, {"items": list_items(project)})
         return
     if stop.count:
         report = operations.resume(project, stop.going, check=check)
@@ -101,7 +98,7 @@ def carry(
         *describe_written(project.root, report.changed),
     ]
     done = f"next: Run `{PROGRAM} build gate`, then commit those files." if report.changed else "Nothing has changed."
-    console.result("\n".join([*lines, done]), asdict(report), as_json=json)
+    console.result("\n".join([*lines, done]), report)
 
 
 def _describe_items(items: "list[Listed]") -> str:

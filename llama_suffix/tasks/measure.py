@@ -4,12 +4,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from invoke.context import Context
 from invoke.exceptions import Exit
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.tasks.arguments import JSON, REQUIRED, find_project, flag, number
+from llama_suffix.tasks.arguments import REQUIRED, find_project, flag, number
 from llama_suffix.tasks.command import command
 
 if TYPE_CHECKING:
@@ -53,13 +52,11 @@ class OwnTrafficFlags(MeasureFlags):
     turns: str | None = flag("How many requests to take from each log.")
 
 
-@command()
+@command(json=True)
 def gate(
-    _: Context,
     shared: MeasureFlags,
     baseline: str | None = flag("A server, its folder or archive, a stage's name, or previous, production or pin."),
     margin: str | None = flag("How much slower than the baseline the candidate may decode, such as 0.03."),
-    json: bool = JSON,
 ) -> None:
     """Check that your build is as fast as a baseline. Exits 0 pass, 1 could not run, 2 inconclusive, 3 fail."""
     from llama_suffix.core.settings import MAX_LAUNCHES, Margin
@@ -69,7 +66,7 @@ def gate(
     request, allowed_loss = shared.request(), number("--margin", margin, Margin)
     with find_project().locked() as project:
         result = gate(project, request, baseline, allowed_loss)
-    show(result, as_json=json)
+    show(result)
     if result.more_launches:
         total = result.launches + result.more_launches
         go_on = f", or add --launches {total} to go on with this run" * (total <= MAX_LAUNCHES)
@@ -78,15 +75,13 @@ def gate(
         raise Exit(code=code)
 
 
-@command()
+@command(json=True)
 def bench(
-    _: Context,
     shared: OwnTrafficFlags,
     arm: list[str] | None = flag(
         'An arm of ci/bench.toml by name, or a new one as "NAME=FLAGS". It can be repeated.', repeatable=True
     ),
     skip_gate: bool = flag("Run without a passing gate. The report says so.", False),
-    json: bool = JSON,
 ) -> None:
     """Compare no drafter, MTP, ngram-mod and suffix, or any sets of flags, on one binary."""
     from llama_suffix.core.settings import MAX_LAUNCHES
@@ -96,19 +91,17 @@ def bench(
     request = shared.request()
     with find_project().locked() as project:
         result = bench(project, request, arm or [], skip_gate=skip_gate)
-    show(result, as_json=json)
+    show(result)
     if result.answer and result.answer.more and (total := result.launches + result.answer.more) <= MAX_LAUNCHES:
         console.note(f"next: Run it again with --launches {total} to go on with this run.")
 
 
-@command()
+@command(json=True)
 def tune(
-    _: Context,
     shared: OwnTrafficFlags,
     sweep: list[str] | None = flag(
         'stock, mtp, suffix or kv, or --sweep="--FLAG=A,B,C". Several sweeps make a grid.', repeatable=True
     ),
-    json: bool = JSON,
 ) -> None:
     """Try values of server flags, and print the fastest if fresh launches confirm them."""
     from llama_suffix.measure.output import show
@@ -117,18 +110,18 @@ def tune(
     request = shared.request()
     with find_project().locked() as project:
         result = tune(project, request, sweep or [])
-    show(result, as_json=json)
-    if result.improved and not json:
+    show(result)
+    if result.improved:
         console.out.print(f"All flags: {result.flags}")
 
 
-@command(allows_dry=True)
-def runs(_: Context, json: bool = JSON) -> None:
+@command(json=True, only_reads=True)
+def runs() -> None:
     """List the saved runs of gate, bench and tune."""
     from llama_suffix.measure.output import print_table
     from llama_suffix.measure.runs import UNREADABLE, run_folders
 
-    project = find_project(read_only=True)
+    project = find_project()
     listed = [
         {
             "run": folder.name,
@@ -139,53 +132,44 @@ def runs(_: Context, json: bool = JSON) -> None:
         }
         for folder, run in run_folders(project).items()
     ]
-    if json:
-        console.emit_json({"runs": listed})
-    elif listed:
+    if listed:
         print_table("Runs", ["Run", "Started", "State", "Model"], [list(each.values())[:-1] for each in listed])
-    else:
-        console.out.print(f"There are no runs yet. Start with `{PROGRAM} gate`.")
+    console.result("" if listed else f"There are no runs yet. Start with `{PROGRAM} gate`.", {"runs": listed})
 
 
-@command(allows_dry=True)
+@command(json=True, only_reads=True)
 def report(
-    _: Context,
     run: str = flag("A run's number, name or folder, or gate, bench or tune for the newest.", REQUIRED),
-    json: bool = JSON,
 ) -> None:
     """Show a saved run again."""
     from llama_suffix.measure.output import show
     from llama_suffix.measure.results import SAVED_AS, saved_result
     from llama_suffix.measure.runs import find_run
 
-    found = find_run(find_project(read_only=True), run)
-    show(saved_result(found, SAVED_AS[found.header.kind]), as_json=json)
+    found = find_run(find_project(), run)
+    show(saved_result(found, SAVED_AS[found.header.kind]))
 
 
-@command()
+@command(json=True)
 def compare(
-    _: Context,
     before: str = flag("A run's number, name or folder.", REQUIRED),
     after: str = flag("The run to compare with it.", REQUIRED),
-    json: bool = JSON,
 ) -> None:
     """Compare two saved runs."""
     from llama_suffix.measure import compare as step
     from llama_suffix.measure.output import show, write_reports
     from llama_suffix.measure.runs import find_run, runs_folder
 
-    project = find_project(read_only=True)
+    project = find_project()
     result = step.compare(find_run(project, before), find_run(project, after))
     write_reports(project, runs_folder(project) / "comparisons" / f"{result.before}-to-{result.after}", result)
-    show(result, as_json=json)
+    show(result)
 
 
-@command(allows_dry=True)
+@command(json=True, only_reads=True)
 def live(
-    _: Context,
     url: str | None = flag("The server's address, as in http://127.0.0.1:8080."),
     from_swap: str | None = flag("The llama-swap entry, in place of --url. By default measure.from_swap."),
-    json: bool = JSON,
 ) -> None:
     """Show the gain on real traffic, from a server that runs with --spec-suffix-compare."""
     from llama_suffix.measure.live import live_at, live_from_swap
@@ -196,14 +180,13 @@ def live(
     if url:
         result = live_at(url)
     else:
-        project = find_project(read_only=True)
+        project = find_project()
         if not (name := from_swap or project.config.measure.from_swap):
             raise Failure("There is no server to read.", "Name it with --url or --from-swap.")
         result = live_from_swap(project, name)
-    console.result(result.summary, result.model_dump(), as_json=json)
-    if not json:
-        rows = [result.suffix.row("suffix"), result.stock.row("stock's drafting")]
-        print_table("Since the comparison began", ["Group", "Requests", "Tokens", "Seconds", "Tokens/s"], rows)
-        console.out.print(_UNSEEN)
+    console.result(result.summary, result.model_dump())
+    rows = [result.suffix.row("suffix"), result.stock.row("stock's drafting")]
+    print_table("Since the comparison began", ["Group", "Requests", "Tokens", "Seconds", "Tokens/s"], rows)
+    console.out.print(_UNSEEN)
     if not result.is_saved:
         console.warn("These counts end with the server. To keep them, start it with --spec-suffix-cache-file.")

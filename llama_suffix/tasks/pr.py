@@ -1,13 +1,10 @@
 """The pr command."""
 
-from dataclasses import asdict
 from pathlib import Path
-
-from invoke.context import Context
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
-from llama_suffix.tasks.arguments import JSON, find_project, flag
+from llama_suffix.tasks.arguments import find_project, flag
 from llama_suffix.tasks.command import command
 
 _BEFORE_YOU_SUBMIT = """\
@@ -23,9 +20,8 @@ Before you submit, make sure that the other authors agree, and disclose it if a 
 Nothing was pushed or opened."""
 
 
-@command()
+@command(json=True)
 def pr(
-    _: Context,
     clone: str | None = flag("Your clone of upstream; by default the work tree, if it came from git."),
     onto: str | None = flag("The commit, tag or branch of that clone to start from; by default the pin."),
     author: str | None = flag('"Name <address>"; by default git\'s user.name and user.email.'),
@@ -33,7 +29,6 @@ def pr(
     squash: bool = flag("Make one branch with the whole series, in place of the stack.", False),
     carried: str | None = flag("Make a branch of this carried item alone, with its commits and their authors."),
     folder: str | None = flag("Where your messages and fact sheets are kept; by default .work/pull-requests."),
-    json: bool = JSON,
 ) -> None:
     """Prepare local branches for pull requests to llama.cpp. It never pushes or opens anything."""
     from llama_suffix.pr.branches import make_branches, make_carried_branch
@@ -50,10 +45,8 @@ def pr(
     else:
         outcome, reminder = make_carried_branch(find_project(), request, carried), _BEFORE_YOU_SUBMIT_YOUR_OWN
         console.warn("The series and all other carried items are left out.")
-    if json:
+    if console.out.quiet:
         console.note(reminder)
-        console.emit_json(asdict(outcome))
-        return
     lines = [f"Branches in {outcome.clone}, on {outcome.base[:12]}:"]
     for made in outcome.branches:
         lines += ["", f"{made.name} ({made.commit[:12]})"]
@@ -71,4 +64,4 @@ def pr(
     first = outcome.branches[0]
     when = "" if first.message_written and not first.left_alone else ", once you have done what it asks above"
     lines += ["", reminder, "", f"For {first.name}{when}:", f"  {outcome.push}", f"  {outcome.compare}"]
-    console.out.print("\n".join(lines))
+    console.result("\n".join(lines), outcome)

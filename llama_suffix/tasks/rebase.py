@@ -1,14 +1,11 @@
 """The rebase command."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from invoke.context import Context
-
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.tasks.arguments import JSON, SourceFlags, StopFlags, flag
+from llama_suffix.tasks.arguments import SourceFlags, StopFlags, flag
 from llama_suffix.tasks.command import command
 
 if TYPE_CHECKING:
@@ -16,9 +13,8 @@ if TYPE_CHECKING:
     from llama_suffix.stack.rebase import RebaseReport
 
 
-@command(dry_hint="Use `--onto TAG --dry-run`, which tries the rebase in a temporary folder.")
+@command(json=True, dry_hint="Use `--onto TAG --dry-run`, which tries the rebase in a temporary folder.")
 def rebase(
-    _: Context,
     upstream: SourceFlags,
     stop: StopFlags,
     onto: str | None = flag("An upstream tag, branch or commit; latest; or tested, the newest that was tested."),
@@ -27,7 +23,6 @@ def rebase(
         "Find the first tag or commit, up to --onto or the latest, that the patches do not fit.", False
     ),
     from_: str | None = flag("For --bisect: a tag, branch or commit that the patches fit; by default the pin."),
-    json: bool = JSON,
 ) -> None:
     """Move the patches to another llama.cpp release or commit."""
     from llama_suffix.core.project import Project
@@ -43,20 +38,21 @@ def rebase(
             "`rebase` needs exactly one action.",
             "Give one of --onto TARGET [--dry-run], --bisect [--from START], --continue, --skip and --abort.",
         )
-    project, kind = upstream.project(read_only=True), upstream.kind
+    project, kind = upstream.project(), upstream.kind
     if onto and tested.commit_named(onto) and has_older_series(project):
         console.warn(
             f"This project's series is older than the one that was tested there. `{PROGRAM} upgrade` updates it."
         )
     if ending := stop.ending(project, "rebase", Transaction):
         name = Project.at(project.root).pin.name
+        data: object
         text, data = f"{ending} The pin is {name}.", dict.fromkeys(("tag", "old_tag", "new_tag"), name)
     elif bisect:
         found = bisection.bisect(project, onto or "latest", kind, from_, check=stop.check)
-        text, data = _describe_bisection(found), asdict(found)
+        text, data = _describe_bisection(found), found
     elif onto is not None and dry_run:
         tried = rebase.dry_run(project, onto, kind, check=stop.check)
-        text, data = _describe(tried, None), asdict(tried)
+        text, data = _describe(tried, None), tried
     elif report := (
         rebase.resume(project, stop.going, check=stop.check)
         if onto is None
@@ -64,11 +60,11 @@ def rebase(
     ):
         for notice in flags_removed_at_pin(project):
             console.warn(notice)
-        text, data = _describe(report, rebase.range_diff_file(project)), asdict(report)
+        text, data = _describe(report, rebase.range_diff_file(project)), report
     else:
         name = Project.at(project.root).pin.name
         text, data = f"The pin is {name} already.", {"old_tag": name, "new_tag": name}
-    console.result(text, data, as_json=json)
+    console.result(text, data)
 
 
 def _describe(report: "RebaseReport", details: Path | None) -> str:

@@ -3,18 +3,15 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from invoke.context import Context
-
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.tasks.arguments import JSON, SourceFlags, between, find_project, flag, number, one_of
+from llama_suffix.tasks.arguments import SourceFlags, between, find_project, flag, number, one_of
 from llama_suffix.tasks.command import command
 
 
-@command()
+@command(json=True)
 def replay(
-    _: Context,
     upstream: SourceFlags,
     trace: str | None = flag("A chat log, in any form of docs/logs.md. By default a small sample."),
     costs: str | None = flag("A file of cost profiles. By default the shipped ones, and ./costs.json for a name."),
@@ -22,7 +19,6 @@ def replay(
     policy: str = flag("cost, which is the server's default, or fixed for the SuffixDecoding paper's rule.", "cost"),
     seed: str = flag("The seed of the simulated timing noise and of the simulated MTP.", "1"),
     window: str | None = flag("The rollback window of suffix, as --spec-suffix-window sets it. By default 7."),
-    json: bool = JSON,
     head_percent: str | None = flag("The size of MTP's short head, as --spec-draft-head-percent sets it."),
     max_tokens: str = flag("How much of the log to replay, prompts included.", "1000000"),
     slots: str = flag("How many conversations are served at once.", "1"),
@@ -52,7 +48,7 @@ def replay(
     log = Path(trace).expanduser() if trace else shipped_costs(project).with_name("sample.jsonl")
     next(read_conversations(log), None)  # a wrong file should not wait for a compile
 
-    with project.workspace.lock():
+    with project.locked() as project:
         simulator = Simulator(project, upstream.kind)
         if not costs and not cost_profile:
             fitting, reason = profile_for_pin(project)
@@ -67,10 +63,8 @@ def replay(
         if tokens.is_cut:
             console.warn(f"Only the first {limit:,} tokens of the log are replayed. --max-tokens changes that.")
         result = predict(simulator, tokens, profile, conditions)
-    if json:
-        read = {"log": asdict(summary), "whole_log": not tokens.is_cut}
-        console.emit_json({"trace": log, "cost_profile": name, "simulated": True, **asdict(result), **read})
-        return
+    read = {"log": summary, "whole_log": not tokens.is_cut}
+    console.result("", {"trace": log, "cost_profile": name, "simulated": True, **asdict(result), **read})
     is_tunable = profile.has_confidence or not profile.mtp_tokens
     rival = "the best-tuned stock server" if is_tunable else f"stock with MTP at {profile.mtp_tokens} tokens"
     console.out.print(f"In this simulation, suffix runs at {result.over_tuned_stock:.2f} times the speed of {rival}.")
@@ -96,16 +90,14 @@ def replay(
         )
 
 
-@command()
+@command(json=True)
 def costs(
-    _: Context,
     url: str | None = flag("A running llama-server, stock or patched. Its API key is read from LLAMA_API_KEY."),
     name: str = flag("The name of the new cost profile.", "measured"),
     out: str = flag("The file to add the cost profile to.", "costs.json"),
     context: str = flag("The tokens of context before the timed batches, as in your usual requests.", "1024"),
     rollback_window: str | None = flag("Drafted tokens that can be taken back; 0 for a hybrid with no MTP."),
     yes: bool = flag("Load the model without asking, if --url leads through the configured llama-swap.", False),
-    json: bool = JSON,
 ) -> None:
     """Measure a cost profile for replay on a running server, with about 150 short requests."""
     from llama_suffix.replay.cost_probe import measure_profile
@@ -121,7 +113,7 @@ def costs(
         load_profiles(path)  # refuse some other file before the server is kept busy
     window = number("--rollback-window", rollback_window, between(0, 1024))
     context_tokens = number("--context", context, between(0, 1 << 20))
-    ask_before_sending_to(find_project(read_only=True), url, yes=yes)
+    ask_before_sending_to(find_project(), url, yes=yes)
     profile = measure_profile(url, context_tokens, window)
     store_profile(path, name, profile)
     rows = "".join(f"{size:5}{ms:8.1f}\n" for size, ms in profile.verify_ms.items())
@@ -133,17 +125,15 @@ def costs(
             f"and the short head's trip adds {profile.head_trip_ms:.2f} ms.\n"
         )
     text = f"batch      ms\n{rows}Replay a log with it:\n  {for_shell(next_step)}"
-    console.result(text, {"path": path, "name": name, "profile": profile.as_stored()}, as_json=json)
+    console.result(text, {"path": path, "name": name, "profile": profile.as_stored()})
 
 
-@command()
+@command(json=True)
 def corpus(
-    _: Context,
     from_: list[str] | None = flag("A chat log, a text file or a source folder; may be repeated.", repeatable=True),
     out: str = flag("The corpus to write.", "corpus.jsonl"),
     prompts: bool = flag("Take all messages of a log, not only the assistant's.", False),
     max_mib: str = flag("The most text to take, in MiB. The server's default limit holds about 16.", "16"),
-    json: bool = JSON,
 ) -> None:
     """Make a corpus for --spec-suffix-corpus from logs or source folders."""
     from llama_suffix.chats.corpus import make_corpus
@@ -159,4 +149,4 @@ def corpus(
         console.warn(f"Left out {made.over_limit} texts that did not fit into --max-mib {max_mib}.")
     flags = for_shell(["--spec-type", "suffix", "--spec-suffix-corpus", made.path])
     text = f"Wrote {made.documents} texts ({made.text_bytes:,} bytes). Start the server with:\n  {flags}"
-    console.result(text, asdict(made), as_json=json)
+    console.result(text, made)

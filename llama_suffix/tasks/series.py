@@ -1,15 +1,12 @@
 """The editing loop of apply, export, generate and check, and the commands upgrade and undo."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from invoke.context import Context
-
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.tasks.arguments import JSON, SourceFlags, StopFlags, between, describe_written, flag, number
-from llama_suffix.tasks.command import command, is_dry
+from llama_suffix.tasks.arguments import SourceFlags, StopFlags, between, describe_written, flag, number
+from llama_suffix.tasks.command import command
 
 if TYPE_CHECKING:
     from llama_suffix.stack.upgrade import UpgradeReport
@@ -19,7 +16,6 @@ _UP_TO_DATE = "The project has everything of the installed release."
 
 @command()
 def apply(
-    _: Context,
     upstream: SourceFlags,
     force: bool = flag("Set your own commits and edits aside under a git ref.", False),
 ) -> None:
@@ -33,7 +29,6 @@ def apply(
 
 @command()
 def export(
-    _: Context,
     upstream: SourceFlags,
     from_: str | None = flag("Adopt a branch of this clone as the series, in place of the work tree's commits."),
     branch: str | None = flag("The branch to adopt; by default the one that is checked out."),
@@ -54,7 +49,7 @@ def export(
 
 
 @command()
-def generate(_: Context, upstream: SourceFlags) -> None:
+def generate(upstream: SourceFlags) -> None:
     """Render the generated patches from templates/."""
     from llama_suffix.stack.export import generate
 
@@ -62,15 +57,13 @@ def generate(_: Context, upstream: SourceFlags) -> None:
     _list_written(project.root, generate(project, upstream.kind))
 
 
-@command()
-def check(_: Context, upstream: SourceFlags, json: bool = JSON) -> None:
+@command(json=True)
+def check(upstream: SourceFlags) -> None:
     """Check that the templates, patches/ and the work tree agree."""
     from llama_suffix.series.drift import find_drift
 
-    drift = find_drift(upstream.project(read_only=True), upstream.kind)
-    console.result(
-        "\n".join(drift) or "The templates, the patch files and the work tree agree.", {"drift": drift}, as_json=json
-    )
+    drift = find_drift(upstream.project(), upstream.kind)
+    console.result("\n".join(drift) or "The templates, the patch files and the work tree agree.", {"drift": drift})
     if drift:
         raise SystemExit(1)
 
@@ -79,13 +72,12 @@ def _list_written(root: Path, paths: list[Path]) -> None:
     console.out.print("\n".join(describe_written(root, paths)) or "The patch files are up to date.")
 
 
-@command(allows_dry=True)
+@command(json=True)
 def upgrade(
-    context: Context,
+    dry: bool,
     stop: StopFlags,
     upstream: SourceFlags,
     yes: bool = flag("Go on without asking, after showing what will change.", False),
-    json: bool = JSON,
 ) -> None:
     """Take the installed release's series, or that of a `git pull` with conflicts, and keep your pin and edits."""
     from llama_suffix.stack import upgrade as upgrading
@@ -98,20 +90,20 @@ def upgrade(
 
     if stop.count > 1:
         raise Failure("Those flags of `upgrade` do not go together.", "Give one of --continue, --skip and --abort.")
-    if is_dry(context):
+    if dry:
         if stop.count:
             raise Failure("That cannot be run with --dry, so nothing was done.", "Run it without --dry.")
-        plan = upgrading.preview(upstream.project(read_only=True))
-        console.result(_UP_TO_DATE if plan.is_empty else _describe_plan(plan), asdict(plan), as_json=json)
+        plan = upgrading.preview(upstream.project())
+        console.result(_UP_TO_DATE if plan.is_empty else _describe_plan(plan), plan)
         return
-    project = (None if stop.count else project_amid_pull(upstream.mirror)) or upstream.project(read_only=True)
+    project = (None if stop.count else project_amid_pull(upstream.mirror)) or upstream.project()
     is_written = project.journal.is_unfinished
     if ending := stop.ending(project, "upgrade", upgrading.Upgrade):
-        console.result(ending, {"upgraded": is_written}, as_json=json)
+        console.result(ending, {"upgraded": is_written})
     elif stop.count:
-        _show(upgrading.resume(project, stop.going, check=stop.check), as_json=json)
+        _show(upgrading.resume(project, stop.going, check=stop.check))
     else:
-        _show(upgrading.start(project, agree, kind=upstream.kind, check=stop.check), as_json=json)
+        _show(upgrading.start(project, agree, kind=upstream.kind, check=stop.check))
 
 
 def _describe_plan(plan: "UpgradeReport") -> str:
@@ -121,24 +113,23 @@ def _describe_plan(plan: "UpgradeReport") -> str:
     return "\n".join(lines)
 
 
-def _show(report: "UpgradeReport", *, as_json: bool) -> None:
+def _show(report: "UpgradeReport") -> None:
     lines = [f"Dropped, since the fork has it already or you left nothing of it: {each}" for each in report.dropped]
     lines.append(f"The project is upgraded.\nnext: Run `{PROGRAM} build gate`, then commit the changed files.")
-    console.result("\n".join(lines) if report.upgraded else _UP_TO_DATE, asdict(report), as_json=as_json)
+    console.result("\n".join(lines) if report.upgraded else _UP_TO_DATE, report)
 
 
-@command(allows_dry=True)
+@command(json=True)
 def undo(
-    context: Context,
+    dry: bool,
     upstream: SourceFlags,
     change: str | None = flag("Take back the change with this number, and all after it."),
     force: bool = flag("Also replace files that you have edited since. Another undo brings those back.", False),
-    json: bool = JSON,
 ) -> None:
     """Take back the last change to the pin or the patches, which may be an undo. --dry shows what it would do."""
     from llama_suffix.stack.undo import plan_undo, undo
 
-    project, dry = upstream.project(read_only=True), is_dry(context)
+    project = upstream.project()
     first = number("--change", change, between(1, 999_999))
     done = plan_undo(project, first) if dry else undo(project, first, force=force)
     lines = [
@@ -149,4 +140,4 @@ def undo(
         edited = ", which you have edited since" + "; that needs --force" * (dry and not force)
         lines.append(f"{verb[not dry]} {path.relative_to(project.root).as_posix()}{edited * (path in done.edited)}")
     changes = [{"number": number, "command": name} for number, name in done.changes.items()]
-    console.result("\n".join(lines), {"undone": changes, "changed": [*done.files], "edited": done.edited}, as_json=json)
+    console.result("\n".join(lines), {"undone": changes, "changed": [*done.files], "edited": done.edited})

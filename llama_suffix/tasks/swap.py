@@ -4,17 +4,14 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from invoke.context import Context
-
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.tasks.arguments import JSON, find_project, flag, number
-from llama_suffix.tasks.command import command, is_dry
+from llama_suffix.tasks.arguments import find_project, flag, number
+from llama_suffix.tasks.command import command
 
 
-@command(dry_hint="Without --dry, --add and --remove, it only prints the entry.")
+@command(json=True, dry_hint="Without --dry, --add and --remove, it only prints the entry.")
 def alias(
-    _: Context,
     from_swap: str | None = flag("The entry that is in production. By default measure.from_swap."),
     id: str | None = flag("The new entry's name. By default the production entry's, followed by -suffix."),
     candidate: str | None = flag("The server to run, or its folder. By default the latest stage."),
@@ -22,24 +19,23 @@ def alias(
     add: bool = flag("Write it into the config, after a backup.", False),
     remove: bool = flag("Take it out of the config again.", False),
     yes: bool = flag("Let llama-swap reload, which stops every model, without asking.", False),
-    json: bool = JSON,
 ) -> None:
     """Copy your llama-swap entry so that the copy runs the new build. It is printed, or written with --add."""
     from llama_suffix.deploy import alias as step
 
     if add and remove:
         raise Failure("--add and --remove contradict each other.", "Give one of them.")
-    project, request = find_project(read_only=True), step.AliasRequest(from_swap, id, candidate, flags, yes)
+    project, request = find_project(), step.AliasRequest(from_swap, id, candidate, flags, yes)
     result = step.remove_alias(project, request) if remove else step.alias(project, request, add=add)
     said = result.entry if result.action == "printed" else f"The entry {result.id!r} is {result.action}."
-    _show((said or "").rstrip("\n"), asdict(result), as_json=json)
-    if result.action == "printed" and not json:
+    _show((said or "").rstrip("\n"), asdict(result))
+    if result.action == "printed":
         console.note("next: Run it again with --add to write this into the config.")
 
 
-@command(allows_dry=True)
+@command(json=True)
 def promote(
-    context: Context,
+    dry: bool,
     from_swap: str | None = flag("The entry that is in production. By default measure.from_swap."),
     candidate: str | None = flag("The server to run, or its folder. By default the latest stage."),
     flags: str | None = flag("Server flags to add to production's, such as those that `tune` printed."),
@@ -47,7 +43,6 @@ def promote(
     workloads: str | None = flag("The workloads of the soak, with commas between them. By default the gate's."),
     skip_gate: bool = flag("Go ahead without a passing gate. The record says so.", False),
     yes: bool = flag("Change the entry without asking.", False),
-    json: bool = JSON,
 ) -> None:
     """Make the new build production under the same id, so that no client changes."""
     from pydantic import Field
@@ -56,7 +51,7 @@ def promote(
 
     minutes = number("--soak", soak, Annotated[float, Field(ge=0, le=24 * 60)])
     request = step.PromoteRequest(from_swap, candidate, flags, skip_gate, minutes, workloads, yes)
-    found, dry = find_project(read_only=True), is_dry(context)
+    found = find_project()
     with nullcontext(found) if dry else found.locked() as project:
         result = step.promote(project, request, dry=dry)
     said = {
@@ -64,35 +59,33 @@ def promote(
         "unchanged": f"{result.id!r} already runs this build with these flags.",
         "promoted": f"{result.id!r} now runs the new build, and has answered. `{PROGRAM} rollback` undoes that.",
     }
-    _show(said[result.action], asdict(result), as_json=json)
+    _show(said[result.action], asdict(result))
 
 
-@command()
+@command(json=True)
 def rollback(
-    _: Context,
     now: bool = flag("Do not wait until llama-swap is idle. Requests in flight are cut off.", False),
     yes: bool = flag("Also undo your own edits to the promoted command, without asking.", False),
-    json: bool = JSON,
 ) -> None:
     """Undo the last promotion."""
     from llama_suffix.deploy.rollback import rollback
 
-    result = rollback(find_project(read_only=True), now=now, yes=yes)
-    _show(f"{result.id!r} has its entry from before the promotion again.", asdict(result), as_json=json)
+    result = rollback(find_project(), now=now, yes=yes)
+    _show(f"{result.id!r} has its entry from before the promotion again.", asdict(result))
 
 
-def _show(text: str, result: dict[str, Any], *, as_json: bool) -> None:
+def _show(text: str, result: dict[str, Any]) -> None:
     files = [f"Backup: {each}" for each in result["backups"]]
     files += [f"Record: {result['record']}"] if result.get("record") else []
-    console.result("\n".join([text, *files]), result, as_json=as_json)
+    console.result("\n".join([text, *files]), result)
     if result["reloaded"] is False:
         console.note("next: llama-swap was not seen to reload. Unless it runs with -watch-config, restart it.")
 
 
 @command()
-def restore(_: Context) -> None:
+def restore() -> None:
     """Have llama-swap load again what a killed command left unloaded."""
     from llama_suffix.swap.reservation import restore_after_kill
 
-    restored = restore_after_kill(find_project(read_only=True))
+    restored = restore_after_kill(find_project())
     console.out.print("The models are loaded again." if restored else "There is nothing to restore.")

@@ -2,8 +2,6 @@
 
 import sys
 
-from invoke.context import Context
-
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.tasks.arguments import find_project, flag
@@ -11,11 +9,11 @@ from llama_suffix.tasks.command import command
 
 
 @command()
-def test(_: Context, quick: bool = flag("Take under two minutes, with no build and no network.", False)) -> None:
+def test(quick: bool = flag("Take under two minutes, with no build and no network.", False)) -> None:
     """Run ruff, mypy, the check of layers, the drift check, the real build and the tests."""
     from llama_suffix.core import process
 
-    root = find_project(read_only=True).root
+    root = find_project().root
     if not (root / "tests").is_dir():
         raise Failure(f"{root} has no tests.", f"Run `{PROGRAM} test` in a checkout of llama-suffix.")
     checks = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports", "--no-cache"]]
