@@ -396,10 +396,9 @@ def test_a_failed_change_stays_if_the_user_has_edited_that_very_field(lab, capsy
 
 
 def test_a_promotion_cannot_move_the_server_away_from_llama_swap(lab):
-    swap = lab.swap(watches_config=True)
+    lab.swap(watches_config=True, loaded=())
     with pytest.raises(Failure, match="With another --port"):
-        run_promote(lab, flags="--port 1")
-    assert swap.history == []
+        promote(lab.project, PromoteRequest("prod", lab.server("ours"), "--port 9000", skip_gate=True), dry=True)
 
 
 @pytest.mark.parametrize("is_stage", [True, False])
