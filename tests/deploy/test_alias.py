@@ -281,11 +281,13 @@ def test_a_read_only_config_is_not_replaced(lab, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Making a link needs a privilege there.")
-def test_a_config_that_is_a_link_stays_one(lab):
+def test_a_link_in_a_config_folder_stays_one(lab):
     swap = with_config(lab, LAYOUTS["block group"])
-    swap.config.symlink_to(target := swap.config.rename(lab.root / "in my dotfiles.yaml"))
+    (lab.root / "more").mkdir()
+    (link := lab.root / "more" / "models.yaml").symlink_to(swap.config)
+    lab.configure(swap={"config": "", "config_dir": "more"})
     alias(lab.project, request(lab), add=True)
-    assert (swap.config.is_symlink(), "prod-suffix" in target.read_text()) == (True, True)
+    assert (link.is_symlink(), "prod-suffix" in swap.config.read_text()) == (True, True)
 
 
 @pytest.mark.parametrize("cmd", ["nice env HF_TOKEN=hush llama-server", "sh -c 'export HF_TOKEN=hush; llama-server'"])
