@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -21,15 +21,15 @@ MIB = 1 << 20
 MAX_FILE_BYTES = 64 * MIB
 _MAX_RECORD_BYTES = 512 * MIB  # a journal holds whole patches
 
-# TOML's comments and strings. The last form is no TOML: it is a pasted path that ends in a backslash.
+# TOML's comments and strings, and a `reason`, which is always text. The last form is a path that ends in a backslash.
 _STRING = re.compile(
     r"#.*|'{3}(?s:.*?)'{3}|'.*?'"
-    r'|"{3}(?s:\\.|[^\\])*?"{3}|(?<!\\)"(?:\\.|[^"\n])*+"(?=[ \t]*(?:[,\]}#\n]|\Z))|".*?"'
+    r'|(?:reason = )?(?:"{3}(?s:\\.|[^\\])*?"{3}|"(?:\\.|[^"\n])*+"(?=[ \t]*(?:[,\]}#\n]|\Z))|".*?")'
 )
-_WINDOWS_PATH = re.compile(r'(?<![\w.\\])(?:[A-Za-z]:|\.\.?|~|%\w+%|\\\\[\w.-]+)\\(?![\\"])')
-_PATH_OR_ESCAPE = re.compile(r'\\[bft]|\\r(?!\\n)|(?:^"|\w)\\n[\w.]')
-# Beside a path, \\, \" and a line's continuation stay escapes. The \\ before a server's name does not.
-_BACKSLASH = re.compile(r'(?<=[\s"=])\\\\(?=[\w.-]+\\[^\\])|(?P<escape>\\\\|\\"(?!\Z)|\\\n)|\\')
+# What no path looks like: \\, \", a line's continuation, \u00e9, and \n and \t before no name. After C: they do.
+_CLEAR_ESCAPE = re.compile(r'\\"\\n|\\[\\"\n]|(?<!\b[A-Za-z]:)\\(?:u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[nt](?![\w.]))')
+_ANY_ESCAPE = re.compile(rf"{_CLEAR_ESCAPE.pattern}|\\[btnfr]|\\u[0-9a-fA-F]{{4}}")
+_START_OF_A_PATH = re.compile(r'"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\')
 _DEEP_DOTTED_KEY = re.compile(r"(?:^|[\[{,]) *+(?:[\w\"'-]++ *+\. *+){200}", re.MULTILINE)  # tomllib is quadratic there
 
 
@@ -88,71 +88,51 @@ def saved_like(path: Path, text: str) -> bytes:
     return text.encode("utf-8-sig" if before.startswith(codecs.BOM_UTF8) else "utf-8", "surrogateescape")
 
 
-def parse_json(text: str, origin: object, next_step: str) -> Any:
-    return _parse(json.loads, text, f"{origin} is not JSON", next_step)
+def complaint(error: ValueError | RecursionError) -> str:
+    """What a parser of JSON or TOML found wrong."""
+    if isinstance(error, json.JSONDecodeError | tomllib.TOMLDecodeError):
+        return str(error)
+    return "a number has too many digits" if isinstance(error, ValueError) else "it is nested too deeply"
+
+
+def parse_json(text: str, origin: object, next_step: str, verdict: str = "not JSON") -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Failure(f"{origin} is {verdict}: {complaint(error)}.", next_step) from None
 
 
 def read_toml(path: Path, *, holds_paths: bool) -> dict[str, Any]:
     text = toml_text(path, holds_paths=holds_paths)
-    return dict(_parse(_load_toml, text, f"{path} is not valid TOML", "Correct that line."))
-
-
-def toml_text(path: Path, *, holds_paths: bool) -> str:
-    """The file with pasted Windows paths escaped. In text, such as a workload or a reason, valid TOML is kept."""
-    text = read_text(path)
-
-    def escaped(found: re.Match[str]) -> str:
-        string = found[0]
-        if not (string.startswith('"') and "\\" in string):
-            return string
-        is_setting = holds_paths and not text.endswith("reason = ", 0, found.start())
-        is_toml, has_path = _is_toml(f"key = {string}"), _WINDOWS_PATH.search(string)
-        if (has_path or not is_toml) if is_setting else (has_path and not is_toml):
-            return _BACKSLASH.sub(lambda each: each["escape"] or each[0] * 2, string)
-        if is_setting and _PATH_OR_ESCAPE.search(string.replace("\\\\", "/")):
-            above = text[: found.start()]
-            key = ["", *re.findall(r"([\w.-]+) *=", _STRING.sub("", above))][-1]
-            raise Failure(
-                f"{path}, line {above.count(chr(10)) + 1}: a backslash in {key} may be part of a path, or an escape.",
-                r"Put a path between single quotes. Write a new line as \u000A, and a tab as \u0009.",
-            )
-        return string
-
-    return text if not holds_paths and _is_toml(text) else _STRING.sub(escaped, text)
-
-
-def _load_toml(text: str) -> dict[str, Any]:
-    if _DEEP_DOTTED_KEY.search(text):
-        raise RecursionError
-    document = tomllib.loads(text)
-    repr(document)  # fails on a huge hexadecimal number, which the parser lets through
+    try:
+        if _DEEP_DOTTED_KEY.search(text):
+            raise RecursionError
+        document = tomllib.loads(text)
+        repr(document)  # fails on a huge hexadecimal number, which the parser lets through
+    except (ValueError, RecursionError) as error:
+        raise Failure(f"{path} is not valid TOML: {complaint(error)}.", "Correct that line.") from None
     return document
 
 
-def _is_toml(text: str) -> bool:
-    try:
-        _load_toml(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+def toml_text(path: Path, *, holds_paths: bool) -> str:
+    """The file with pasted Windows paths escaped.
+
+    A setting reads as typed unless each of its backslashes is a clear escape. In other files, valid TOML is kept.
+    """
+
+    def escaped(found: re.Match[str]) -> str:
+        string, escapes = found[0], _CLEAR_ESCAPE if holds_paths else _ANY_ESCAPE
+        may_be_a_path = string.startswith('"') if holds_paths else _START_OF_A_PATH.match(string)
+        if may_be_a_path and "\\" in escapes.sub("", string[:-1]):
+            return re.sub(r'\\(?!\n|"(?!\Z))', r"\\\\", string)  # an inner quote and a continuation still work
+        return string
+
+    return _STRING.sub(escaped, read_text(path))
 
 
-def _parse(parser: Callable[[str], Any], text: str, refusal: str, next_step: str) -> Any:
-    try:
-        return parser(text)
-    except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " if "\n" in text.strip() else ""
-        reason = f"{error.msg} at {line}column {error.colno}"
-    except tomllib.TOMLDecodeError as error:
-        reason = str(error)
-    except ValueError:
-        reason = "a number has too many digits"
-    except RecursionError:
-        reason = "it is nested too deeply"
-    raise Failure(f"{refusal}: {reason}.", next_step)
-
-
-def validate(model: type[Model], data: object, origin: object) -> Model:
+def validate(
+    model: type[Model], data: object, origin: object, verdict: str = "not valid", next_step: str = ""
+) -> Model:
     """Check `data`, naming each wrong key but never its value, which may be a secret."""
     try:
         return model.model_validate(migrated(model, data, origin))
@@ -162,7 +142,7 @@ def validate(model: type[Model], data: object, origin: object) -> Model:
             + ("unknown key" if each["type"] == "extra_forbidden" else each["msg"].removeprefix("Value error, "))
             for each in error.errors()
         ]
-        raise Failure("\n".join([f"{origin} is not valid:", *problems]), "Correct or remove those keys.") from None
+    raise Failure("\n".join([f"{origin} is {verdict}:", *problems[:20]]), next_step or "Correct or remove those keys.")
 
 
 def load_toml(model: type[Typed], path: Path) -> Typed:
@@ -171,10 +151,5 @@ def load_toml(model: type[Typed], path: Path) -> Typed:
 
 def load_json(model: type[Model], path: Path) -> Model:
     """Read what the tool wrote for itself."""
-    next_step = "Move the file away."
-    document = _parse(json.loads, read_text(path, _MAX_RECORD_BYTES), f"{path} is damaged", next_step)
-    try:
-        return model.model_validate(migrated(model, document, path))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise Failure(f"{path} is damaged: {'.'.join(map(str, first['loc']))} {first['msg']}.", next_step) from None
+    document = parse_json(read_text(path, _MAX_RECORD_BYTES), path, "Move the file away.", "damaged")
+    return validate(model, document, path, "damaged", "Move the file away.")

@@ -104,6 +104,23 @@ def test_an_end_that_was_cut_off_is_skipped_with_a_warning(log, text):
     assert "2: the log ends in the middle of it" in read(log, text)[1].warnings[0]
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_log_reads_the_same_wherever_a_part_of_it_ends(log, monkeypatch, form):
+    whole = read(log, FORMS[form])
+    for size in range(1, 40):
+        monkeypatch.setattr(records, "MIB", size)
+        assert read(log, FORMS[form]) == whole
+
+
+@pytest.mark.parametrize("around", [("", "\n"), ("[", ",")], ids=["lines", "list"])
+def test_a_log_may_be_cut_off_at_any_byte(log, around):
+    last = '{"messages": [{"role": "user", "content": "é\\ud83d\\ude00"}], "stream": false, "seed": -1.5e+3}'.encode()
+    for length in range(1, len(last)):
+        log.write_bytes(json.dumps(SHARED).join(around).encode() + last[:length])
+        assert len(list(read_conversations(log, summary := LogSummary(log.name)))) == 1
+        assert "2: the log ends in the middle of it" in summary.warnings[0]
+
+
 def test_reasoning_reads_as_the_same_text_inline(log):
     inline = {"role": "assistant", "content": "<think>\nwhy\n</think>\n\nso"}
     apart = {"role": "assistant", "content": "so", "reasoning_content": "why"}
@@ -161,9 +178,9 @@ def test_a_bad_log_is_refused_with_the_place(log, text, complaint):
         read(log, text)
 
 
-def test_a_list_in_a_legacy_code_page_is_refused_with_the_record(log):
+def test_a_list_in_a_legacy_code_page_is_refused(log):
     log.write_text(json.dumps([{"messages": [{"role": "user", "content": "é"}]}], ensure_ascii=False), "cp1252")
-    with pytest.raises(Failure, match=r"record 1, is not JSON: lexical error: invalid bytes in UTF8 string\.$"):
+    with pytest.raises(Failure, match="is not UTF-8 text"):
         list(read_conversations(log, LogSummary(log.name)))
 
 
@@ -233,8 +250,9 @@ def test_a_reply_is_found_beside_the_messages(log, reply):
     assert replies(log, lines({"messages": CHAT[:1], **reply})) == REPLIES[:1]
 
 
-def test_half_an_emoji_is_replaced(log):
-    assert replies(log, json.dumps({"messages": [user("q"), assistant("a \ud83d")]})) == ["a ?"]
+@pytest.mark.parametrize("around", ["{}", "[{}]"])
+def test_half_an_emoji_is_replaced(log, around):
+    assert replies(log, around.format(json.dumps({"messages": [user("q"), assistant("a \ud83d")]}))) == ["a ?"]
 
 
 @pytest.mark.parametrize("name", ["proxy.log", "proxy.jsonl"])

@@ -50,7 +50,7 @@ def test_so_are_tomls_own_forms_of_that(tmp_path, text):
         load_workload(tmp_path / "w.toml")
 
 
-@pytest.mark.parametrize("reason", ["one\ntwo\tthree", "See C:\\temp\nand Q:\nwhy"])
+@pytest.mark.parametrize("reason", ["one\ntwo\tthree", "See C:\\temp\nand Q:\nwhy", 'a "\\n" b'])
 def test_a_reason_that_the_tool_wrote_reads_back(tmp_path, reason):
     (tmp_path / RECORD).write_bytes(record_file(tmp_path / RECORD, Record(reason=reason)))
     assert Item(tmp_path).record.reason == reason

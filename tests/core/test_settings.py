@@ -73,6 +73,12 @@ def flags_in(folder, typed):
         r"-t 1 --mmproj \\nas\new\tiny.gguf",
         r"-t 1 --mmproj %USERPROFILE%\new.gguf",
         r"-t 1 --mmproj models\qwen\new.gguf",
+        r"-md models\new.gguf",
+        r"-md \tools\b.gguf",
+        r"-md out\release",
+        r"-md a\tb",
+        r"--slot-save-path D:\n",
+        r"--slot-save-path D:\uface",
         "--slot-save-path D:\\tmp\\",
     ],
 )
@@ -85,20 +91,13 @@ def test_a_windows_path_among_flags_reads_as_typed(tmp_path, flags):
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
-        (r'"-md \"D:\my files\new.gguf\" --lora E:\\b.gguf"', r'-md "D:\my files\new.gguf" --lora E:\b.gguf'),
+        (r'"-md \"D:\my files\new.gguf\" --lora E:\b.gguf"', r'-md "D:\my files\new.gguf" --lora E:\b.gguf'),
         (r'"-t 1\n-r \"\nUser:\" caf\u00e9\u0009"', '-t 1\n-r "\nUser:" café\t'),
         (r'"models\\new.gguf"', r"models\new.gguf"),
     ],
 )
 def test_tomls_own_escapes_still_work_in_flags(tmp_path, typed, meant):
     assert flags_in(tmp_path, typed) == meant
-
-
-@pytest.mark.parametrize("typed", [r'"-md models\new.gguf"', r'["-md", "\tools\b.gguf"]', r'"-md out\release"'])
-def test_what_may_be_a_path_or_an_escape_is_refused_by_its_key(tmp_path, typed):
-    with pytest.raises(Failure, match=r"fork.local.toml, line 3: .*flags") as refusal:
-        flags_in(tmp_path, typed)
-    assert "-md" not in refusal.value.cause
 
 
 def test_a_version_in_quotes_is_not_called_newer(mini):
