@@ -101,14 +101,12 @@ def main() -> None:
         shutil.copytree(project.workspace.tree / folder, copy / folder, copy_function=shutil.copyfile)
 
     def times() -> list[float]:
-        programs = compile_against_tree(project, "ablated", REPLAY_SOURCES, {"TREE": copy.as_posix()})
+        simulator.programs = compile_against_tree(project, "ablated", REPLAY_SOURCES, {"TREE": copy.as_posix()})
 
         def total_ms(cell: tuple[str, str]) -> float:
             machine, log = cell
             runs = [replace(MACHINES[machine], seed=seed) for seed in SEEDS.get(machine, [1])]
-            with simulator.loaded(traces[log]) as loaded:
-                ablated = replace(loaded, programs=programs)
-                return sum(ablated.run("suffix", profiles[machine], each).total_ms for each in runs)
+            return sum(simulator.run(traces[log], "suffix", profiles[machine], each).total_ms for each in runs)
 
         with ThreadPoolExecutor() as pool:
             return list(pool.map(total_ms, cells))

@@ -29,12 +29,12 @@ def main() -> int:
     print(f"| Log | {' | '.join(profiles)} |\n{'|---' * (len(profiles) + 1)}|")
     is_behind = False
     for log in sorted(options.traces.glob("*.jsonl")):
-        with simulator.loaded(simulator.read(log)) as trace:
-            gains = {
-                name: trace.run("baseline", each, FIRST_BRANCH).total_ms
-                / trace.run("suffix", each, FIRST_BRANCH).total_ms
-                for name, each in profiles.items()
-            }
+        trace = simulator.read(log)
+        gains = {
+            name: simulator.run(trace, "baseline", each, FIRST_BRANCH).total_ms
+            / simulator.run(trace, "suffix", each, FIRST_BRANCH).total_ms
+            for name, each in profiles.items()
+        }
         is_behind |= any(gain < LEAST for name, gain in gains.items() if profiles[name].mtp_tokens)
         print(f"| {log.stem} | {' | '.join(f'{gain:.3f}' for gain in gains.values())} |", flush=True)
     return int(is_behind)

@@ -76,11 +76,10 @@ def main() -> int:
     for seed in SEEDS:
         rng = random.Random(seed)
         trace = Trace.of([*warm_up, code, code, *(varied_json(rng) for _ in range(JSON_REQUESTS))], tokenizer, "case")
-        with simulator.loaded(trace) as loaded:
-            for drafter in drafters:
-                times = loaded.run(drafter, profile, Conditions(seed=seed)).request_ms
-                for part, requests in parts.items():
-                    speeds[part, drafter].append(1000 * sum(trace.generated[requests]) / sum(times[requests]))
+        for drafter in drafters:
+            times = simulator.run(trace, drafter, profile, Conditions(seed=seed)).request_ms
+            for part, requests in parts.items():
+                speeds[part, drafter].append(1000 * sum(trace.generated[requests]) / sum(times[requests]))
 
     print("| Requests | Baseline, t/s | ngram-mod | suffix | suffix over baseline | Worst seed | Target |")
     print("|---|---|---|---|---|---|---|")

@@ -71,14 +71,16 @@ def in_another_script(trace: Trace) -> Trace:
 
 
 def gain_of_the_head(simulator: Simulator, trace: Trace, profile: CostProfile) -> float:
-    with simulator.loaded(trace) as loaded:
-        whole, short = (loaded.run("suffix", profile, Conditions(head_percent=each)).total_ms for each in (100, None))
+    whole, short = (
+        simulator.run(trace, "suffix", profile, Conditions(head_percent=each)).total_ms for each in (100, None)
+    )
     return whole / short
 
 
 def gain_on_second_replies(simulator: Simulator, trace: Trace, profile: CostProfile) -> float:
-    with simulator.loaded(trace) as loaded:
-        theirs, ours = (loaded.run(each, profile, Conditions()).request_ms[1::2] for each in ("baseline", "suffix"))
+    theirs, ours = (
+        simulator.run(trace, each, profile, Conditions()).request_ms[1::2] for each in ("baseline", "suffix")
+    )
     return sum(theirs) / sum(ours)
 
 
@@ -104,8 +106,7 @@ def main() -> int:
 
     @cache
     def total_ms(drafter: Drafter, log: str, name: str, conditions: Conditions) -> float:
-        with simulator.loaded(traces[log]) as loaded:
-            return loaded.run(drafter, profiles[name], conditions).total_ms
+        return simulator.run(traces[log], drafter, profiles[name], conditions).total_ms
 
     def gain(log: str, name: str, case: Conditions) -> float:
         """Stock never stalls."""

@@ -66,11 +66,10 @@ def read_conversations(path: Path, summary: LogSummary | None = None) -> Iterato
             continue
         summary.records += bool(chats)
         for chat in chats:
-            first_new = seen.first_new(chat.conversation, chat.response_id)
-            conversation = replace(chat.conversation, first_new=first_new)
+            conversation = replace(chat, first_new=seen.first_new(chat))
             summary.forms += [chat.form] * (chat.form not in summary.forms)
             summary.replies += len(conversation.replies)
-            summary.repeated += sum(message.role == ASSISTANT for message in conversation.messages[:first_new])
+            summary.repeated += sum(message.role == ASSISTANT for message in chat.messages[: conversation.first_new])
             yield conversation
     if not summary.records:
         causes = [f"{path}, {each.first}: {reason}." for reason, each in summary.skipped.items()]
@@ -101,9 +100,9 @@ class _SeenReplies:
         self._recent: set[int] = set()
         self._older: set[int] = set()
 
-    def first_new(self, conversation: Conversation, response_id: str | None = None) -> int:
-        """The place of the first message after the replies that are only history. The id is None with no response."""
-        messages = conversation.messages
+    def first_new(self, conversation: Conversation) -> int:
+        """The place of the first message after the replies that are only history."""
+        messages, response_id = conversation.messages, conversation.response_id
         places = [place for place, message in enumerate(messages) if message.role == ASSISTANT]
         texts = [_visible(messages[place]) for place in places]
         prompts = [_visible(messages[place - 1]) if place else 0 for place in places]

@@ -3,13 +3,13 @@
 import codecs
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llama_suffix.chats.conversations import LogSummary, is_chat_log, read_conversations
 from llama_suffix.chats.records import MAX_LOG_BYTES
-from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import scratch_folder, write_atomic
 from llama_suffix.core.git import GitFailure, Repo
@@ -32,36 +32,30 @@ class Summary:
     logs: list[LogSummary] = field(default_factory=list)
 
 
-def make_corpus(inputs: Iterable[Path], out: Path, *, max_bytes: int, prompts: bool) -> Summary:
+def make_corpus(inputs: Sequence[Path], out: Path, *, max_bytes: int, prompts: bool) -> Summary:
     """Write one JSON line for each distinct text. Earlier inputs win where not all fit."""
-    inputs = list(inputs)
     _check(inputs, out)
-    summary, seen = Summary(out), set()
-    lines = [json.dumps({"llama_suffix_corpus": _VERSION})]
-    for path in inputs:
-        for text in _texts(path, summary, max_bytes, prompts):
-            encoded = text.encode(errors="replace")  # a lone surrogate from a log is no UTF-8
-            fingerprint = fingerprints.of_bytes([encoded])
-            if not text.strip():
-                continue
-            if fingerprint in seen:
-                summary.duplicates += 1
-            elif summary.text_bytes + len(encoded) > max_bytes:
-                summary.over_limit += 1
-            else:
-                seen.add(fingerprint)
-                lines.append(json.dumps({"content": encoded.decode()}, ensure_ascii=False))
-                summary.documents += 1
-                summary.text_bytes += len(encoded)
+    summary, lines = Summary(out), {json.dumps({"llama_suffix_corpus": _VERSION}).encode(): None}  # an ordered set
+    for text in (text for path in inputs for text in _texts(path, summary, max_bytes, prompts) if text.strip()):
+        size = len(text.encode(errors="replace"))  # a lone surrogate from a log is no UTF-8
+        line = json.dumps({"content": text}, ensure_ascii=False).encode(errors="replace")
+        if line in lines:
+            summary.duplicates += 1
+        elif summary.text_bytes + size > max_bytes:
+            summary.over_limit += 1
+        else:
+            lines[line] = None
+            summary.documents += 1
+            summary.text_bytes += size
     if not summary.documents:
         if summary.over_limit:
             raise Failure("Every text is larger than the limit of the corpus.", "Raise --max-mib, or split the text.")
         raise Failure("There is no text for a corpus.", "Name text files, or logs with assistant messages.")
-    write_atomic(out, "\n".join(lines) + "\n")
+    write_atomic(out, b"\n".join(lines) + b"\n")
     return summary
 
 
-def _check(inputs: list[Path], out: Path) -> None:
+def _check(inputs: Sequence[Path], out: Path) -> None:
     if not inputs:
         raise Failure("Nothing to make a corpus from.", "Name a chat log, a text file or a folder with --from.")
     for path in inputs:
@@ -96,20 +90,15 @@ def _log_texts(path: Path, summary: Summary, prompts: bool) -> Iterator[str]:
 
 
 def _folder_texts(folder: Path, summary: Summary, prompts: bool) -> Iterator[str]:
-    for path in _files_in(folder):
-        if path.resolve() == summary.path.resolve():
-            continue
+    for path in (each for each in _files_in(folder) if each.resolve() != summary.path.resolve()):
         if is_chat_log(path):
             yield from _log_texts(path, summary, prompts)
             continue
-        try:
-            text = read_text(path, MAX_SOURCE_BYTES)
-        except Failure:
-            text = "\0"
-        if "\0" in text:
-            summary.skipped.append(path)
-        else:
-            yield text
+        with suppress(Failure):
+            if "\0" not in (text := read_text(path, MAX_SOURCE_BYTES)):
+                yield text
+                continue
+        summary.skipped.append(path)
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -125,7 +114,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _listed_by_git(folder: Path) -> list[str]:
-    repo = Repo(folder.resolve(), shielded=False, anywhere_inside=True)
+    repo = Repo(folder.resolve(), shielded=False, env={"GIT_CEILING_DIRECTORIES": ""})  # it may be deep in one
     listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
     if _is_part_of_a_repository(repo):
         names = repo.run(*listing)

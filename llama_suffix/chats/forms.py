@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from llama_suffix.chats.messages import ASSISTANT, Conversation, Message, ToolCall
@@ -36,17 +36,11 @@ class NoChat(Exception):
     """A record that holds no conversation, with the reason."""
 
 
-@dataclass(frozen=True)
-class Logged:
-    form: str
-    conversation: Conversation
-    response_id: str | None = None  # empty for a response that has none
-
-
-def chats_in(record: Any, leave_out: LeaveOut) -> list[Logged]:
+def chats_in(record: Any, leave_out: LeaveOut) -> list[Conversation]:
     try:
-        if isinstance(record, dict) and isinstance(chat := record.get("chat", record), dict) and _has_tree(chat):
-            return [Logged("Open WebUI", _conversation(chat, each, leave_out)) for each in _branches(chat["history"])]
+        chat = _member(record, "chat") or record
+        if isinstance(tree := _member(_member(chat, "history"), "messages"), dict) and tree:
+            return [_conversation("Open WebUI", chat, each, leave_out) for each in _branches(tree)]
         return [_one_chat({"messages": record} if isinstance(record, list) else record, leave_out)]
     except KeyError as error:
         raise NoChat(f"the key {error} is missing") from None
@@ -54,19 +48,18 @@ def chats_in(record: Any, leave_out: LeaveOut) -> list[Logged]:
         raise NoChat("this is not a list of chat messages") from None
 
 
-def _one_chat(record: dict[str, Any], leave_out: LeaveOut) -> Logged:
+def _one_chat(record: dict[str, Any], leave_out: LeaveOut) -> Conversation:
     if "conversations" in record:
-        return Logged("ShareGPT", _conversation(record, record["conversations"], leave_out))
+        return _conversation("ShareGPT", record, record["conversations"], leave_out)
     inner = (_body(record.get(key)) for key in ("request", "request_body", "body", "chat"))
     request = record | next((each for each in inner if isinstance(each, dict) and "messages" in each), {})
     logged = next(filter(None, map(record.get, _RESPONSES)), record if "choices" in record else None)
     has_failed = any(re.match(r"[45]\d\d", str(_member(each, key))) for each in (record, logged) for key in _STATUSES)
     response = _body(logged)
-    reply = _reply({} if has_failed else response, leave_out) if response else None
-    conversation = _conversation(request, [*_listed(request["messages"]), *([reply] if reply else [])], leave_out)
-    if reply:
-        return Logged("requests with responses", conversation, str(_member(response, "id") or ""))
-    return Logged("chat messages", conversation)
+    if not (response and (reply := _reply({} if has_failed else response, leave_out))):
+        return _conversation("chat messages", request, request["messages"], leave_out)
+    answered = _conversation("requests with responses", request, request["messages"] + [reply], leave_out)
+    return replace(answered, response_id=str(_member(response, "id") or ""))
 
 
 def _body(value: Any) -> Any:
@@ -91,14 +84,8 @@ def _reply(response: Any, leave_out: LeaveOut) -> dict[str, Any] | None:
     return {"content": "", **message, "role": ASSISTANT}
 
 
-def _has_tree(chat: dict[str, Any]) -> bool:
-    tree = _member(chat.get("history"), "messages")
-    return isinstance(tree, dict) and bool(tree)
-
-
-def _branches(history: dict[str, Any]) -> Iterator[list[Any]]:
+def _branches(tree: dict[str, Any]) -> Iterator[list[Any]]:
     """Open WebUI keeps a tree, in which each edit and each regenerated reply starts a branch."""
-    tree = history["messages"]
     parents = {each.get("parentId") for each in tree.values()}
     for leaf in (id for id in tree if id not in parents):
         branch: dict[str, Any] = {}
@@ -108,20 +95,19 @@ def _branches(history: dict[str, Any]) -> Iterator[list[Any]]:
         yield list(reversed(branch.values()))
 
 
-def _conversation(request: dict[str, Any], written: Any, leave_out: LeaveOut) -> Conversation:
+def _conversation(form: str, request: dict[str, Any], written: Any, leave_out: LeaveOut) -> Conversation:
     settings = request.copy()
     for key in _SETTINGS:
         settings = (request[key] if isinstance(request.get(key), dict) else {}) | settings
-    if settings.get("system"):
-        written = [{"role": "system", "content": settings["system"]}, *written]
-    messages = [message for each in _listed(written) for message in _messages(each, leave_out)]
+    system = [{"role": "system", "content": settings["system"]}] if settings.get("system") else []
+    messages = [message for each in system + written for message in _messages(each, leave_out)]
     if not messages:
         raise NoChat("it has no messages")
     tools = settings.get("tools") or ""
     with suppress(ValueError):
         tools = json.loads(tools) if isinstance(tools, str) else tools
     definitions = json.dumps(tools, ensure_ascii=False) if tools and isinstance(tools, list) else ""
-    return Conversation(messages, sampling=sampling_in(settings), tools=definitions)
+    return Conversation(messages, sampling=sampling_in(settings), tools=definitions, form=form)
 
 
 def sampling_in(settings: dict[str, Any]) -> dict[str, float]:
@@ -187,12 +173,6 @@ def _call(written: dict[str, Any]) -> ToolCall:
 
 def _member(value: Any, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else None
-
-
-def _listed(value: object) -> list[Any]:
-    if not isinstance(value, list):
-        raise TypeError(value)
-    return value
 
 
 def _string(value: object) -> str:

@@ -58,6 +58,8 @@ class Conversation:
     first_new: int = 0  # the replies before this message have already been counted
     sampling: Mapping[str, float] = field(default_factory=dict)  # by llama-server's names
     tools: str = ""  # their definitions, as a JSON list
+    form: str = ""  # of its record in the log
+    response_id: str | None = None  # None with no response, and empty for a response that has no id
 
     @property
     def replies(self) -> list[int]:

@@ -4,25 +4,26 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 WINDOWS = sys.platform == "win32"
 
-_WINDOWS_PIECE = re.compile(r'(?P<slashes>\\*)(?P<quotes>"+)|(?P<space>\s+)|(?P<plain>\\+|[^\\"\s]+)', re.ASCII)
 _WINDOWS_WORD = re.compile(r'(?:\\[\\"]|"(?:\\[\\"]|[^"])*+"|[^\s"])+', re.ASCII)
 _POSIX_WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.ASCII | re.DOTALL)
 
 
 def split(text: str, *, windows: bool = WINDOWS) -> list[str]:
     """Drop comment lines and line continuations, then split. Raises ValueError on an open quote."""
-    return _split_windows(_joined(text)) if windows else shlex.split(_joined(text))
+    if windows and '"' in _WINDOWS_WORD.sub("", _joined(text)):
+        raise ValueError("No closing quotation")
+    return [word for word, _ in spellings(text, windows=True)] if windows else shlex.split(_joined(text))
 
 
 def spellings(text: str, *, windows: bool = WINDOWS) -> list[tuple[str, str]]:
     """Each word, and how it was written."""
     written = (_WINDOWS_WORD if windows else _POSIX_WORD).findall(_joined(text))
-    return [("".join(_split_windows(raw) if windows else shlex.split(raw)), raw) for raw in written]
+    return [("".join(_windows_parts(raw) if windows else shlex.split(raw)), raw) for raw in written]
 
 
 def _joined(text: str) -> str:
@@ -43,29 +44,11 @@ def _with_quoted_end(words: Sequence[str]) -> str:
     return f'{head} "{last[2:]}'.lstrip()
 
 
-def _split_windows(text: str) -> list[str]:
+def _windows_parts(word: str) -> Iterator[str]:
     """Only double quotes group, and backslashes are literal except before a quote."""
-    words: list[str] = []
-    word: str | None = None
-    quoted = False
-    for piece in _WINDOWS_PIECE.finditer(text):
-        if piece["space"] and not quoted:
-            words += [] if word is None else [word]
-            word = None
-        elif not piece["quotes"]:
-            word = (word or "") + piece[0]
-        else:
-            pairs, escaped = divmod(len(piece["slashes"]), 2)
-            word = (word or "") + "\\" * pairs + '"' * escaped
-            quotes = len(piece["quotes"]) - escaped
-            while quotes:
-                if quoted and quotes >= 2:
-                    word, quotes = word + '"', quotes - 2
-                else:
-                    quoted, quotes = not quoted, quotes - 1
-    if quoted:
-        raise ValueError("No closing quotation")
-    return words if word is None else [*words, word]
+    for number, part in enumerate(re.findall(r'(?:\\[\\"]|[^"])*+"|.+', word, re.DOTALL)):  # each up to its quote
+        is_doubled = part == '"' and number > 0 and number % 2 == 0  # it opens again what has just been closed
+        yield part if is_doubled else re.sub(r'(\\*)\1(?:\\(")|")', r"\1\2", part)
 
 
 def for_shell(argv: Iterable[str | Path], *, windows: bool = WINDOWS) -> str:

@@ -59,7 +59,6 @@ class Repo:
 
     path: Path
     shielded: bool = True
-    anywhere_inside: bool = False  # whether `path` may be a folder below the top of the repository
     env: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -95,8 +94,7 @@ class Repo:
             env |= {"GIT_CONFIG_GLOBAL": _NOTHING, "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
             env |= {"GIT_CONFIG_COUNT": "0"} | identity(AUTHOR, AUTHOR_EMAIL)
         # If the repository is damaged, git must not look further up and find the project's own.
-        ceiling = "" if self.anywhere_inside else str(self.path.resolve().parent)
-        return env | {"GIT_CEILING_DIRECTORIES": ceiling} | dict(self.env)
+        return env | {"GIT_CEILING_DIRECTORIES": str(self.path.resolve().parent)} | dict(self.env)
 
     def run(
         self, *args: str | Path, stdin: bytes | Iterable[bytes] = b"", timeout: float | None = None, slow: bool = False

@@ -26,7 +26,7 @@ _STRING = re.compile(
     r"#.*|'{3}(?s:.*?)'{3}|'.*?'"
     r'|(?:reason = )?(?:"{3}(?s:\\.|[^\\])*?"{3}|"(?:\\.|[^"\n])*+"(?=[ \t]*(?:[,\]}#\n]|\Z))|".*?")'
 )
-# What no path looks like: \\, \", a line's continuation, \u00e9, and \n and \t before no name. After C: they do.
+# What no path looks like: \\, \" and a line's continuation. Unless they follow C:, also \u00e9, and a lone \n or \t.
 _CLEAR_ESCAPE = re.compile(r'\\"\\n|\\[\\"\n]|(?<!\b[A-Za-z]:)\\(?:u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[nt](?![\w.]))')
 _ANY_ESCAPE = re.compile(rf"{_CLEAR_ESCAPE.pattern}|\\[btnfr]|\\u[0-9a-fA-F]{{4}}")
 _START_OF_A_PATH = re.compile(r'"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\')

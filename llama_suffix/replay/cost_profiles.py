@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import write_atomic
@@ -12,12 +12,6 @@ from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Stored, Strict, parse_json, read_text, validate
 
 _Duration = Annotated[float, Field(ge=0, le=1e6)]
-
-
-class _File(Stored, extra="allow"):
-    """Its other keys are the names of profiles."""
-
-    version: Literal[1] = 1
 
 
 class CostProfile(Strict):
@@ -36,7 +30,9 @@ class CostProfile(Strict):
     head_trip_ms: _Duration = 0  # for an MTP call with the short head
 
     @model_validator(mode="after")
-    def _check_confidence(self) -> Self:
+    def _check(self) -> Self:
+        if 1 not in self.verify_ms or len(self.verify_ms) < 2:
+            raise ValueError("verify_ms needs the batch size 1 and at least one more")
         given = [self.mtp_right_new is not None, self.mtp_decay is not None]
         if any(given) and not (all(given) and self.mtp_tokens):
             raise ValueError("mtp_right_new and mtp_decay go together, and need mtp_tokens")
@@ -57,12 +53,11 @@ class CostProfile(Strict):
     def as_stored(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True) | {"rollback_window": self.rollback_window}
 
-    @field_validator("verify_ms")
-    @classmethod
-    def _check_points(cls, points: dict[int, float]) -> dict[int, float]:
-        if 1 not in points or len(points) < 2:
-            raise ValueError("it needs the batch size 1 and at least one more")
-        return points
+
+class _File(Stored, extra="allow"):
+    """Its other keys are the names of profiles."""
+
+    version: Literal[1] = 1
 
 
 def shipped_costs(project: Project) -> Path:
@@ -96,11 +91,8 @@ def choose_profile(path: Path, name: str | None) -> tuple[str, CostProfile]:
     profiles = load_profiles(path)
     if not profiles:
         raise Failure(f"{path} holds no cost profile.", f"Measure one with `{PROGRAM} costs --url URL`.")
-    name = next(iter(profiles)) if name is None else name
-    if name not in profiles:
-        raise Failure(
-            f"{path} has no cost profile {name!r}.", f"Use --cost-profile with one of: {', '.join(profiles)}."
-        )
+    if (name := name or next(iter(profiles))) not in profiles:
+        raise Failure(f"{path} has no cost profile {name!r}.", f"Give --cost-profile one of: {', '.join(profiles)}.")
     return name, profiles[name]
 
 

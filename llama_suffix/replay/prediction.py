@@ -51,8 +51,8 @@ def predict(simulator: Simulator, trace: Trace, profile: CostProfile, conditions
     if not profile.has_short_head:
         conditions = replace(conditions, head_percent=NO_SHORT_HEAD)
     drafters: tuple[Drafter, ...] = ("baseline", "ngram-mod", "tuned-stock", "suffix")
-    with simulator.loaded(trace) as loaded, ThreadPoolExecutor(_AT_ONCE) as pool:
-        run = cache(lambda drafter, under: loaded.run(drafter, profile, under))
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        run = cache(lambda drafter, under: simulator.run(trace, drafter, profile, under))
         alone = replace(conditions, slots=1)  # in several slots, each drafter comes to other requests first
         rehearsed = pool.submit(run, "suffix", replace(alone, rehearsed=True))
         runs = dict(zip(drafters, pool.map(lambda name: run(name, conditions), drafters), strict=True))

@@ -2,8 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -81,36 +80,10 @@ def compile_against_tree(
     return Programs(build.folder, tools.env)
 
 
-@dataclass(frozen=True)
-class LoadedTrace:
-    """One trace, ready to be run through any drafter."""
-
-    programs: Programs
-    folder: Path
-
-    def run(self, drafter: Drafter, profile: CostProfile, conditions: Conditions) -> Simulation:
-        settings = {
-            **profile.model_dump(exclude={"what"}),
-            **asdict(conditions),
-            "drafter": drafter,
-            "mtp_right_new": profile.mtp_right_new or 0,
-            "mtp_decay": profile.mtp_decay or 0,
-            "mtp_head_share": profile.mtp_head_share or 0,
-            "head_percent": -1 if conditions.head_percent is None else conditions.head_percent,
-            "suffix_window": -1 if conditions.suffix_window is None else conditions.suffix_window,
-            "verify_ms": ",".join(f"{size}:{ms}" for size, ms in profile.verify_ms.items()),
-            "window": -1 if profile.rollback_window is None else profile.rollback_window,
-        }
-        arguments = [f"{key}={int(value) if isinstance(value, bool) else value}" for key, value in settings.items()]
-        # A relative name, since a C++ main() on Windows cannot be given every path.
-        argv: process.Argv = [self.programs.path("replay"), "trace", *arguments]
-        return Simulation(**json.loads(process.run(argv, cwd=self.folder, env=self.programs.env).stdout))
-
-
 class Simulator:
     def __init__(self, project: Project, kind: SourceKind | None = None) -> None:
         self._tree = project.workspace.tree
-        self._programs = compile_against_tree(project, "replay", REPLAY_SOURCES, kind=kind)
+        self.programs = compile_against_tree(project, "replay", REPLAY_SOURCES, kind=kind)
 
     @cached_property
     def tokenizer(self) -> tiktoken.Encoding:
@@ -119,8 +92,16 @@ class Simulator:
     def read(self, log: Path, summary: LogSummary | None = None, limit: int = MAX_TOKENS) -> Trace:
         return Trace.of(read_conversations(log, summary), self.tokenizer, log, limit)
 
-    @contextmanager
-    def loaded(self, trace: Trace) -> Iterator[LoadedTrace]:
+    def run(self, trace: Trace, drafter: Drafter, profile: CostProfile, conditions: Conditions) -> Simulation:
+        unset_is_negative = asdict(conditions) | {"window": profile.rollback_window}
+        settings = {
+            **{key: value or 0 for key, value in profile.model_dump(exclude={"what"}).items()},
+            **{key: -1 if value is None else value for key, value in unset_is_negative.items()},
+            "drafter": drafter,
+            "verify_ms": ",".join(f"{size}:{ms}" for size, ms in profile.verify_ms.items()),
+        }
+        arguments = [f"{key}={int(value) if isinstance(value, bool) else value}" for key, value in settings.items()]
         with scratch_folder() as folder:
-            trace.write(folder / "trace")
-            yield LoadedTrace(self._programs, folder)
+            trace.write(folder / "trace")  # a relative name, since a C++ main() on Windows cannot be given every path
+            done = process.run([self.programs.path("replay"), "trace", *arguments], cwd=folder, env=self.programs.env)
+        return Simulation(**json.loads(done.stdout))

@@ -1,8 +1,9 @@
 """Conversations as the tokens that a server would see."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -72,13 +73,15 @@ class Trace:
             print(_FORMAT_VERSION, self.vocabulary_size, self.end_token, len(self.conversations), file=file)
             for each in self.conversations:
                 bounds = [bound for reply in each.replies for bound in (reply.start, reply.stop)]
-                print(int(each.is_sampled), len(each.tokens), *each.tokens, len(bounds), *bounds, file=file)
+                numbers = [int(each.is_sampled), len(each.tokens), *each.tokens, len(bounds), *bounds]
+                print(" ".join(map(str, numbers)), file=file)
 
 
 def _tokenized(
     conversations: Iterable[Conversation], tokenizer: tiktoken.Encoding, limit: int
 ) -> tuple[list[TokenizedConversation], bool]:
     """A request that continues the one before it is joined to it, so that its history is not counted again."""
+    encode = partial(tokenizer.encode, allowed_special="all")
     done: list[TokenizedConversation] = []
     history: Sequence[Message] = []
     for conversation in conversations:
@@ -92,15 +95,15 @@ def _tokenized(
             done.append(TokenizedConversation(is_sampled=conversation.is_sampled))
             history = []
         for place, message in enumerate(messages[len(history) :], len(history) - shift):
-            tokens = done[-1].tokens
+            tokens, text = done[-1].tokens, message.text
             before = len(tokens)
-            tokens += _encode(f"<|im_start|>{'user' if message.role == 'tool' else message.role}\n", tokenizer)
+            tokens += encode(f"<|im_start|>{'user' if message.role == 'tool' else message.role[:_PIECE]}\n")
             start = len(tokens)
-            for piece in _pieces(message.text):
-                tokens += _encode(piece, tokenizer)
+            for at in range(0, len(text) + 1, _PIECE):
+                tokens += encode(text[at : at + _PIECE])
                 if len(tokens) - before > limit:
                     return done, True
-            tokens += _encode(f"{_END}\n", tokenizer)
+            tokens += encode(f"{_END}\n")
             limit -= len(tokens) - before
             if place in replies:
                 done[-1].replies.append(range(start, len(tokens) - 1))
@@ -112,14 +115,6 @@ def _definitions(conversation: Conversation) -> list[Message]:
     """The tools are in the prompt, where the drafter can copy their names from."""
     lines = [json.dumps(tool, ensure_ascii=False) for tool in json.loads(conversation.tools or "[]")]
     return [Message("system", "\n".join(["<tools>", *lines, "</tools>"]))] if lines else []
-
-
-def _pieces(text: str) -> Iterator[str]:
-    return (text[start : start + _PIECE] for start in range(0, len(text) or 1, _PIECE))
-
-
-def _encode(text: str, tokenizer: tiktoken.Encoding) -> list[int]:
-    return tokenizer.encode(text[:_PIECE], allowed_special="all")
 
 
 def load_tokenizer(tree: Path) -> tiktoken.Encoding:

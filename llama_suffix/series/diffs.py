@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from llama_suffix.core import console
@@ -28,13 +28,7 @@ _NO_MESSAGE = re.compile(
     r"^(?:---|```\w*| \S.* \| +(?:\d+ ?[-+!]*|Bin.*)| \d+ files? changed.*| \w+ mode \d.*)\n", re.M
 )
 
-
-@dataclass(frozen=True)
-class _Entry:
-    change: Change  # without its diff
-    diff: Diff
-    files: list[FileDiff]
-    commit: str | None
+_Commit = tuple[Change, list[FileDiff]]  # the change has no diff yet
 
 
 def read_file(repo: Repo, base: str, path: Path, item: str, user: tuple[str, str]) -> tuple[list[Change], str | None]:
@@ -45,37 +39,30 @@ def read_file(repo: Repo, base: str, path: Path, item: str, user: tuple[str, str
     content = read_diff(path).removesuffix(b"\n") + b"\n"
     if re.search(rb"^\x1b\[[\d;]*m(diff|---) ", content, re.M):
         content = re.sub(rb"\x1b\[[\d;]*m", b"", content)
-    pieces = _split(content)
-    entries = [
-        _entry(repo, f"commit {number} of {path.name}" if pieces[1:] else path.name, Diff(path.name, content, piece))
-        for number, piece in enumerate(pieces, 1)
-    ]
-    if not any(entry.files for entry in entries):
+    # The first commit decides the form, since a message may quote commits in another.
+    starts = [found for form in (_MAIL, _LOG, _HG) if (found := form.search(content))]
+    form = min(starts, key=re.Match.start).re if starts and not _is_mail(content.lstrip()) else _MAIL
+    pieces = mail.split(content, form, path.name)
+    commits = [_commit(repo, name, Diff(path.name, content, piece)) for name, piece in pieces.items()]
+    if not any(files for _, files in commits):
         raise Failure(
             f"{path} holds no diff.", "Give --patch a unified diff, a `git format-patch` file or a .patch from GitHub."
         )
-    for change in (entry.change for entry in entries if not entry.files):
-        console.warn(f"Left out {change.name} ({change.subject}), which changes nothing.")
-    tree = _Tree(repo, base)
-    if _LOG.match(pieces[-1]):
-        entries = max(entries[::-1], entries, key=lambda order: _signs_of_order(order, tree))
-    tree.place([(entry.diff, file) for entry in entries for file in entry.files])
+    tree, named = _Tree(repo, base), [each["id"].decode() for each in form.finditer(content) if each.lastgroup]
+    if form is _LOG and _signs_of_order(commits[::-1], tree) >= _signs_of_order(commits, tree):
+        commits, named = commits[::-1], named[::-1]
+    tree.place([file for _, files in commits for file in files])
     changes = []
-    for entry in filter(lambda each: each.files, entries):
-        change, diff = entry.change, b"".join(file.in_gits_form() for file in entry.files)
+    for change, files in commits:
+        if not (diff := b"".join(file.in_gits_form() for file in files)):
+            console.warn(f"Left out {change.name} ({change.subject}), which changes nothing.")
+            continue
         if repo.attempt("apply", "--numstat", stdin=diff) is None:
-            raise entry.diff.refusal(entry.files[0].at, "starts a diff that is damaged", "Save or download it again.")
+            raise files[0].source.refusal(files[0].at, "starts a diff that is damaged", "Save or download it again.")
         author, email = change.person if change.author else user if all(user) else (AUTHOR, AUTHOR_EMAIL)
         change = replace(change, subject=change.subject or path.stem, author=author, email=email)
         changes.append(mail.made_storable(replace(change, diffs=(diff,), item=item)))
-    return changes, next((entry.commit for entry in reversed(entries) if entry.commit), None)
-
-
-def _split(content: bytes) -> list[bytes]:
-    """The first commit decides the form, since a message may quote commits in another."""
-    firsts = filter(None, (form.search(content) for form in (_MAIL, _LOG, _HG)))
-    first = min(firsts, key=lambda found: found.start(), default=None)
-    return mail.split(content, first.re if first and not _is_mail(content.lstrip()) else _MAIL)
+    return changes, named[-1] if named else None
 
 
 def _is_mail(text: bytes) -> bool:
@@ -83,12 +70,10 @@ def _is_mail(text: bytes) -> bool:
     return bool(_MAIL.match(text) or (headers and re.search(rb"(?im)^Subject:", headers[0])))
 
 
-def _entry(repo: Repo, name: str, diff: Diff) -> _Entry:
-    start = _MAIL.match(diff.text) or _LOG.match(diff.text)
-    commit = start["id"].decode() if start and start["id"] else None
+def _commit(repo: Repo, name: str, diff: Diff) -> _Commit:
     if _is_mail(diff.text):
         change = mail.parse(repo, name, diff.text)
-        return _Entry(change, *mail.read_diff_of(change, diff), commit)
+        return change, mail.files_of(change, diff)
     above, files = diff.read()
     try:
         message, person, date = _told(above.decode().replace("\r\n", "\n"))
@@ -99,7 +84,7 @@ def _entry(repo: Repo, name: str, diff: Diff) -> _Entry:
     author = re.sub(r"<.*|\(?\S+@.*|>", "", person).strip(' "') or (email if address else "")
     subject, _, body = message.strip().partition("\n")
     change = Change(name, "", "", (), author, email, _for_git(repo, date))
-    return _Entry(change.with_message(mail.without_tag(subject), body), diff, files, commit)
+    return change.with_message(mail.without_tag(subject), body), files
 
 
 def _told(text: str) -> tuple[str, str, str]:
@@ -129,14 +114,14 @@ def _for_git(repo: Repo, date: str) -> str:
     return EPOCH
 
 
-def _signs_of_order(entries: Sequence[_Entry], tree: "_Tree") -> tuple[int, bool]:
+def _signs_of_order(commits: Sequence[_Commit], tree: "_Tree") -> tuple[int, bool]:
     """A log has the newest commit first, but with --reverse the oldest. The blobs that it names show which."""
     known, found = {blob[:7] for blob in tree.blobs.values()}, 0
-    for file in (file for entry in entries for file in entry.files):
+    for file in (file for _, files in commits for file in files):
         for old, new in re.findall(rb"^index (\w{7})\w*\.\.(\w{7})", file.facts, re.M):
             found += old in known and not file.is_new
             known.add(new)
-    times = [int(each.change.date[1:].split()[0]) for each in entries if each.change.date.startswith("@")]
+    times = [int(change.date[1:].split()[0]) for change, _ in commits if change.date.startswith("@")]
     return found, times[:1] < times[-1:]
 
 
@@ -149,33 +134,32 @@ class _Tree:
         self.blobs: dict[Name, bytes] = {tuple(path.split(b"/")): blob for blob, path in listed}
         self.folders = {name[:depth] for name in self.blobs for depth in range(len(name))}
 
-    def place(self, found: Sequence[tuple[Diff, FileDiff]]) -> None:
+    def place(self, files: Sequence[FileDiff]) -> None:
         """Give each file its path from llama.cpp's top folder, as `patch` does with the right -p."""
-        files = [file for _, file in found]
         had_sides = self._strip_sides(files)
         made = {file.new for file in files if file.is_new or file.is_moved}
         changed = [file for file in files if not file.is_new and file.old not in made]
         roots = sorted({name[:n] for file in files for name in (file.old, file.new) for n in range(len(name))})
         signs = {root: (sum(self._is_at(root, file) for file in changed), self._is_named(root)) for root in roots}
         root = max(roots, key=lambda each: (signs[each], -len(each)))
-        for diff, file in found:
+        for file in files:
             names = _below(root, file)
             present = {name for name in names if name in self.blobs}
             if len(names) < 1 + file.is_moved or b".." in names[-1]:
                 cause = "changes a file outside llama.cpp's folder"
-                raise diff.refusal(file.at, cause, "Delete that file's part of the diff.")
+                raise file.source.refusal(file.at, cause, "Delete that file's part of the diff.")
             is_clear = had_sides or any(signs[root]) or names[-1][:-1][:1] in self.folders
             if not (is_clear and (file.is_moved or len(present) < 2)):
-                raise diff.refusal(
+                raise file.source.refusal(
                     file.at,
                     "does not show which of llama.cpp's files it means",
                     "Write its paths as a/PATH and b/PATH, where PATH starts in llama.cpp's top folder.",
                 )
             file.old, file.new = names if file.is_moved else [min(present, default=names[-1])] * 2
             if file.hunks and not file.is_new:
-                self._check_end(diff, file, is_made=file.old in made)
+                self._check_end(file, is_made=file.old in made)
 
-    def _check_end(self, diff: Diff, file: FileDiff, *, is_made: bool) -> None:
+    def _check_end(self, file: FileDiff, *, is_made: bool) -> None:
         last = file.hunks[-1]
         if file.old not in self.blobs:
             if not (last.original or file.facts or is_made):
@@ -183,7 +167,7 @@ class _Tree:
         elif last.is_open and (text := self._text(file.old)).endswith(last.original):
             from_its_line = text.split(b"\n", max(0, last.line - 1))[-1]
             if from_its_line.startswith(last.original) and from_its_line != last.original:
-                raise diff.misplaced(last.at)
+                raise file.source.misplaced(last.at)
 
     def _text(self, name: Name) -> bytes:
         return self.repo.file_at(self.base, b"/".join(name).decode(errors="replace")) or b""

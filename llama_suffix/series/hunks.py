@@ -41,7 +41,8 @@ class Hunk:
 
 @dataclass
 class FileDiff:
-    at: int  # where it starts in the text
+    source: "Diff"
+    at: int  # where it starts in that text
     old: Name
     new: Name
     facts: bytes  # git's lines on modes, blobs and renames
@@ -128,7 +129,7 @@ class Diff:
         )
 
     def _file(self, header: re.Match[bytes]) -> tuple[FileDiff, int]:
-        file, at = FileDiff(header.start(), *_names(header), header["facts"] or b""), header.end()
+        file, at = FileDiff(self, header.start(), *_names(header), header["facts"] or b""), header.end()
         if binary := _BINARY.match(self.text, at):
             file.body = binary[0].rstrip(b"\n") + b"\n\n"
             return file, at + len(file.body) - 1

@@ -27,13 +27,15 @@ _ENDS_THE_MESSAGE = re.compile(rf"^(?=---(?:\s*$| \S)|diff -|Index: |{_NEXT_PATC
 _READS_AS_A_HEADER = re.compile(r"(From|Subject|Date):|>From\s|\[PATCH\]\s", re.I)
 _PREFIX = re.compile(r"^\[[^\]]*\bPATCH(v\d+)?\b[^\]]*\] *")
 _HAS_A_DIFF = re.compile(rb"^(diff -|@@ -)", re.M)
+_NEXT_FILE = re.compile(rb"^(?=diff --git )", re.M)
 _REWORD = "Reword it with `git rebase -i`"
 
 
-def split(content: bytes, start: re.Pattern[bytes]) -> list[bytes]:
-    """A file may hold several commits, as GitHub's .patch of a pull request does."""
+def split(content: bytes, start: re.Pattern[bytes], name: str) -> dict[str, bytes]:
+    """A file may hold several commits, as GitHub's .patch of a pull request does. Each gets a name for messages."""
     places = [0, *(found.start() for found in start.finditer(content)), len(content)]
-    return [piece for begin, end in pairwise(places) if (piece := content[begin:end].lstrip(b"\n"))]
+    pieces = [piece for begin, end in pairwise(places) if (piece := content[begin:end].lstrip(b"\n"))]
+    return {f"commit {n} of {name}" if pieces[1:] else name: piece for n, piece in enumerate(pieces or [b""], 1)}
 
 
 def parse(repo: Repo, name: str, mail: bytes) -> Change:
@@ -56,26 +58,24 @@ def without_tag(subject: str) -> str:
     return _PREFIX.sub("", subject)
 
 
-def read_diff_of(change: Change, mail: Diff) -> tuple[Diff, list[FileDiff]]:
-    """The diff of a parsed mail and its files, or a refusal."""
-    diff = replace(mail, text=b"".join(change.diffs))
-    if b"diff --git " not in diff.text:  # the first lines that `diff -r` wrote may have gone into the message
+def files_of(change: Change, mail: Diff) -> list[FileDiff]:
+    """Those in the diff of a parsed mail, or a refusal."""
+    if b"diff --git " not in b"".join(change.diffs):  # the first lines of `diff -r` may have gone into the message
         replace(mail, text=change.body.encode()).read()
-    return diff, diff.read()[1]
+    return replace(mail, text=b"".join(change.diffs)).read()[1]
 
 
 def parse_patches(repo: Repo, name: str, content: bytes) -> list[Change]:
     """A stored patch is read as `git am` reads it, and is refused where that would lose or misplace a line."""
-    mails = split(content, re.compile(f"^{_NEXT_PATCH}".encode(), re.M)) or [content]
-    names = [f"commit {number} of {name}" for number in range(1, len(mails) + 1)] if mails[1:] else [name]
-    changes = [parse(repo, *each) for each in zip(names, mails, strict=True)]
+    mails = split(content, re.compile(f"^{_NEXT_PATCH}".encode(), re.M), name)
+    changes = [parse(repo, *each) for each in mails.items()]
     for change in changes:
         if not (change.diffs and change.subject and change.author):
             raise Failure(
                 f"{change.name} is not a `git format-patch` file: it needs From, Subject and a diff.",
                 f"Take it in with `{PROGRAM} carry --patch`, or commit it in the work tree and run `{PROGRAM} export`.",
             )
-        read_diff_of(change, Diff(name, content, content))
+        files_of(change, Diff(name, content, content))
     return changes
 
 
@@ -115,31 +115,24 @@ def format_commit(repo: Repo, commit: str, change: Change | None = None) -> byte
     change = change or describe_one(repo, commit)
     patch = repo.run(*_STABLE_FORMAT, commit)
     if b"\r" in patch.partition(b"\ndiff --git ")[2]:
-        patch = _with_binary_diffs(repo, commit, change)
+        patch = _with_binary_diffs(repo, commit, patch)
+    if b"\r\n" in patch.partition(b"\ndiff --git ")[2]:
+        raise Failure(
+            f"{change.name} changes lines that end in CR, which `git am` would strip, and cannot be a binary patch.",
+            "Remove the CRs, or the `diff` attribute that .gitattributes gives the file.",
+        )
     if _READS_AS_A_HEADER.match(change.body):
         # git reads one block of headers at the top of the body. Given that, it takes the rest as text.
         patch = patch.replace(b"\n\n", f"\n\nDate: {change.date}\n\n".encode(), 1)
     return patch
 
 
-def _with_binary_diffs(repo: Repo, commit: str, change: Change) -> bytes:
+def _with_binary_diffs(repo: Repo, commit: str, patch: bytes) -> bytes:
     """Plain `git am` and editors both damage CRs, so a file that has them travels as a binary patch."""
-    with_cr = [
-        path
-        for path in repo.changed_files(f"{commit}^", commit)
-        if any(b"\r" in (repo.file_at(side, path) or b"") for side in (f"{commit}^", commit))
-    ]
-    for path in set(with_cr) & set(repo.changed_files(f"{commit}^", commit, "--diff-filter=A")):
-        console.warn(f"The new file {path} has CRLF, so its patch is binary. Save it with LF for a readable one.")
-    patterns = [re.sub(r"[^A-Za-z0-9/._\x80-\U0010ffff-]", "?", f"/{path}") for path in with_cr]
+    for path in re.findall(rb"(?m)^--- /dev/null\n\+\+\+ \"?b/([^\t\n\"]*).*\n@@.*\n(?:\+.*\n)*?\+.*\r", patch):
+        console.warn(f"The new file {path.decode()} has CRLF, so its patch is binary. With LF it would be readable.")
     with scratch_folder() as folder:
-        attributes = folder / "attributes"
-        for attempt in (patterns, ["*"]):  # no pattern names a file whose name is not UTF-8
-            attributes.write_bytes("".join(f"{pattern} -diff\n" for pattern in attempt).encode())
-            patch = repo.run("-c", f"core.attributesFile={attributes}", *_STABLE_FORMAT, commit)
-            if b"\r\n" not in patch.partition(b"\ndiff --git ")[2]:
-                return patch
-    raise Failure(
-        f"{change.name} changes lines that end in CR, which `git am` would strip, and cannot be a binary patch.",
-        "Remove the CRs, or the `diff` attribute that .gitattributes gives the file.",
-    )
+        (folder / "attributes").write_bytes(b"* -diff\n")
+        binary = repo.run("-c", f"core.attributesFile={folder / 'attributes'}", *_STABLE_FORMAT, commit)
+    by_file = zip(_NEXT_FILE.split(patch), _NEXT_FILE.split(binary), strict=True)
+    return b"".join(as_binary if b"\r" in as_text else as_text for as_text, as_binary in by_file)

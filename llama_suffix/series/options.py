@@ -1,14 +1,13 @@
 """The server's --spec-suffix-* options, declared once in templates/options.toml."""
 
-import math
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, model_validator
 
 from llama_suffix.core.reading import Strict
 
 _NAME = r"^[a-z][a-z0-9]*(-[a-z0-9]+)*$"
-_INT32 = 2**31
+_Bound = Annotated[StrictInt | StrictFloat, Field(gt=-(2**31), lt=2**31)]  # C++ holds it in 32 bits
 _VALUE_TYPES: dict[str, tuple[type, ...]] = {
     "int": (int,),
     "float": (int, float),
@@ -26,8 +25,8 @@ class Option(Strict):
     type: Literal["int", "float", "bool", "string", "choice", "paths"]
     help: str = Field(min_length=1)
     default: StrictBool | StrictInt | StrictFloat | str | list[str] = Field(default_factory=list)
-    min: StrictInt | StrictFloat | None = None
-    max: StrictInt | StrictFloat | None = None
+    min: _Bound | None = None
+    max: _Bound | None = None
     choices: list[str] = Field(default_factory=list)
     at_most: str | None = None
     group: str = "core"
@@ -56,21 +55,14 @@ class Option(Strict):
             raise ValueError(f"{self.name} needs a default of type {self.type}")
         if (self.type == "choice" or self.choices) and self.default not in self.choices:
             raise ValueError(f"the default of {self.name} is not one of its choices")
-        if self.numeric:
-            self._check_range()
-        elif (self.min, self.max, self.at_most) != (None, None, None):
-            raise ValueError(f"{self.name} is not a number, so it cannot have a range")
-        return self
-
-    def _check_range(self) -> None:
-        assert isinstance(self.default, int | float)
-        if self.min is None or self.max is None:
-            raise ValueError(f"{self.name} needs min and max")
-        for bound in (self.min, self.max):
-            if type(bound) not in _VALUE_TYPES[self.type] or not math.isfinite(bound) or abs(bound) >= _INT32:
-                raise ValueError(f"the range of {self.name} does not fit a 32-bit {self.type}")
-        if not self.min <= self.default <= self.max:
+        if not self.numeric:
+            if (self.min, self.max, self.at_most) != (None, None, None):
+                raise ValueError(f"{self.name} is not a number, so it cannot have a range")
+        elif self.min is None or self.max is None or {type(self.min), type(self.max)} - set(_VALUE_TYPES[self.type]):
+            raise ValueError(f"{self.name} needs min and max of type {self.type}")
+        elif not self.min <= float(str(self.default)) <= self.max:
             raise ValueError(f"the default of {self.name} is outside {self.min} to {self.max}")
+        return self
 
 
 class Options(Strict):

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.core.reading import Strict, load_toml, read_diff, read_text, reading, saved_like
+from llama_suffix.core.reading import Strict, load_toml, read_diff, read_text, saved_like
 from llama_suffix.series.carried import read_items
 from llama_suffix.series.change import GENERATED_TRAILER
 
@@ -138,12 +138,7 @@ def inputs_hash(project: Project) -> str:
     generators += [*templates.glob("options.toml"), *templates.glob("upstream/*")]
     files = sorted(filter(Path.is_file, [*patches.glob("*"), *generators]))
     named = [(path.name, path) for path in files] + [(f"{path.parent.name}/{path.name}", path) for path in carried]
-    return fingerprints.of_bytes(name.encode() + b"\0" + _read_bytes(path) for name, path in named)
-
-
-def _read_bytes(path: Path) -> bytes:
-    with reading(path):
-        return path.read_bytes()
+    return fingerprints.of_bytes(name.encode() + b"\0" + path.read_bytes() for name, path in named)
 
 
 def read_patch(path: Path) -> bytes:

@@ -128,13 +128,8 @@ class Templates:
                 raise AnchorFailure(path, file, f"the pattern {pattern!r} matches {len(found)} times in {file}.")
             return str(found[0])
 
-        filters: templates.Filters = {
-            "capture": capture,
-            "cpp": cpp_literal,
-            "cpp_comment": cpp_comment,
-            "cell": markdown_cell,
-        }
-        jinja = templates.environment(path.parent, filters)
+        filters: templates.Filters = {"cpp": cpp_literal, "cpp_comment": cpp_comment, "cell": markdown_cell}
+        jinja = templates.environment(path.parent, {**filters, "capture": capture})
         jinja.globals.update(
             options=self.options(),
             own_options=self._options_of(spec) if spec.takes_options else [],
@@ -145,34 +140,27 @@ class Templates:
 
 
 def _place(spec: Path, edit: Edit, old: bytes | None, anchor_text: str, new_text: str) -> bytes:
-    if edit.create:
-        if old is not None:
-            raise AnchorFailure(spec, edit.file, f"{edit.file} is to be created, but exists already.")
-        return new_text.encode()
+    if edit.create != (old is None):
+        problem = "is to be created, but exists already" if edit.create else "is to be edited, but does not exist"
+        raise AnchorFailure(spec, edit.file, f"{edit.file} {problem}.")
     if old is None:
-        raise AnchorFailure(spec, edit.file, f"the anchor's file {edit.file} does not exist.")
+        return new_text.encode()
     newline = b"\r\n" if old.partition(b"\n")[0].endswith(b"\r") else b"\n"
     anchor, new = (text.encode().replace(b"\n", newline) for text in (anchor_text, new_text))
-    begin, end = _definition(spec, edit, old) if edit.within else (0, len(old))
-    start = _only_place(spec, edit.file, old[begin:end], anchor, anchor_text) + begin
+
+    def only_place(text: bytes, begin: int = 0, end: int | None = None) -> int:
+        if (count := old.count(text, begin, end)) != 1:
+            found = f"matches {count} times in" if count else "is missing from"
+            raise AnchorFailure(spec, edit.file, f"the anchor {text.decode()!r} {found} {edit.file}.")
+        return old.index(text, begin, end)
+
+    # A definition reaches from the text of `within` to the next closing brace at the start of a line.
+    begin = only_place(edit.within.encode()) if edit.within else 0
+    start = only_place(anchor, begin, old.find(b"\n}", begin) + 1 or None) if edit.within else only_place(anchor)
     if edit.replace:
         return old[:start] + new + old[start + len(anchor) :]
     at = old.rfind(b"\n", 0, start) + 1 if edit.before else old.find(b"\n", start + len(anchor) - 1) + 1 or len(old)
     return old[:at] + new + (newline if new and not new.endswith(b"\n") else b"") + old[at:]
-
-
-def _definition(spec: Path, edit: Edit, content: bytes) -> tuple[int, int]:
-    """From the text of `within` to the next closing brace at the start of a line."""
-    assert edit.within
-    begin = _only_place(spec, edit.file, content, edit.within.encode(), edit.within)
-    return begin, content.find(b"\n}", begin) + 1 or len(content)
-
-
-def _only_place(spec: Path, file: str, content: bytes, anchor: bytes, anchor_text: str) -> int:
-    if (count := content.count(anchor)) != 1:
-        found = f"matches {count} times in" if count else "is missing from"
-        raise AnchorFailure(spec, file, f"the anchor {anchor_text!r} {found} {file}.")
-    return content.index(anchor)
 
 
 def cpp_literal(value: bool | int | float | str | list[str]) -> str:

@@ -48,8 +48,7 @@ def trace_of(*requests):
 
 
 def run(simulator, trace, drafter, profile, **conditions):
-    with simulator.loaded(trace) as loaded:
-        return loaded.run(drafter, profile, Conditions(**conditions))
+    return simulator.run(trace, drafter, profile, Conditions(**conditions))
 
 
 def words(seed, count):

@@ -22,7 +22,7 @@ NUMBER = {"name": "n", "type": "int", "default": 2, "min": 1, "max": 3, "help": 
         ([NUMBER | {"default": 4}], "outside 1 to 3"),
         ([NUMBER | {"default": True}], "needs a default of type int"),
         ([NUMBER | {"max": None}], "needs min and max"),
-        ([NUMBER | {"max": 2**31}], "32-bit"),
+        ([NUMBER | {"max": 2**31}], "max: Input should be less than 2147483648"),
         ([NUMBER | {"name": "class"}], "keyword"),
         ([NUMBER | {"name": 'a"b'}], "pattern"),
         ([NUMBER | {"at_most": "other"}], "names no numeric option"),
