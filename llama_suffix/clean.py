@@ -25,7 +25,6 @@ _SOURCES = ("sources/b[0-9]*-git-*", "sources/b[0-9]*-archive-*", "sources/commi
 _DOWNLOADS = ("sources/boringssl-*", "releases/b[0-9]*/llama-*", "releases/local/*", "web-ui/*-*")
 _MODELS = ("models/tiny-mtp-1.gguf", "models/tiny-mtp-1-Q?_0.gguf", "models/vocabulary-v1-*.json")
 _LOGS = ("build-*.log", "smoke-*.log", "check.log")
-_IN_A_BARE_REPOSITORY = ("HEAD", "config", "objects", "refs", "packed-refs", "shallow")
 _DRAFTS = (HALF_REMOVED, ".partial")
 
 
@@ -99,8 +98,6 @@ def _our_parts(project: Project, path: Path) -> list[Path]:
 
 
 def _foreign_files(folder: Path) -> list[Path]:
-    if any(map(folder.match, _SOURCES)):
-        return [path for path in sorted(folder.iterdir()) if path.name not in _IN_A_BARE_REPOSITORY]
     if listing_of(folder).exists():
         return unlisted(folder, load_json(Listing, listing_of(folder)).files)
     if not (folder / stage.MANIFEST).exists():
@@ -118,10 +115,7 @@ def _require_unnamed(project: Project, folder: Path) -> None:
     for reason, files in {"llama-swap's config names it.": configs, "a rollback would need it.": ways_back}.items():
         if any(name in read_text(file) for file in files):
             raise Failure(reason)
-    for key, named in {
-        "graft.stock": project.config.graft.stock,
-        "gate.baseline": project.config.gate.baseline,
-    }.items():
+    for key, named in (("graft.stock", project.config.graft.stock), ("gate.baseline", project.config.gate.baseline)):
         if named and name in Path(named).parts:
             raise Failure(f"{key} names it.")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llama_suffix.build import stage
-from llama_suffix.build.plan import BuildPlan, BuildRequest
+from llama_suffix.build.plan import BuildPlan, with_flags
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.project import Project
@@ -21,6 +21,7 @@ from llama_suffix.stack.pull import Pull
 from llama_suffix.stack.releases import has_older_series
 from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.promotions import in_effect
+from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.profile import load_profile
 from llama_suffix.upstream import tested
 
@@ -32,13 +33,12 @@ def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
     applied, own = tree.applied(), tree.pending_work()
     staged = stage.current(workspace, load_profile(project, profile).name if profile else None)
     built_as = staged.manifest.profile if staged else profile
-    request = BuildRequest(stock=stage.named_stock(workspace, built_as), use_cards=False)
-    pull = Pull.stopped_in(project.root)
-    up_to_date = staged is not None and not pull and _is_up_to_date(project, request, staged)
+    stock, pull = stage.named_stock(workspace, built_as), Pull.stopped_in(project.root)
+    up_to_date = bool(staged) and not pull and _is_up_to_date(with_flags(project, graft={"stock": stock}), built_as)
     gate = _gate(project, staged.server) if staged and staged.server.exists() else Standing("none", "nothing is built")
     stopped, unfinished = workspace.stopped_command(), project.journal.is_unfinished
     patches, is_older = project.resource("patches"), has_older_series(project)
-    flags = ["--profile", built_as, *(["--stock", request.stock] if request.stock else [])] if built_as else []
+    flags = ["--profile", built_as, *(["--stock", stock] if stock else [])] if built_as else []
     steps = (
         (unfinished, "export" if own else "apply"),
         (stopped, f"{stopped} --continue"),
@@ -60,7 +60,7 @@ def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
         "tree": workspace.tree,
         "unexported": own,
         "profile": staged and staged.manifest.profile,
-        "stock": request.stock,
+        "stock": stock,
         "stage": staged and staged.path,
         "server": staged and staged.server,
         "built_without": staged.manifest.without if staged else [],
@@ -101,21 +101,15 @@ def _serving(project: Project) -> list[str]:
             serving[entry.id] = f"{entry.id} runs {entry.command(filled=False).program}"
     for promotion in reversed(in_effect(project)):
         record = promotion.record
-        doubts = [" without a passing gate"] * record.evidence.gate_skipped + [" and not checked"] * (
-            not record.finished
-        )
-        when = f"promoted on {record.started:%Y-%m-%d %H:%M} UTC{''.join(doubts)}"
+        doubts = " without a passing gate" * record.evidence.gate_skipped + " and not checked" * (not record.finished)
+        when = f"promoted on {record.started:%Y-%m-%d %H:%M} UTC{doubts}"
         serving[record.id] = f"{record.id} runs {record.binary} ({promotion.name}, {when})"
     return list(serving.values())
 
 
-def _is_up_to_date(project: Project, request: BuildRequest, staged: stage.Stage) -> bool:
-    project, tree = request.applied_to(project), WorkTree(project.workspace.tree)
-    applied = tree.applied()
-    if not (applied and applied.complete and applied.source.satisfies(project.pin, None)):
+def _is_up_to_date(project: Project, profile: str | None) -> bool:
+    tree = WorkTree(project.workspace.tree)
+    if not ((applied := tree.applied()) and applied.complete and applied.source.satisfies(project.pin, None)):
         return False
-    profile = load_profile(project, staged.manifest.profile)
-    plan = BuildPlan(project, project.workspace, project.pin, profile, applied, tree.contents())
-    applied_is_current = plan.unexported or applied.inputs_hash == inputs_hash(project)
-    is_built = stage.built_from(project.workspace, profile.name, plan.inputs) is not None
-    return applied_is_current and is_built and request.is_met_by(staged.manifest, project)
+    plan = BuildPlan(Toolchain(project, load_profile(project, profile)), applied, tree.contents(), use_cards=False)
+    return (plan.unexported or applied.inputs_hash == inputs_hash(project)) and plan.finished_stage() is not None

@@ -52,9 +52,8 @@ def server_of(project):
     if NAMED_SERVER:
         return Path(NAMED_SERVER)
     from llama_suffix.build.pipeline import build
-    from llama_suffix.build.plan import BuildRequest
 
-    return build(project, BuildRequest(profile="cpu")).server
+    return build(project, profile="cpu").server
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,8 @@ from llama_suffix.deploy.promote import PromoteRequest, promote
 from llama_suffix.deploy.rollback import rollback
 from llama_suffix.series.apply import apply
 from llama_suffix.swap.promotions import all_promotions
-from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.cmake import CMakeBuild
-from llama_suffix.toolchain.profile import load_profile
 from llama_suffix.upstream import releases
 from llama_suffix.upstream.source_cache import obtain
 
@@ -163,11 +162,9 @@ def test_a_download_stays_whole_if_the_user_has_added_to_it(mini, cli, tmp_path)
 def test_the_users_files_in_a_build_folder_stay(mini, cli, removal):
     program = "add_executable(app app.cpp)\nset_target_properties(app PROPERTIES RUNTIME_OUTPUT_DIRECTORY ../bin)\n"
     write(mini.tree, {"tests/CMakeLists.txt": program, "tests/app.cpp": "int main() {}"})
-    build = CMakeBuild(
-        mini.project.workspace, "cpu", build_tools.resolve(mini.project, load_profile(mini.project, "cpu"))
-    )
+    build = CMakeBuild(mini.project.workspace, "cpu", Toolchain.for_cpu(mini.project))
     build.configure(mini.tree, {})
-    build.compile(["app"], None)
+    build.compile(["app"])
     assert list(build.folder.glob("bin/app*"))
     theirs = THEIRS | {"bin/model.gguf": "m"}
     write(build.folder, theirs)

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from llama_suffix.build import stage
-from llama_suffix.build.plan import BuildPlan, BuildRequest
+from llama_suffix.build.plan import BuildPlan, with_flags
 from llama_suffix.series.sync import sync
+from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.profile import load_profile
 
 from support.miniature import write
@@ -17,8 +18,8 @@ def test_it_remembers_the_stock_of_a_graft(mini, cli, tmp_path):
     stock, workspace = tmp_path / "my stock", mini.project.workspace
     write(stock, {"ggml.dll": "one"})
     write(workspace.stages, {"b100-graft-1/ggml.dll": "one"})
-    project = BuildRequest(stock=str(stock)).applied_to(mini.project)
-    plan = BuildPlan(project, workspace, project.pin, load_profile(project, "graft"), *sync(project, None))
+    project = with_flags(mini.project, graft={"stock": str(stock)})
+    plan = BuildPlan(Toolchain(project, load_profile(project, "graft")), *sync(project, None))
     stage.select(workspace, staged(workspace.stages / "b100-graft-1", profile="graft"), plan.inputs, str(stock))
     status = json.loads(cli(mini.root, "status", "--json").stdout)
     assert (status["stock"], status["up_to_date"]) == (str(stock), True)

@@ -50,7 +50,7 @@ def cmake_options(workspace: Workspace) -> CMakeOptions:
 def compile_checker(build: CMakeBuild) -> list[str]:
     """The checker's name, or nothing where a newer llama.cpp has changed the functions that it calls."""
     try:
-        build.compile([CHECKER], None)
+        build.compile([CHECKER])
     except CompileFailure:
         console.warn(f"{CHECKER} does not compile; see {build.log}. Update llama-suffix, and build with --recheck.")
         return []

@@ -1,140 +1,110 @@
 """What a machine lacks for a profile. `doctor` prints every finding; `build` stops at those that failed."""
 
-import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from llama_suffix.build import graft
-from llama_suffix.core import console, process
+from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.git import OLDEST_GIT
-from llama_suffix.core.project import Project
-from llama_suffix.core.settings import Pin
+from llama_suffix.core.files import scratch_folder
+from llama_suffix.core.git import Repo
 from llama_suffix.host import oneapi
-from llama_suffix.toolchain import build_tools, sycl_checks
+from llama_suffix.toolchain.build_tools import CheckWarning, Toolchain, version_of
 from llama_suffix.toolchain.cmake import unsafe_path
-from llama_suffix.toolchain.profile import Profile
-from llama_suffix.toolchain.sycl_checks import CheckWarning
+from llama_suffix.toolchain.sycl_checks import SyclChecks
 
-Status = Literal["ok", "warning", "failed", "skipped"]
-
-_INSTALL = {
-    "git": "winget install --exact --id Git.Git" if sys.platform == "win32" else "apt install git",
-    "ccache": "winget install --exact --id Ccache.Ccache" if sys.platform == "win32" else "Install the latest ccache.",
-}
-_OLDEST = {"git": OLDEST_GIT, "cmake": (3, 28), "ninja": (1, 11)}
+_FOR_A_COMPILER = ("Visual Studio", "oneAPI", "compiler")
 
 
 @dataclass(frozen=True)
 class Finding:
     name: str
-    status: Status
+    status: Literal["ok", "warning", "failed", "skipped"]
     detail: str
     fix: str = ""
 
 
-class MachineChecks:
-    def __init__(self, project: Project, profile: Profile, pin: Pin, *, use_cards: bool = True) -> None:
-        if sys.platform not in ("win32", "linux"):
-            raise Failure(f"Stages are made for Windows and Linux, not for {sys.platform}.", "Build on one of those.")
-        self._project, self._profile, self._pin = project, profile, pin
-        self._compilers: build_tools.Compilers | None = None
-        self.findings: list[Finding] = []
-        for name in (*_OLDEST, *profile.here.programs):
-            self._check(name, partial(self._program, name))
-        self._check("work folder", self._work_folder)
-        self._check("disk", self._disk)
-        has_studio = sys.platform != "win32" or self._check("Visual Studio", self._studio)
-        has_oneapi = profile.toolchain != "oneapi" or self._check("oneAPI", self._oneapi)
-        if has_studio and has_oneapi:
-            self._check("compiler", self._compiler)
-        else:
-            self.findings.append(Finding("compiler", "skipped", "not checked, because a check above failed"))
-        self._check("compiler cache", self._cache)
-        sycl = self._compilers and sycl_checks.SyclChecks(project, profile, self._compilers, use_cards)
-        for name, check in sycl_checks.CHECKS.items() if profile.toolchain == "oneapi" else ():
-            if sycl:
-                self._check(name, partial(check, sycl))
-            else:
-                self.findings.append(Finding(name, "skipped", "not checked, because there is no working compiler"))
-        if profile.graft:
-            self._check("stock", partial(graft.describe_stock, project, pin))
-
-    def having(self, status: Status) -> list[Finding]:
-        return [finding for finding in self.findings if finding.status == status]
-
-    def toolchain(self) -> build_tools.Toolchain:
-        """What was found, ready to build with, unless a check failed."""
-        if failed := self.having("failed"):
-            causes, fixes = (dict.fromkeys(getattr(each, part) for each in failed) for part in ("detail", "fix"))
-            raise Failure("\n".join(causes), "\n".join(fixes))
-        for finding in self.having("warning"):
-            console.warn(f"{finding.detail} {finding.fix}")
-        return build_tools.resolve(self._project, self._profile, self._compilers)
-
-    def _check(self, name: str, look: Callable[[], str]) -> bool:
-        """Record what `look` saw, or the failure that it raised. True unless it failed."""
+def examine(tools: Toolchain, *, use_cards: bool = True) -> Iterator[Finding]:
+    if sys.platform not in ("win32", "linux"):
+        raise Failure(f"Stages are made for Windows and Linux, not for {sys.platform}.", "Build on one of those.")
+    sycl, has_compiler = SyclChecks(tools, use_cards).by_name() if tools.profile.is_intel else {}, True
+    for name, check in (_checks(tools) | sycl).items():
+        if not has_compiler and name in ("compiler", *sycl):
+            yield Finding(name, "skipped", "not checked, because a check above failed")
+            continue
         try:
-            self.findings.append(Finding(name, "ok", look()))
+            yield Finding(name, "ok", str(check()))
+        except CheckWarning as warning:
+            yield Finding(name, "warning", warning.cause, warning.next_step)
         except Failure as failure:
-            status: Status = "warning" if isinstance(failure, CheckWarning) else "failed"
-            self.findings.append(Finding(name, status, failure.cause, failure.next_step))
-        return self.findings[-1].status != "failed"
+            has_compiler &= name not in _FOR_A_COMPILER
+            yield Finding(name, "failed", failure.cause, failure.next_step)
 
-    def _program(self, name: str) -> str:
-        install = _INSTALL.get(name, f"pip install --upgrade {name}")
-        if name in _INSTALL and not process.find_program(name):
-            raise Failure(f"{name} was not found.", install)
-        program = build_tools.require(name, self._profile)
-        version = build_tools.version_of(program, os.environ)
-        if name in _OLDEST and build_tools.is_older(version, _OLDEST[name]):
-            raise Failure("{} ({}) is older than {}.{}.".format(program, version, *_OLDEST[name]), install)
-        return version
 
-    def _work_folder(self) -> str:
-        if unsafe := unsafe_path(self._project.workspace.root):
-            raise CheckWarning(unsafe.cause, unsafe.next_step)
-        return str(self._project.workspace.root)
+def require_ready(tools: Toolchain, *, use_cards: bool = True) -> Toolchain:
+    console.note(f"Checking the toolchain for the profile {tools.profile.name} ...")
+    findings = list(examine(tools, use_cards=use_cards))
+    if failed := {each.detail: each.fix for each in findings if each.status == "failed"}:
+        raise Failure("\n".join(failed), "\n".join(dict.fromkeys(failed.values())))
+    for finding in findings:
+        if finding.status == "warning":
+            console.warn(f"{finding.detail} {finding.fix}")
+    return tools
 
-    def _disk(self) -> str:
-        workspace = self._project.workspace
-        existing = next((folder for folder in (workspace.root, *workspace.root.parents) if folder.exists()), None)
-        elsewhere = "set build.work_dir in fork.local.toml to another disk."
-        if existing is None:
-            raise Failure(f"The drive of {workspace.root} does not exist.", f"Connect it, or {elsewhere}")
-        free = shutil.disk_usage(existing).free / 1e9
-        if free < self._profile.disk_gb:
-            kind = CheckWarning if workspace.build_dir(self._profile.name).exists() else Failure  # a rebuild needs less
-            raise kind(
-                f"The disk of {workspace.root} has {free:.1f} GB free; a first build needs {self._profile.disk_gb:g}.",
-                f"Free some space, or {elsewhere}",
-            )
-        return f"{free:.0f} GB free for {workspace.root}"
 
-    def _studio(self) -> str:
-        return str(build_tools.find_studio(self._project, self._profile) or "not needed, since CXX names MinGW")
+def _checks(tools: Toolchain) -> dict[str, Callable[[], object]]:
+    """Each returns what it saw, or raises."""
+    checks: dict[str, Callable[[], object]] = {"git": _git}
+    for name in ("cmake", "ninja", *tools.profile.here.programs):
+        checks[name] = partial(lambda program: version_of(tools.program(program)), name)
+    checks |= {"work folder": partial(_work_folder, tools), "disk": partial(_disk, tools)}
+    if sys.platform == "win32":
+        checks["Visual Studio"] = lambda: tools.studio or "not needed, since CXX names MinGW"
+    if tools.profile.is_intel:
+        checks["oneAPI"] = lambda: tools.intel.among_its_versions() if tools.intel else "the compiler on PATH"
+    checks |= {"compiler": partial(_compiler, tools), "compiler cache": partial(_cache, tools)}
+    return checks | ({"stock": partial(graft.describe_stock, tools.project)} if tools.profile.graft else {})
 
-    def _oneapi(self) -> str:
-        chosen = build_tools.find_oneapi(self._project)
-        others = [each.version for each in build_tools.installed_oneapi(self._project) if each != chosen]
-        return f"{chosen or 'the compiler on PATH'}" + (f" (also there: {', '.join(others)})" if others else "")
 
-    def _compiler(self) -> str:
-        found = build_tools.locate(self._project, self._profile)
-        version = build_tools.version_of(found.cxx, found.env)
-        chosen, actual = self._project.config.sycl.oneapi_version, re.search(r"\d{4}\.\d+", version)
-        if self._profile.toolchain == "oneapi" and chosen and not (actual and oneapi.same_version(actual[0], chosen)):
-            raise Failure(f"sycl.oneapi_version is {chosen}, but the compiler is {version}.", "Correct the setting.")
-        self._compilers = found
-        return version
+def _git() -> str:
+    with scratch_folder() as folder:
+        return Repo.create(folder).text("version")
 
-    def _cache(self) -> str:
-        ccache, detail = build_tools.compiler_cache(self._project, self._profile)
-        if not (ccache or build_tools.why_uncached(self._project, self._profile)):
-            raise CheckWarning(f"{detail}, so builds go without a cache.", _INSTALL["ccache"])
-        return detail
+
+def _work_folder(tools: Toolchain) -> str:
+    if unsafe := unsafe_path(tools.project.workspace.root):
+        raise CheckWarning(unsafe.cause, unsafe.next_step)
+    return str(tools.project.workspace.root)
+
+
+def _disk(tools: Toolchain) -> str:
+    workspace, needed = tools.project.workspace, tools.profile.disk_gb
+    existing = next((folder for folder in (workspace.root, *workspace.root.parents) if folder.exists()), None)
+    elsewhere = "set build.work_dir in fork.local.toml to another disk."
+    if existing is None:
+        raise Failure(f"The drive of {workspace.root} does not exist.", f"Connect it, or {elsewhere}")
+    if (free := shutil.disk_usage(existing).free / 1e9) < needed:
+        kind = CheckWarning if workspace.build_dir(tools.profile.name).exists() else Failure  # a rebuild needs less
+        cause = f"The disk of {workspace.root} has {free:.1f} GB free; a first build needs {needed:g}."
+        raise kind(cause, f"Free some space, or {elsewhere}")
+    return f"{free:.0f} GB free for {workspace.root}"
+
+
+def _compiler(tools: Toolchain) -> str:
+    version = version_of(tools.cxx, tools.env)
+    chosen, actual = tools.project.config.sycl.oneapi_version, re.search(r"\d{4}\.\d+", version)
+    if tools.profile.is_intel and chosen and not (actual and oneapi.same_version(actual[0], chosen)):
+        raise Failure(f"sycl.oneapi_version is {chosen}, but the compiler is {version}.", "Correct the setting.")
+    return f"{version}, with {tools.cc.name} for C"
+
+
+def _cache(tools: Toolchain) -> str:
+    if ccache := tools.compiler_cache():
+        return version_of(ccache)
+    is_wanted = tools.project.config.build.ccache
+    return "not used with icx on Windows, where it could leave stale objects" if is_wanted else "turned off"

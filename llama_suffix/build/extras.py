@@ -51,7 +51,8 @@ def web_ui_as_served(provided: Extra, *, served: bool) -> Extra:
 
 def _layout(plan: BuildPlan) -> tuple[str, str]:
     """The folder of all the UI's sources, and that of its npm project. The chat app uses libraries beside it."""
-    return ("ui", "ui/apps/chat") if (plan.workspace.tree / "ui/apps/chat").is_dir() else ("tools/ui", "tools/ui")
+    chat = "ui/apps/chat"
+    return ("ui", chat) if (plan.project.workspace.tree / chat).is_dir() else ("tools/ui", "tools/ui")
 
 
 def _obtain(plan: BuildPlan) -> tuple[Path | None, Extra]:
@@ -60,21 +61,21 @@ def _obtain(plan: BuildPlan) -> tuple[Path | None, Extra]:
     if isinstance(setting, str):
         folder = releases.unpacked(path) if (path := plan.project.path(setting)).is_file() else path
         return _page_folder(folder), Extra(present=True, detail="It is the one in build.web_ui.")
-    tag, (sources, is_changed) = plan.pin.name, plan.sources_in(_layout(plan)[0])
-    asset, built = f"llama-{tag}-ui.tar.gz", cache_dir() / "web-ui" / f"{tag}-{sources[:16]}"
+    pin, (sources, is_changed) = plan.project.pin, plan.sources_in(_layout(plan)[0])
+    asset, built = f"llama-{pin.name}-ui.tar.gz", cache_dir() / "web-ui" / f"{pin.name}-{sources[:16]}"
     not_official = "The series changes its sources, so the official one does not fit."
-    if not plan.pin.tag:
+    if not pin.tag:
         not_official = "The pin has no tag, so there is no official one."
-    elif not is_changed and (releases.cache_folder(tag, asset).exists() or not built.exists()):
+    elif not (is_changed or built.exists()):
         try:
-            folder = _page_folder(releases.downloaded(tag, asset))
+            folder = _page_folder(releases.downloaded(pin.name, asset))
             return folder, Extra(present=True, detail=f"It is the official {asset}.")
         except Failure as failure:
             not_official = failure.cause
     try:
         made_once(built, "the web UI", lambda draft: _build_with_npm(plan, draft))
     except Failure as failure:
-        official = f"llama-{plan.pin.release or 'TAG'}-ui.tar.gz"
+        official = f"llama-{pin.release or 'TAG'}-ui.tar.gz"
         fix = f"Install a current Node.js, or download llama.cpp's release file {official} and name it as build.web_ui."
         return None, Extra(present=False, detail=f"{not_official} {failure.cause}", fix=fix)
     return built, Extra(present=True, detail="It was built with npm from the source tree.")
@@ -94,11 +95,11 @@ def _build_with_npm(plan: BuildPlan, draft: Path) -> None:
     console.note("Building the web UI with npm, which is done once for each pin ...")
     with scratch_folder() as scratch:
         top, app = _layout(plan)
-        shutil.copytree(plan.workspace.tree / top, scratch / top, ignore=shutil.ignore_patterns("node_modules"))
+        shutil.copytree(plan.project.workspace.tree / top, scratch / top, ignore=shutil.ignore_patterns("node_modules"))
         sources = scratch / app
-        names = {"LLAMA_UI_VERSION": plan.pin.name, "LLAMA_BUILD_NUMBER": str(plan.pin.number)}
+        names = {"LLAMA_UI_VERSION": plan.project.pin.name, "LLAMA_BUILD_NUMBER": str(plan.project.pin.number)}
         env = os.environ | names | {"LLAMA_UI_OUT_DIR": str(sources / "dist")}
-        log = plan.workspace.logs / "build-web-ui.log"
+        log = plan.project.workspace.logs / "build-web-ui.log"
         for step in (("ci", "--no-audit", "--no-fund", "--fetch-retries=0"), ("run", "build")):
             done = process.run([npm, *step], cwd=sources, env=env, timeout=_NPM_SECONDS, check=False, guarded=True)
             write_atomic(log, console.without_credentials(done.stdout + done.stderr))
@@ -115,11 +116,11 @@ class HttpsChoice:
     why_not: str = "HTTPS is turned off in the settings."
     fix: str = ""
 
-    def compile_first(self, build: CMakeBuild, jobs: int | None) -> None:
+    def compile_first(self, build: CMakeBuild) -> None:
         """So that a compiler which BoringSSL does not support stops the build early, and with a way out."""
         try:
             if _BORINGSSL_SOURCE in self.options:
-                build.compile(["ssl"], jobs)
+                build.compile(["ssl"])
         except CompileFailure as failure:
             raise Failure(
                 f"BoringSSL, which the server needs for HTTPS, does not compile. {failure.cause}",

@@ -1,7 +1,6 @@
 """The stock whose ggml libraries and run-time a graft takes, and whether they fit the work tree. It is only read."""
 
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,71 +52,59 @@ def asset_for(pin: Pin) -> str:
     )
 
 
-def open_stock(project: Project, pin: Pin) -> Stock:
+def open_stock(project: Project) -> Stock:
     """The stock that the settings name, else upstream's release, once it is known to fit."""
-    folder = _folder(project, pin)
-    server = folder / SERVER
-    if not server.exists():
+    pin, folder = project.pin, _folder(project)
+    if not (server := folder / SERVER).exists():
         raise Failure(f"The stock in {folder} is for another operating system.", _ANOTHER)
-    machine = libraries.machine_of(server)
-    own = libraries.Closure({server.name: server}, [folder], machine).files
-    loadable = libraries_in(folder).keys() - own.keys()
-    if not any(map(_CPU_BACK_END.fullmatch, loadable)):
+    machine = libraries.read(server).machine
+    own = libraries.Closure([server], [folder], machine).files
+    if not any(map(_CPU_BACK_END.fullmatch, libraries_in(folder).keys() - own.keys())):
         raise Failure(f"The stock in {folder} has no loadable back ends (it lacks GGML_BACKEND_DL=ON).", _ANOTHER)
-    number, commit = _version(own, folder)
+    with scratch_folder() as copy:  # without the back ends, which would open the cards even for --version
+        libraries.copy_into(copy, own.values())
+        done = process.run([copy / SERVER, "--version"], cwd=copy, env=bare_environment(), timeout=120, check=False)
+    if not (found := _VERSION.search(output := done.stdout + done.stderr)):
+        raise Failure(f"The stock in {folder} does not run (exit {done.returncode}):\n{process.tail(output)}", _ANOTHER)
+    tag, commit = f"b{found[1] or found[3]}", found[2] or found[4]
     # A shallow clone counts its commits wrongly, so the pinned commit also proves the tag.
-    if f"b{number}" != pin.tag and not (len(commit) >= 7 and (pin.commit or "").startswith(commit)):
-        theirs = f"b{number}" if pin.tag else f"b{number} ({commit})"
+    if tag != pin.tag and not (len(commit) >= 7 and (pin.commit or "").startswith(commit)):
+        theirs, fix = (tag, _ANOTHER) if pin.tag else (f"{tag} ({commit})", _BUILD_ONE)
         raise Failure(
-            f"The stock in {folder} is {theirs}, but the pin is {pin.name}, so their ggml may not match.",
-            _ANOTHER if pin.tag else _BUILD_ONE,
+            f"The stock in {folder} is {theirs}, but the pin is {pin.name}, so their ggml may not match.", fix
         )
     stock = Stock(folder, f"{pin.name} ({commit})")
-    libraries.Closure(stock.files, [folder], machine)  # so that a damaged stock is noticed before the compile
+    libraries.Closure(stock.files.values(), [folder], machine)  # so that a damaged stock is noticed before the compile
     return stock
 
 
-def describe_stock(project: Project, pin: Pin) -> str:
+def describe_stock(project: Project) -> str:
     """For `doctor`, which downloads and unpacks nothing."""
     if not project.config.graft.stock:
-        return f"{asset_for(pin)}, which the build downloads once"
+        return f"{asset_for(project.pin)}, which the build downloads once"
     if _is_archive(named := project.path(project.config.graft.stock)):
         return f"{named}, which the build unpacks and checks"
-    stock = open_stock(project, pin)
-    return f"{stock.build} in {stock.folder}"
+    return f"{open_stock(project).build} in {named}"
 
 
-def _folder(project: Project, pin: Pin) -> Path:
+def _folder(project: Project) -> Path:
     if not project.config.graft.stock:
-        return server_folder(releases.downloaded(pin.name, asset_for(pin)))
-    named = project.path(project.config.graft.stock)
-    if not named.exists():
+        return server_folder(releases.downloaded(project.pin.name, asset_for(project.pin)))
+    if not (named := project.path(project.config.graft.stock)).exists():
         raise Failure(f"The stock {named} does not exist.", _ANOTHER)
-    if _is_archive(named):
-        return server_folder(releases.unpacked(named))
-    return server_folder(named) if named.is_dir() else named.parent
+    place = releases.unpacked(named) if _is_archive(named) else named
+    return server_folder(place) if place.is_dir() else place.parent
 
 
 def _is_archive(stock: Path) -> bool:
     return stock.is_file() and stock.name.lower() not in SERVER_NAMES
 
 
-def _version(server_files: Mapping[str, Path], origin: Path) -> tuple[int, str]:
-    """Run a copy without the back ends, since they would open the cards even for --version."""
-    with scratch_folder() as folder:
-        libraries.copy_into(folder, server_files)
-        done = process.run([folder / SERVER, "--version"], cwd=folder, env=bare_environment(), timeout=120, check=False)
-    output = done.stdout + done.stderr
-    if not (found := _VERSION.search(output)):
-        raise Failure(f"The stock in {origin} does not run (exit {done.returncode}):\n{process.tail(output)}", _ANOTHER)
-    return int(found[1] or found[3]), found[2] or found[4]
-
-
 def run_time_for(plan: BuildPlan) -> Stock:
     """A stage says in its manifest what it was built from. Any other folder is taken for upstream's ggml."""
     if not plan.project.config.graft.stock:
         _require_upstreams_ggml(plan)
-    stock = open_stock(plan.project, plan.pin)
+    stock = open_stock(plan.project)
     staged = stage.Stage.holding(stock.folder)
     if staged is None or staged.manifest.ggml_changes is None:
         _require_upstreams_ggml(plan)
@@ -131,8 +118,9 @@ def run_time_for(plan: BuildPlan) -> Stock:
 
 
 def _difference(plan: BuildPlan, theirs: stage.Manifest) -> str | None:
-    if not (theirs.tag == plan.pin.tag if theirs.tag and plan.pin.tag else theirs.commit == plan.pin.commit):
-        return f"from {theirs.pin_name}, and the pin is {plan.pin.name}"
+    pin = plan.project.pin
+    if not (theirs.tag == pin.tag if theirs.tag and pin.tag else theirs.commit == pin.commit):
+        return f"from {theirs.pin_name}, and the pin is {pin.name}"
     if theirs.ggml_changes == plan.ggml_changes:
         return None
     if not plan.ggml_changes:
@@ -149,12 +137,12 @@ def _require_upstreams_ggml(plan: BuildPlan) -> None:
 
 
 def _changed_files(plan: BuildPlan) -> str:
-    committed = WorkTree(plan.workspace.tree).repo.changed_files(plan.applied.source.base, plan.contents.head)
+    committed = WorkTree(plan.project.workspace.tree).repo.changed_files(plan.applied.source.base, plan.contents.head)
     return ", ".join(sorted({name for name in [*committed, *plan.contents.edited] if name.startswith("ggml/")}))
 
 
 def _advice(plan: BuildPlan) -> str:
-    for folder in sorted(plan.workspace.stages.glob("*-*")):
+    for folder in sorted(plan.project.workspace.stages.glob("*-*")):
         with suppress(Failure):
             if (staged := stage.Stage.holding(folder)) and not _difference(plan, staged.manifest):
                 return f"A stage of yours fits. Add `{for_shell(['--stock', folder])}`."

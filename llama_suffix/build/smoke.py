@@ -5,7 +5,6 @@
 
 import os
 import re
-import shutil
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llama_suffix.build import batches
+from llama_suffix.build import batches, stage
 from llama_suffix.core import console, process
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import scratch_folder
@@ -26,6 +25,7 @@ from llama_suffix.llama.server_files import SERVER
 from llama_suffix.llama.tiny_model import tiny_model
 from llama_suffix.setups import card_environment, sycl_backend_wanted
 from llama_suffix.swap.reservation import cards_reserved
+from llama_suffix.toolchain import libraries
 
 _PROMPT = [1, 300, 400, 500]
 _TOKENS = 96
@@ -46,8 +46,8 @@ _WHAT_TO_DO = (
 )
 
 
-class _NoCard(Exception):
-    """What the server did on a machine with no card for it."""
+class _NoCard(Failure):
+    """The server could not use a card, and the machine has none for it."""
 
 
 def smoke_test(
@@ -131,39 +131,50 @@ def card_vendors() -> set[str] | None:
     return None
 
 
-def prove(project: Project, folder: Path, logs: Path, *, patched: bool, use_cards: bool, yes: bool) -> dict[str, Any]:
-    """Smoke-test a stage. In the result, `unproven` says what could not be shown, and why."""
-    if not (backend := accelerator_in(folder)):
-        return smoke_test(folder / SERVER, logs, patched=patched, exact=True)
-    cause = "The build was told not to use the cards (--no-cards)."
-    if use_cards:
+def prove(project: Project, draft: Path, *, patched: bool, use_cards: bool, yes: bool) -> dict[str, Any]:
+    """Smoke-test a new stage. In the result, `unproven` says what could not be shown, and why."""
+    backend, cause = accelerator_in(draft), "The build was told not to use the cards (--no-cards)."
+    if use_cards or not backend:
         try:
-            return _on_cards(project, backend, folder, logs, patched=patched, yes=yes)
-        except _NoCard as outcome:
-            cause = f"This machine has no {_MAKERS.get(backend, _ANY_MAKER)[0]}. {outcome}"
+            return _as_it_is(project, draft, patched=patched, yes=yes)
+        except _NoCard as failure:
+            cause = failure.cause
     # The server opens every back end that lies beside it, whatever its flags, so a copy runs without them.
-    logs.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(logs) as copy:
-        for path in folder.iterdir():
-            if path.is_file() and not _BACK_END.fullmatch(path.name):
-                try:
-                    os.link(path, copy / path.name)
-                except OSError:
-                    shutil.copy(path, copy)
-        result = smoke_test(copy / SERVER, logs / "cpu", patched=patched, exact=True)
+    with scratch_folder(draft.parent) as copy:
+        libraries.copy_into(copy, (path for path in draft.iterdir() if not _BACK_END.fullmatch(path.name)))
+        result = smoke_test(copy / SERVER, project.workspace.logs / "cpu", patched=patched, exact=True)
     return result | {"unproven": f"The {backend} back end has not run. {cause}", "cards_skipped": not use_cards}
 
 
-def _on_cards(project: Project, backend: str, folder: Path, logs: Path, *, patched: bool, yes: bool) -> dict[str, Any]:
+def prove_stage(project: Project, folder: Path | None, *, yes: bool) -> dict[str, Any]:
+    """The smoke test of a finished stage, which stays as it is. It fails if it cannot use the cards."""
+    with project.locked() as project:
+        if not (found := stage.Stage.at(folder) if folder else stage.current(project.workspace)):
+            raise Failure("Nothing has been built yet.", f"Run `{PROGRAM} build`, or name one with --stage.")
+        if changed := ", ".join(stage.changed_files(found.path, found.manifest)):
+            raise Failure(f"{found.path} differs from its manifest in: {changed}.", "Build or copy it again.")
+        if found.manifest.checker_failed and accelerator_in(found.path):
+            raise Failure(batches.NOT_COMPARED, "Update llama-suffix, and build with --recheck.")
+        return _as_it_is(project, found.path, patched=bool(found.manifest.smoke["drafters"]), yes=yes)
+
+
+def _as_it_is(project: Project, folder: Path, *, patched: bool, yes: bool) -> dict[str, Any]:
+    """On the cards, if the stage has a back end for them."""
+    logs = project.workspace.logs
+    if not (backend := accelerator_in(folder)):
+        return smoke_test(folder / SERVER, logs, patched=patched, exact=True)
     # The system is asked, since a broken run-time also sees no card. If it will not say, assume one.
-    vendors = card_vendors()
-    fitted = vendors is None or bool(vendors & _MAKERS.get(backend, _ANY_MAKER)[1])
+    vendors, (card, makers) = card_vendors(), _MAKERS.get(backend, _ANY_MAKER)
+    fitted = vendors is None or bool(vendors & makers)
     started: list[Devices] = []
+
+    def no_card(outcome: str) -> _NoCard:
+        return _NoCard(f"This machine has no {card}. {outcome}", "Run this on a machine with the card.")
 
     def check(devices: Devices) -> None:
         started.append(devices)
         if devices.backend == CPU and not fitted:
-            raise _NoCard("The server ran on the CPU.")
+            raise no_card("The server ran on the CPU.")
         wanted = sycl_backend_wanted(project) if backend == "sycl" else backend
         if devices.backend == CPU or (backend == "sycl" and devices.backend != wanted):
             raise Failure(f"The server fell back to {devices}, though {wanted} cards were asked for.", _WHAT_TO_DO)
@@ -185,4 +196,4 @@ def _on_cards(project: Project, backend: str, folder: Path, logs: Path, *, patch
             if fitted:
                 raise Failure(failure.cause, f"{failure.next_step} {_WHAT_TO_DO}") from None
             reason = re.search(r"what\(\): +(.*)", failure.log_text)
-            raise _NoCard(f"{failure.summary}: {reason[1].strip()}" if reason else f"{failure.summary}.") from None
+            raise no_card(f"{failure.summary}: {reason[1].strip()}" if reason else f"{failure.summary}.") from None

@@ -49,6 +49,7 @@ class Manifest(Stored):
     from_system: list[str] = Field(default_factory=list)  # libraries of the system or the card's driver
     graft: Graft | None = None
     programs: list[str] = Field(default_factory=lambda: ["llama-server"])
+    checker_failed: bool = False  # batch-check did not compile
     web_ui: Extra | None = None
     https: Extra | None = None
     smoke: dict[str, Any]

@@ -1,6 +1,7 @@
 """Which files in a folder this tool put there. Any other file, and any that has changed since, is the user's."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
@@ -29,7 +30,7 @@ def write_listing(folder: Path, draft: Path) -> None:
 
 def made_once(folder: Path, what: str, make: Callable[[Path], object]) -> Path:
     """A folder of the cache. If it is not there, `make` creates it at the path that it is given."""
-    with locked(folder.parent / "lock", what):
+    with nullcontext() if folder.exists() else locked(folder.parent / "lock", what):
         if not folder.exists():
             with appearing(folder) as draft:
                 make(draft)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_suffix.core import process
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.host import vendor_scripts
 
 # In the order of their scripts: the compiler comes last, so that it leads every search path.
@@ -21,6 +21,7 @@ INSTALL = (
     if _WINDOWS
     else "Install Intel's oneAPI Toolkit, 2025.3 or newer."  # Deep Learning Essentials 2026 has no oneDNN
 )
+GRAFT_OFFER = f"\nOr build without oneAPI: `{PROGRAM} build --profile graft` runs our server on a stock back end."
 
 Capture = Callable[[Sequence[Path]], vendor_scripts.Captured]
 
@@ -45,10 +46,10 @@ class OneApi:
         return [*([unified] if unified.is_dir() else []), *reversed(self.components.values())]
 
     @property
-    def compiler(self) -> Path | None:
-        name = "icx.exe" if self.windows else "icpx"
-        homes = (self.root / self.version, self.root / "compiler" / self.version)
-        return next((home / "bin" / name for home in homes if (home / "bin" / name).exists()), None)
+    def compiler(self) -> Path:
+        name = "bin/icx.exe" if self.windows else "bin/icpx"
+        unified = self.root / self.version / name
+        return unified if unified.exists() else self.root / "compiler" / self.version / name
 
     @property
     def routes(self) -> list[list[Path]]:
@@ -85,11 +86,30 @@ class OneApi:
         # An uninstalled version may leave an empty folder.
         return max((each for each in self.root.glob(f"{name}/*") if any(each.glob("*/*"))), key=closeness, default=None)
 
+    def among_its_versions(self) -> str:
+        others = ", ".join(each.version for each in installed([self.root]) if each != self)
+        return f"{self} (also there: {others})" if others else str(self)
+
     def __str__(self) -> str:
         return f"oneAPI {self.version} in {self.root}"
 
 
-def roots() -> list[Path]:
+def find(root: Path | None, version: str | None) -> OneApi | None:
+    """The installation that the settings choose; None where the compiler is on PATH without one, as with conda."""
+    if found := installed([root] if root else _roots()):
+        return choose(
+            found, version or next((each.version for each in found if root == each.root / each.version), None)
+        )
+    if root:
+        fix = "Name the folder that holds oneAPI's `compiler` folder, or remove the setting."
+        raise Failure(f"sycl.oneapi_root is {root}, which has no {CXX}.", fix + GRAFT_OFFER)
+    if not process.find_program(CXX):
+        places = ", ".join(map(str, _roots()))
+        raise Failure(f"oneAPI's compiler {CXX} is not in {places} or on PATH.", INSTALL + GRAFT_OFFER)
+    return None
+
+
+def _roots() -> list[Path]:
     named = os.environ.get("ONEAPI_ROOT", "").strip('"')
     if _WINDOWS:
         usual = [Path(os.environ.get("PROGRAMFILES(X86)", r"C:\Program Files (x86)"), "Intel", "oneAPI")]
@@ -106,7 +126,7 @@ def installed(candidates: Iterable[Path], *, windows: bool = _WINDOWS) -> list[O
             root = root.parent
         names = {folder.name for pattern in ("*", "compiler/*") for folder in root.glob(pattern)}
         versions = sorted(filter(_numbers, names), key=_numbers, reverse=True) or ["latest"]
-        if found := [each for each in (OneApi(root, version, windows) for version in versions) if each.compiler]:
+        if found := [each for version in versions if (each := OneApi(root, version, windows)).compiler.exists()]:
             return found
     return []
 

@@ -6,7 +6,6 @@ import json
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
@@ -23,14 +22,13 @@ from llama_suffix.core.settings import CMakeOptions
 from llama_suffix.pr.stack import StackedBranch
 from llama_suffix.series.change import GENERATED_TRAILER, series_base
 from llama_suffix.stack import compile_check
-from llama_suffix.toolchain import build_tools
-from llama_suffix.toolchain.cmake import CMakeBuild, llama_options
-from llama_suffix.toolchain.profile import load_profile, requested_options
+from llama_suffix.toolchain import cmake
+from llama_suffix.toolchain.build_tools import Toolchain
 
 _TRACES = ("llama-suffix", "llama_suffix", "fork.toml", GENERATED_TRAILER)
 _NEWEST_CLANG_FORMAT, _OLDEST_CLANG_FORMAT = 30, 16
 
-_CHECKERS = (__file__, compile_check.__file__, compile_check.SCRIPT)
+_CHECKERS = (__file__, cmake.__file__, compile_check.__file__, compile_check.SCRIPT)
 _REGISTERED = re.compile(r'^\s*add_test\((?:\[=*\[|")?([^\s\]"]+)\S* "([^"]+)"', re.M)
 _CORRECT = "No branch was changed. Correct the patches in the work tree or templates/, export, and try again."
 
@@ -85,18 +83,19 @@ class Passed(Stored):
     targets: list[str] = Field(default_factory=list)  # the programs that the tests need, with those of their fixtures
 
 
-@dataclass(frozen=True)
 class Checks:
-    project: Project
-    workspace: Workspace  # temporary
-    base: str
-
-    @property
-    def repo(self) -> Repo:
-        return Repo(self.workspace.tree)
+    def __init__(self, project: Project, temporary: Workspace, base: str) -> None:
+        self.project, self.workspace, self.base, self.repo = project, temporary, base, Repo(temporary.tree)
+        self._tools = Toolchain.for_cpu(project)
+        # The cpu profile's options, so that ccache has the objects that the branch shares with a build.
+        system: CMakeOptions = {"LLAMA_OPENSSL": project.config.build.https}
+        if sys.platform == "win32":  # upstream leaves out its model fixture where it makes DLLs
+            system = {"BUILD_SHARED_LIBS": False, "GGML_BACKEND_DL": False}
+        self._options = system | self._tools.profile.cmake | {"LLAMA_BUILD_TESTS": True}
 
     @cached_property
     def clang_format(self) -> Path | None:
+        self.repo.attempt("restore", f"--source={self.base}", "--", ".clang-format")  # nothing is checked out yet
         if not (found := find_clang_format(self.workspace.tree)):
             console.warn("Formatting is not checked: no clang-format on PATH can read upstream's .clang-format.")
         return found
@@ -115,7 +114,7 @@ class Checks:
             return Passed(tests=tests, targets=tests)
 
         carried = self.repo.tree_of(series_base(self.repo, self.base, tip))  # whose tests are not run
-        return self._once(f"that {branch} compiles", tip, check, carried, self._tools_and_options)
+        return self._once(f"that {branch} compiles", tip, check, carried, self._tools.fingerprint, self._options)
 
     def tests(self, stacked: StackedBranch) -> Passed:
         """Upstream's own build runs the branch's tests that the quick check cannot, and all those of a fix."""
@@ -126,7 +125,7 @@ class Checks:
             raise Failure(f"{stacked.branch} is a fix, and upstream wants a test with every fix.", _CORRECT)
         if not (programs := [name for name in own if is_fix or name not in quick.tests]):
             return quick
-        inputs = programs, is_fix, self.repo.tree_of(stacked.parent), self._tools_and_options
+        inputs = programs, is_fix, self.repo.tree_of(stacked.parent), self._tools.fingerprint, self._options
         full = self._once(f"the tests of {stacked.branch}", stacked.tip, lambda: self._ctest(stacked, programs), inputs)
         tests, targets = sorted({*quick.tests, *full.tests}), sorted({*quick.targets, *full.targets})
         return Passed(tests=tests, fail_without=full.fail_without, targets=targets)
@@ -143,30 +142,13 @@ class Checks:
         write_atomic(record, passed.model_dump_json())
         return passed
 
-    @property
-    def _tools_and_options(self) -> object:
-        # The pin's number and hash are only printed by the programs.
-        options = {name: value for name, value in self._options.items() if not re.search("NUMBER|COMMIT", name)}
-        return build_tools.fingerprint(self.project, load_profile(self.project, "cpu")), options
-
-    @property
-    def _options(self) -> CMakeOptions:
-        """Those of the cpu profile, so that ccache has the objects that the branch shares with a build."""
-        if sys.platform == "win32":  # upstream leaves out its model fixture where it makes DLLs
-            system: CMakeOptions = {"BUILD_SHARED_LIBS": False, "GGML_BACKEND_DL": False}
-        else:
-            system = {"LLAMA_OPENSSL": self.project.config.build.https}
-        requested = requested_options(self.project, load_profile(self.project, "cpu"))
-        return llama_options(self.project.pin) | system | requested | {"LLAMA_BUILD_TESTS": True}
-
     def _ctest(self, stacked: StackedBranch, programs: list[str]) -> Passed:
-        tools = build_tools.resolve(self.project, load_profile(self.project, "cpu"))
-        build, jobs = CMakeBuild(self.workspace, "cpu", tools), self.project.config.build.jobs
-        build.configure(self.workspace.tree, self._options, again=True)
+        tools, build = self._tools, cmake.CMakeBuild(self.workspace, "cpu", self._tools)
+        build.configure(self.workspace.tree, cmake.llama_options(self.project.pin) | self._options, again=True)
 
         def ctest(tests: Sequence[str], *options: str) -> tuple[bool, str]:
             chosen = ["-R", f"^({'|'.join(tests)})$", "--timeout", str(compile_check.TEST_SECONDS)]
-            argv: process.Argv = [tools.cmake.with_stem("ctest"), *chosen, *options]
+            argv: process.Argv = [tools.program("cmake").with_stem("ctest"), *chosen, *options]
             done = process.run(argv, cwd=build.folder, env=tools.env, check=False, guarded=True)
             return done.returncode == 0, done.stdout
 
@@ -176,7 +158,7 @@ class Checks:
         tests = [test for test, program in program_of.items() if program in programs]
         with_fixtures = [each["name"] for each in json.loads(ctest(tests, "--show-only=json-v1")[1])["tests"]]
         targets = sorted({program_of[test] for test in with_fixtures if test in program_of})
-        build.compile(targets, jobs)
+        build.compile(targets)
         passed, output = ctest(tests, "--output-on-failure")
         if not passed:
             raise Failure(f"A test of {stacked.branch} fails:\n{process.tail(output, 40)}", _CORRECT)
@@ -187,7 +169,7 @@ class Checks:
         fix = [name for name in self.repo.changed_files(stacked.parent, stacked.tip) if not name.startswith("tests/")]
         if fix:
             self.repo.run("restore", f"--source={stacked.parent}", "--staged", "--worktree", "--", *fix)
-        build.compile(programs, jobs)
+        build.compile(programs)
         # The fixtures have run, and one that failed now would be taken for the test.
         if failing := [test for test in tests if not ctest([test], "--fixture-exclude-any", ".*")[0]]:
             return Passed(tests=tests, fail_without=failing, targets=targets)

@@ -1,40 +1,22 @@
 """The user's clone of upstream: its base, their identity, and branches that are never overwritten."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo, identity
 from llama_suffix.core.settings import Pin
-from llama_suffix.series.worktree import WorkTree
 from llama_suffix.upstream.source import ARCHIVE_MARK
 
 _MADE = "refs/suffix-made/"  # the commit that was last made for each branch
-_LATEST = "refs/suffix-latest/"  # the same, also where it was only made to go below another branch
 _BESIDE = "-new"
 
 
-@dataclass(frozen=True)
-class Update:
-    branch: str
-    commit: str
-    previous: str | None
-    left_alone: str | None = None  # the branch that holds the user's own commits
-
-
-@dataclass(frozen=True)
 class Clone:
-    repo: Repo
-
-    @classmethod
-    def at(cls, path: Path | None, work_tree: Path) -> "Clone":
-        if path is None:
-            WorkTree(work_tree).require_applied()
-        repo = Repo((path or work_tree).resolve(), shielded=False)
-        if repo.attempt("rev-parse", "--git-dir") is None:
-            raise Failure(f"{repo.path} is not the top folder of a git clone.", "Give --clone your llama.cpp clone.")
-        return cls(repo)
+    def __init__(self, path: Path) -> None:
+        self.repo = Repo(path.resolve(), shielded=False)
+        if self.repo.attempt("rev-parse", "--git-dir") is None:
+            raise Failure(f"{path} is not the top folder of a git clone.", "Give --clone your llama.cpp clone.")
 
     def base(self, pin: Pin, onto: str | None) -> str:
         base = self.repo.first_of([onto] if onto else [*pin.revisions, "refs/tags/base"])
@@ -42,7 +24,7 @@ class Clone:
             raise Failure(
                 f"{self.repo.path} has no {onto or pin.name}.", "Fetch it from upstream there, or name another --onto."
             )
-        if ARCHIVE_MARK in self.repo.text("log", "--no-show-signature", "--max-parents=0", "--format=%s", base):
+        if ARCHIVE_MARK in self.log("--max-parents=0", "--format=%s", base):
             raise Failure(
                 f"The base in {self.repo.path} was imported from an archive. It shares no history with upstream, "
                 "so a branch on it could not be merged.",
@@ -75,35 +57,35 @@ class Clone:
         made = (name for name in (branch, *newest_first) if re.fullmatch(pattern, name))
         return next((name for name in made if self.repo.resolve(f"refs/heads/{name}")), branch)
 
-    def message_of(self, commit: str) -> str:
-        return self.repo.text("log", "-1", "--no-show-signature", "--format=%B", commit)
+    def log(self, *arguments: str) -> str:
+        return self.repo.text("log", "--no-show-signature", *arguments)
 
     def commit(self, branch: str, tree: str, parent: str, message: str, author: tuple[str, str]) -> str:
         """The commit for the branch. An existing one is reused if it has this content, even if the user reworded it."""
-        facts = ("log", "-1", "--no-show-signature", "--format=%T %P %an %ae %B")
-        tip, made = self.repo.resolve(f"refs/heads/{branch}"), self._made_for(branch)
-        if tip and tip not in made and self.repo.text(*facts, tip).startswith(f"{tree} {parent} "):
+        tip = self.repo.resolve(f"refs/heads/{branch}")
+        if tip and tip not in self._made_for(branch) and self.log("-1", "--format=%T %P", tip) == f"{tree} {parent}":
             return tip
-        for previous in filter(None, (*made, self.repo.resolve(_LATEST + branch))):
-            if self.repo.text(*facts, previous) == f"{tree} {parent} {' '.join(author)} {message}":
-                return previous
+        for earlier in self.log("-z", "--format=%H %T %P %an %ae %B", f"--glob={_MADE}*", f"^{parent}").split("\0"):
+            if earlier.partition(" ")[2] == f"{tree} {parent} {' '.join(author)} {message}\n":
+                return earlier.split()[0]
         as_author = self.repo.with_env(**identity(*author))
-        commit = as_author.text("commit-tree", "--no-gpg-sign", tree, "-p", parent, stdin=f"{message}\n".encode())
-        self.repo.run("update-ref", _LATEST + branch, commit)
-        return commit
+        return as_author.text("commit-tree", "--no-gpg-sign", tree, "-p", parent, stdin=f"{message}\n".encode())
 
-    def update(self, branch: str, commit: str) -> Update:
-        """Point the branch at the commit. If that would drop commits of the user's, make one beside it instead."""
+    def update(self, branch: str, commit: str) -> tuple[str, str | None]:
+        """Point the branch at the commit, or one beside it if that would drop commits of the user's.
+
+        Returns the branch that has the commit, and the commit that was made for it before.
+        """
         tip, made = self.repo.resolve(f"refs/heads/{branch}"), self._made_for(branch)
         if tip == commit and commit not in made:
-            return Update(branch, commit, None)
+            return branch, None
         previous = next((each for each in made if tip and self.repo.is_ancestor(each, tip)), None)
         if (tip and self.repo.is_ancestor(commit, tip)) or (tip in (None, *made) and self._move(branch, commit)):
             self.repo.run("update-ref", _MADE + branch, commit)
-            return Update(branch, commit, previous)
+            return branch, previous
         if previous:
             self.repo.run("update-ref", _MADE + branch, previous)
-        return Update(self.update(branch + _BESIDE, commit).branch, commit, previous, left_alone=branch)
+        return self.update(branch + _BESIDE, commit)[0], previous
 
     def _made_for(self, branch: str) -> list[str]:
         return list(filter(None, (self.repo.resolve(_MADE + name) for name in (branch + _BESIDE, branch))))

@@ -2,29 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import write_atomic
-from llama_suffix.core.git import Repo
-from llama_suffix.core.project import Project, Workspace
+from llama_suffix.core.project import Project
 from llama_suffix.core.reading import read_text
-from llama_suffix.core.templates import render
 from llama_suffix.pr.checks import Checks, message_problems
-from llama_suffix.pr.clone import Clone, Update
+from llama_suffix.pr.clone import Clone
 from llama_suffix.series.change import Change, describe
-from llama_suffix.series.compose import Series, compose, load_series
-from llama_suffix.series.render import Templates
+from llama_suffix.series.compose import compose, load_series
 from llama_suffix.series.worktree import WorkTree
 from llama_suffix.stack.merge import SeriesDoesNotFit
 from llama_suffix.stack.transaction import Transaction
 from llama_suffix.upstream import source_cache
 
 CARRIED_PREFIX = "carried-"
+_OUR_BRANCHES = ("suffix-", CARRIED_PREFIX)
 UNWRITTEN = "spec : WRITE THIS MESSAGE"
 
 _BLANK_MESSAGE = """\
@@ -32,40 +29,6 @@ _BLANK_MESSAGE = """\
 # The first line reads `module : title`. Use ASCII, and disclose the model in an `Assisted-by:` line.
 # Lines that start with `# ` are left out.
 """
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrRequest:
-    clone: Path | None = None
-    onto: str | None = None
-    author: str | None = None
-    folder: Path | None = None
-    squash: bool = False
-    branch: str | None = None
-
-
-@dataclass(frozen=True)
-class Branch:
-    name: str
-    commit: str
-    message_written: bool
-    discloses: bool  # its message has an Assisted-by line
-    message_file: Path | None  # a carried item has messages of its own, and no fact sheet
-    description_file: Path
-    facts_file: Path | None
-    range_diff: str | None  # against the last run, if it changed
-    left_alone: str | None
-    carry_over: str | None  # the command that puts the user's commits on the new branch
-
-
-@dataclass(frozen=True)
-class Outcome:
-    clone: Path
-    base: str
-    branches: list[Branch]
-    push: str
-    compare: str
-    left_out: list[str]  # carried items by name, and patches of the series by subject
 
 
 class BranchTexts:
@@ -87,98 +50,79 @@ class BranchTexts:
             raise Failure(f"{self.message_file}: {'; '.join(problems)}.", "Correct the message.")
         return self._message or None
 
-    def write_facts(self, templates: Path, facts: dict[str, object]) -> None:
+    def write_facts(self, facts: str) -> None:
         if not self.message_file.exists():
             write_atomic(self.message_file, _BLANK_MESSAGE)
-        write_atomic(self.facts_file, render(templates / "pr-facts.md.j2", facts))
+        write_atomic(self.facts_file, facts)
 
 
-@dataclass
 class Offer:
-    project: Project
-    workspace: Workspace  # temporary
-    clone: Clone
-    base: str
-    user: tuple[str, str]
-    texts: Path
-    series: Series
-    left_out: list[str]
+    """`repo` is temporary. Only what has passed the checks is copied from there to the user's clone."""
 
-    @property
-    def repo(self) -> Repo:
-        return Repo(self.workspace.tree)
-
-    @property
-    def templates(self) -> Templates:
-        return self.series.templates
-
-    @cached_property
-    def checks(self) -> Checks:
-        return Checks(self.project, self.workspace, self.base)
+    def __init__(self, trial: Transaction, clone: Clone, base: str, user: tuple[str, str], texts: Path) -> None:
+        self.project, self.clone, self.base, self.user, self.texts = trial.project, clone, base, user, texts
+        self.repo = trial.tree.open()
+        self.series = load_series(self.project, self.repo)
+        self.checks = Checks(self.project, trial.workspace, base)
+        self.description_template = clone.repo.file_at(base, ".github/pull_request_template.md") or b""
+        self.left_out: list[str] = []  # carried items by name, and patches of the series by subject
 
     def select(self, is_wanted: Callable[[Change], object]) -> dict[str, Change]:
         """Those patches, as commits on the pin. The others are noted as left out."""
-        pinned = self._fetch_bases()
-        changes = describe(self.repo, f"{pinned}..{compose(self.repo, pinned, self.series)}")
-        wanted = {commit: change for commit, change in changes.items() if is_wanted(change)}
-        others = (change for commit, change in changes.items() if commit not in wanted)
-        self.left_out = list(dict.fromkeys(change.item or change.subject for change in others))
-        return wanted
-
-    def _fetch_bases(self) -> str:
         pin, theirs = self.project.pin, self.clone.repo
         pinned = theirs.resolve(pin.commit) if pin.commit else None
         for commit in {self.base, pinned or self.base}:
             self.repo.run("-c", "protocol.version=2", "fetch", "--quiet", "--no-tags", "--depth=1", theirs.path, commit)
-        if pinned:
-            return pinned
-        source = source_cache.obtain(pin)
-        source_cache.copy_into(source, self.repo)
-        return source.base
+        if not pinned:
+            source_cache.copy_into(source := source_cache.obtain(pin), self.repo)
+            pinned = source.base
+        changes = describe(self.repo, f"{pinned}..{compose(self.repo, pinned, self.series)}")
+        self.left_out = [*dict.fromkeys(each.item or each.subject for each in changes.values() if not is_wanted(each))]
+        return {commit: change for commit, change in changes.items() if is_wanted(change)}
 
-    @property
-    def description_template(self) -> bytes:
-        return self.repo.file_at(self.base, ".github/pull_request_template.md") or b""
-
-    def branch(self, update: Update, texts: BranchTexts, message: str, *, is_carried: bool = False) -> Branch:
-        """Reports a branch that was made, and gives it a description for the user to fill in."""
+    def publish(self, branch: str, commit: str, texts: BranchTexts) -> dict[str, Any]:
+        """Make the branch in the clone, with a description for the user to fill in. The keys are those of --json."""
+        name, previous = self.clone.update(branch, commit)
         if not texts.description_file.exists():
             write_atomic(texts.description_file, self.description_template)
-        repo, old, new = self.clone.repo, update.previous, update.commit
-        ranges = (f"{self.base}..{commit}" if is_carried else f"{commit}^!" for commit in (old, new))
-        rebase = ["git", "-C", str(repo.path), "rebase", "--onto", new, old or "THE-COMMIT-BELOW-YOURS"]
-        return Branch(
-            name=update.branch,
-            commit=new,
-            message_written=not message.startswith(UNWRITTEN),
-            discloses="assisted-by:" in message.lower(),
-            message_file=None if is_carried else texts.message_file,
-            description_file=texts.description_file,
-            facts_file=None if is_carried else texts.facts_file,
-            range_diff=None if old in (None, new) else repo.text("range-diff", "--creation-factor=999", *ranges),
-            left_alone=update.left_alone,
-            carry_over=for_shell([*rebase, update.left_alone]) if update.left_alone else None,
-        )
+        repo, is_carried = self.clone.repo, branch.startswith(CARRIED_PREFIX)
+        old, new = (f"{self.base}..{each}" if is_carried else f"{each}^!" for each in (previous, commit))
+        message, is_changed = self.clone.log("--format=%B", new), previous not in (None, commit)
+        rebase = ["git", "-C", str(repo.path), "rebase", "--onto", commit, previous or "THE-COMMIT-BELOW-YOURS", branch]
+        return {
+            "name": name,
+            "commit": commit,
+            "message_written": not message.startswith(UNWRITTEN),
+            "discloses": "assisted-by:" in message.lower(),
+            "message_file": None if is_carried else texts.message_file,  # a carried item has messages of its own
+            "description_file": texts.description_file,
+            "facts_file": None if is_carried else texts.facts_file,
+            "range_diff": repo.text("range-diff", "--creation-factor=999", old, new) if is_changed else None,
+            "left_alone": None if name == branch else branch,
+            "carry_over": None if name == branch else for_shell(rebase),
+        }
 
-    def outcome(self, branches: list[Branch]) -> Outcome:
-        url, folder = console.without_credentials(self.project.pin.url), self.clone.repo.path
+    def how_to_submit(self, branch: str) -> dict[str, str]:
+        url = console.without_credentials(self.project.pin.url)
         remote, owner = self.clone.fork(url) or ("YOUR-FORK", "YOUR-NAME")
-        first = branches[0].left_alone or branches[0].name
-        push = for_shell(["git", "-C", folder, "push", "--force-with-lease", remote, first])
-        compare = f"{url.removesuffix('.git')}/compare/master...{owner}:{first}?expand=1"
-        return Outcome(folder, self.base, branches, push, compare, self.left_out)
+        push = for_shell(["git", "-C", self.clone.repo.path, "push", "--force-with-lease", remote, branch])
+        return {"push": push, "compare": f"{url.removesuffix('.git')}/compare/master...{owner}:{branch}?expand=1"}
 
 
 @contextmanager
-def offering(project: Project, request: PrRequest) -> Iterator[Offer]:
+def offering(
+    project: Project, path: Path | None, onto: str | None = None, author: str | None = None, texts: Path | None = None
+) -> Iterator[Offer]:
+    """For the clone at `path`, or else for the work tree."""
     with project.locked() as project, Transaction.trial(project) as trial:
-        _require_exported(WorkTree(project.workspace.tree))
-        clone = Clone.at(request.clone, project.workspace.tree)
-        base, user = clone.base(project.pin, request.onto), clone.author(request.author)
-        series = load_series(project, trial.tree.open())
-        offer = Offer(
-            project, trial.workspace, clone, base, user, request.folder or project.workspace.pull_requests, series, []
-        )
+        tree = WorkTree(project.workspace.tree)
+        # One of our own branches may be checked out, as the fact sheets suggest.
+        if tree.pending_work() and ((now := tree.contents()).edited or not now.branch.startswith(_OUR_BRANCHES)):
+            tree.require_no_own_work()
+        if path is None:
+            tree.require_applied()
+        clone, texts = Clone(path or project.workspace.tree), texts or project.workspace.pull_requests
+        offer = Offer(trial, clone, clone.base(project.pin, onto), clone.author(author), texts)
         try:
             yield offer
         except SeriesDoesNotFit as stop:
@@ -189,11 +133,3 @@ def offering(project: Project, request: PrRequest) -> Iterator[Offer]:
                     "A patch of the series is published once you list its subject in patches/groups.toml."
                 )
             raise
-
-
-def _require_exported(tree: WorkTree) -> None:
-    """One of our own branches may be checked out, as the fact sheets suggest."""
-    if tree.pending_work():
-        contents = tree.contents()
-        if contents.edited or not contents.branch.startswith(("suffix-", CARRIED_PREFIX)):
-            tree.require_no_own_work()

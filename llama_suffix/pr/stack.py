@@ -14,8 +14,6 @@ from llama_suffix.stack.merge import Merger
 from llama_suffix.stack.merge_tree import MergeTree
 from llama_suffix.stack.steps import Pick, Progress
 
-SQUASHED = "squashed"
-
 _ASKS_FOR_A_GROUP = re.compile(r"""["']\s+(not\s+)?in\s+groups\b""")
 
 

@@ -18,9 +18,8 @@ from llama_suffix.core.settings import SourceKind
 from llama_suffix.replay.cost_profiles import CostProfile
 from llama_suffix.replay.trace import MAX_TOKENS, Trace, load_tokenizer
 from llama_suffix.series.sync import sync
-from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.cmake import CMakeBuild
-from llama_suffix.toolchain.profile import load_profile
 
 Policy = Literal["cost", "fixed"]
 Drafter = Literal["baseline", "ngram-mod", "tuned-stock", "suffix"]
@@ -71,12 +70,12 @@ def compile_against_tree(
 ) -> Programs:
     """Build the CMake project in `sources`, which finds the work tree in its variable TREE."""
     workspace = project.workspace
-    tools = build_tools.resolve(project, load_profile(project, "cpu"))
+    tools = Toolchain.for_cpu(project)
     build = CMakeBuild(workspace, name, tools)
     with workspace.lock():
         sync(project, kind)
         build.configure(sources, {"CMAKE_BUILD_TYPE": "Release", "TREE": workspace.tree.as_posix(), **(options or {})})
-        build.compile(["all"], project.config.build.jobs)
+        build.compile(["all"])
     return Programs(build.folder, tools.env)
 
 

@@ -12,9 +12,8 @@ from llama_suffix.core.settings import CMakeValue
 from llama_suffix.series.change import describe_one, series_base
 from llama_suffix.stack.corrections import writers_of
 from llama_suffix.stack.merge import SeriesDoesNotFit
-from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure, llama_options
-from llama_suffix.toolchain.profile import load_profile
 
 TEST_SECONDS = 600
 SCRIPT = Path(__file__).with_name("check.cmake")
@@ -40,7 +39,7 @@ def compile_check(project: Project, workspace: Workspace, base: str, tip: str) -
     new = [name for name in added if name.startswith("common/")]
     lists = {"SUFFIX_TOUCHED": sources, "SUFFIX_NEW": new, "SUFFIX_TESTS": tests}
 
-    tools = build_tools.resolve(project, load_profile(project, "cpu"))
+    tools = Toolchain.for_cpu(project)
     build = CMakeBuild(workspace, "check", tools)
     try:
         listed = {variable: ";".join(names) for variable, names in lists.items()}
@@ -53,7 +52,7 @@ def compile_check(project: Project, workspace: Workspace, base: str, tip: str) -
             console.warn(f"Not checked, since the cpu profile does not compile them: {', '.join(skipped)}")
         objects = [known[name] for name in sources if name in known and name not in new + tests]
         targets = [*objects, *(["suffix-new"] if new else []), "suffix-check"]
-        build.compile(targets, project.config.build.jobs)
+        build.compile(targets)
     except CompileFailure as error:
         raise _blame(repo, base, tip, "compile error", error.cause, f"{error.cause}\n  Full log: {build.log}") from None
 

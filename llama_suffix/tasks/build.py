@@ -30,21 +30,20 @@ def build(
 ) -> None:
     """Fetch, patch, compile, stage and smoke-test llama-server, doing only what is out of date."""
     from llama_suffix.build import pipeline
-    from llama_suffix.build.plan import BuildRequest
     from llama_suffix.core.settings import Jobs
 
-    request = BuildRequest(
+    stage = pipeline.build(
+        upstream.project(),
+        upstream.kind,
         profile=profile,
-        source=upstream.kind,
         jobs=number("--jobs", jobs, Jobs),
-        targets=None if targets is None else tuple(targets.replace(",", " ").split()),
+        targets=None if targets is None else targets.replace(",", " ").split(),
         recheck=recheck,
         stock=str(Path(stock).expanduser().resolve()) if stock else None,
-        without=tuple(",".join(without or []).replace(",", " ").split()),
+        without=",".join(without or []).replace(",", " ").split(),
         use_cards=cards,
         yes=yes,
     )
-    stage = pipeline.build(upstream.project(), request)
     if stage.manifest.unproven:
         console.warn(f"The server is staged, but unproven on cards. {stage.manifest.unproven}")
         console.note(f"`{PROGRAM} smoke` tests it on a machine that has the card.")
@@ -70,9 +69,11 @@ def smoke(
     yes: bool = flag("Unload llama-swap's models for the smoke test without asking.", False),
 ) -> None:
     """Check a stage's files and smoke-test it on this machine's cards, wherever it was built."""
-    from llama_suffix.build import pipeline
+    from llama_suffix.build.smoke import prove_stage
 
-    result = pipeline.prove_stage(find_project(), Path(stage).expanduser().resolve() if stage else None, yes=yes)
+    result = prove_stage(find_project(), Path(stage).expanduser().resolve() if stage else None, yes=yes)
+    if "unproven" in result:
+        console.warn(result["unproven"])
     console.result(_describe_smoke(result), result)
 
 
@@ -93,13 +94,14 @@ def doctor(
     profile: str | None = flag("A profile in buildenv/; by default the one that `build` uses."),
 ) -> None:
     """Say what this machine lacks for a build, and how to get it. Installs nothing."""
-    from llama_suffix.build.doctor import MachineChecks
+    from llama_suffix.build.doctor import examine
+    from llama_suffix.toolchain.build_tools import Toolchain
     from llama_suffix.toolchain.profile import load_profile
 
     project = find_project()
     chosen = load_profile(project, profile)
     console.note(f"Checking for the profile {chosen.name} ({chosen.description}) ...")
-    findings = MachineChecks(project, chosen, project.pin).findings
+    findings = list(examine(Toolchain(project, chosen)))
     ready = all(finding.status != "failed" for finding in findings)
     for finding in findings:
         console.out.print(f"{finding.status:<8}", style=_STYLES[finding.status], end="")

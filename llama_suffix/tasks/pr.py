@@ -32,36 +32,32 @@ def pr(
 ) -> None:
     """Prepare local branches for pull requests to llama.cpp. It never pushes or opens anything."""
     from llama_suffix.pr.branches import make_branches, make_carried_branch
-    from llama_suffix.pr.offer import PrRequest
+    from llama_suffix.pr.offer import offering
 
     if squash + (carried is not None) + (branch is not None) > 1:
         raise Failure("--branch, --squash and --carried each choose what is made.", "Give only one of them.")
     clone_path, folder_path = (Path(each).expanduser().resolve() if each else None for each in (clone, folder))
-    request = PrRequest(clone=clone_path, onto=onto, author=author, folder=folder_path, squash=squash, branch=branch)
-    if carried is None:
-        outcome, reminder = make_branches(find_project(), request), _BEFORE_YOU_SUBMIT
-        if outcome.left_out:
-            console.warn("\n  ".join(["Left out, since patches/groups.toml does not name them:", *outcome.left_out]))
-    else:
-        outcome, reminder = make_carried_branch(find_project(), request, carried), _BEFORE_YOU_SUBMIT_YOUR_OWN
-        console.warn("The series and all other carried items are left out.")
+    with offering(find_project(), clone_path, onto, author, folder_path) as offer:
+        made = make_branches(offer, branch, squash=squash) if carried is None else [make_carried_branch(offer, carried)]
+    first, reminder = made[0], _BEFORE_YOU_SUBMIT if carried is None else _BEFORE_YOU_SUBMIT_YOUR_OWN
     if console.out.quiet:
         console.note(reminder)
-    lines = [f"Branches in {outcome.clone}, on {outcome.base[:12]}:"]
-    for made in outcome.branches:
-        lines += ["", f"{made.name} ({made.commit[:12]})"]
-        lines += [f"  facts:       {made.facts_file}"] if made.facts_file else []
-        lines.append(f"  description: {made.description_file} (yours to write)")
-        if not made.message_written:
-            lines.append(f"  You must still write its commit message in {made.message_file}, and run this again.")
-        elif not made.discloses and carried is None:
+    lines = [f"Branches in {offer.clone.repo.path}, on {offer.base[:12]}:"]
+    for each in made:
+        lines += ["", f"{each['name']} ({each['commit'][:12]})"]
+        lines += [f"  facts:       {each['facts_file']}"] if each["facts_file"] else []
+        lines.append(f"  description: {each['description_file']} (yours to write)")
+        if not each["message_written"]:
+            lines.append(f"  You must still write its commit message in {each['message_file']}, and run this again.")
+        elif not each["discloses"] and carried is None:
             lines.append("  Its message has no `Assisted-by:` line; upstream requires you to disclose the model.")
-        if made.left_alone:
-            lines.append(f"  {made.left_alone} has work of yours and was left alone. To move that work:")
-            lines.append(f"    {made.carry_over}")
-        if made.range_diff:
-            lines += ["  Changed since the last run, for reviewers:", made.range_diff]
-    first = outcome.branches[0]
-    when = "" if first.message_written and not first.left_alone else ", once you have done what it asks above"
-    lines += ["", reminder, "", f"For {first.name}{when}:", f"  {outcome.push}", f"  {outcome.compare}"]
-    console.result("\n".join(lines), outcome)
+        if each["left_alone"]:
+            lines.append(f"  {each['left_alone']} has work of yours and was left alone. To move that work:")
+            lines.append(f"    {each['carry_over']}")
+        if each["range_diff"]:
+            lines += ["  Changed since the last run, for reviewers:", each["range_diff"]]
+    when = "" if first["message_written"] and not first["left_alone"] else ", once you have done what it asks above"
+    submit = offer.how_to_submit(first["left_alone"] or first["name"])
+    lines += ["", reminder, "", f"For {first['name']}{when}:", *(f"  {step}" for step in submit.values())]
+    report = {"clone": offer.clone.repo.path, "base": offer.base, "branches": made, "left_out": offer.left_out}
+    console.result("\n".join(lines), report | submit)

@@ -15,7 +15,7 @@ from llama_suffix.core.listings import all_but
 from llama_suffix.core.project import Workspace
 from llama_suffix.core.settings import CMakeOptions, CMakeValue, Pin
 from llama_suffix.toolchain.build_tools import Toolchain
-from llama_suffix.toolchain.profile import Profile, is_on
+from llama_suffix.toolchain.profile import is_on
 
 STAMP = "configured"  # marks a build folder that is ready for Ninja
 
@@ -106,7 +106,7 @@ class CMakeBuild:
             return
         console.note(f"Configuring {self.name} ...")
         remove(stamp) if is_current else self.discard()
-        self._run([self.tools.cmake, "-S", sources, "-B", self.folder, "-G", "Ninja", *definitions], "Configuring")
+        self._run("Configuring", "cmake", "-S", sources, "-B", self.folder, "-G", "Ninja", *definitions)
         write_atomic(stamp, wanted)
 
     def discard(self) -> None:
@@ -114,28 +114,25 @@ class CMakeBuild:
         for path in (self.folder / STAMP, *all_but(self.folder, foreign_files(self.folder))):
             remove(path)
 
-    def compile(self, targets: Sequence[str], jobs: int | None) -> None:
-        self._run([self.tools.ninja, "-C", self.folder, *([f"-j{jobs}"] if jobs else []), *targets], "Compiling")
+    def compile(self, targets: Sequence[str]) -> None:
+        jobs = self.tools.project.config.build.jobs
+        self._run("Compiling", "ninja", "-C", self.folder, *([f"-j{jobs}"] if jobs else []), *targets)
 
     def cache(self) -> dict[str, str]:
         """The options that CMake settled on."""
-        text = (self.folder / "CMakeCache.txt").read_text(encoding="utf-8", errors="replace")
-        return dict(re.findall(r"^(\w+):(?!INTERNAL)\w+=(.*)$", text, re.MULTILINE))
-
-    def ninja_rules(self) -> str:
-        return (self.folder / "build.ninja").read_text(encoding="utf-8", errors="replace")
+        return dict(re.findall(r"^(\w+):(?!INTERNAL)\w+=(.*)$", _text_of(self.folder / "CMakeCache.txt"), re.MULTILINE))
 
     def options_in_effect(self) -> dict[str, str]:
         return {name: value for name, value in self.cache().items() if _WORTH_RECORDING.fullmatch(name)}
 
     def compiled_macros(self) -> set[str]:
-        lines = re.findall(r"^ *DEFINES = (.*)", self.ninja_rules(), re.MULTILINE)
+        lines = re.findall(r"^ *DEFINES = (.*)", _text_of(self.folder / "build.ninja"), re.MULTILINE)
         return {word.removeprefix("-D") for line in lines for word in line.split()}
 
-    def require_enabled(self, profile: Profile, requested: CMakeOptions) -> None:
+    def require_enabled(self, requested: CMakeOptions) -> None:
         """CMake turns a feature off without failing when a library is missing."""
-        output = self.log.read_text(encoding="utf-8", errors="replace") if self.log.exists() else ""
-        macros, unused = self.compiled_macros(), " ".join(_UNUSED.findall(output)).split()
+        profile, macros = self.tools.profile, self.compiled_macros()
+        unused = " ".join(_UNUSED.findall(_text_of(self.log))).split()
         faults = [
             f"{option} is on, but nothing is compiled with {macro}"
             for option, macro in profile.defines.items()
@@ -153,7 +150,8 @@ class CMakeBuild:
                 f"or turn it off in fork.local.toml. CMake's output is in {self.log}.",
             )
 
-    def _run(self, argv: process.Argv, activity: str) -> None:
+    def _run(self, activity: str, program: str, *arguments: str | Path) -> None:
+        argv = [self.tools.program(program), *arguments]
         # With paths made relative to the workspace, every checkout hits the same ccache entries.
         ccache = {"CCACHE_BASEDIR": str(self.workspace.root), "CCACHE_NOHASHDIR": "1"}
         env = self.tools.env | ccache | {"NINJA_STATUS": "[%f/%t] "}
@@ -178,8 +176,7 @@ class CMakeBuild:
 
 def foreign_files(folder: Path) -> list[Path]:
     """What somebody else has put into a build folder, or beside the programs in its bin/. Ninja's log lists its own."""
-    log = folder / ".ninja_log"
-    records = log.read_text(encoding="utf-8", errors="replace").splitlines() if log.exists() else []
+    records = _text_of(folder / ".ninja_log").splitlines()
     outputs = [Path(fields[3]) for record in records if len(fields := record.split("\t")) > 3]
     built = {folder / "bin", *(folder / path for output in outputs for path in (output, *output.parents))}
     return [
@@ -187,6 +184,10 @@ def foreign_files(folder: Path) -> list[Path]:
         for path in sorted([*folder.glob("*"), *folder.glob("bin/*")])
         if not (path in built or _BYPRODUCTS.fullmatch(path.name) or any(path.glob("**/CMakeFiles")))
     ]
+
+
+def _text_of(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
 
 
 def _as_text(value: CMakeValue) -> str:

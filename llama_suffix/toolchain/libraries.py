@@ -5,7 +5,7 @@ import posixpath
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -35,10 +35,6 @@ _VC_RUNTIME = re.compile(r"(msvcp|vcruntime|vcomp|concrt)\d+.*\.dll", re.IGNOREC
 _REPAIR = "Repair or reinstall the package that it comes from."
 
 
-class Unusable(Exception):
-    """Why a file cannot be loaded, as words that follow its name."""
-
-
 @dataclass(frozen=True)
 class Executable:
     path: Path
@@ -48,19 +44,17 @@ class Executable:
 
 
 def read(path: Path) -> Executable:
+    """A failure says why the file cannot be loaded."""
     try:
+        _require_size(path, 1, "is empty")
+        if path.suffix == ".spv":
+            return Executable(path, _ANY_MACHINE)
         with path.open("rb") as stream:
-            magic = stream.read(4)
+            return _read_pe(path) if stream.read(2) == b"MZ" else _read_elf(path, ELFFile(stream))
     except OSError as error:
-        raise Unusable(f"cannot be read ({error.strerror})") from error
-    if not magic:
-        raise Unusable("is empty")
-    if path.suffix == ".spv":
-        return Executable(path, _ANY_MACHINE)
-    try:
-        return _read_pe(path) if magic.startswith(b"MZ") else _read_elf(path)
+        raise Failure(f"{path} cannot be read ({error.strerror})", _REPAIR) from error
     except (pefile.PEFormatError, ELFError) as error:
-        raise Unusable("is not a whole program or library") from error
+        raise Failure(f"{path} is not a whole program or library", _REPAIR) from error
 
 
 def _read_pe(path: Path) -> Executable:
@@ -76,17 +70,15 @@ def _read_pe(path: Path) -> Executable:
         return Executable(path, f"PE {machine}", imports, delayed)
 
 
-def _read_elf(path: Path) -> Executable:
-    with path.open("rb") as stream:
-        elf = ELFFile(stream)
-        _require_size(path, max((each["p_offset"] + each["p_filesz"] for each in elf.iter_segments()), default=0))
-        names = tuple(vars(tag)["needed"] for table in _dynamic(elf) for tag in table.iter_tags("DT_NEEDED"))
-        return Executable(path, f"ELF {elf.get_machine_arch()}", names)
+def _read_elf(path: Path, elf: ELFFile) -> Executable:
+    _require_size(path, max((each["p_offset"] + each["p_filesz"] for each in elf.iter_segments()), default=0))
+    names = tuple(vars(tag)["needed"] for table in _dynamic(elf) for tag in table.iter_tags("DT_NEEDED"))
+    return Executable(path, f"ELF {elf.get_machine_arch()}", names)
 
 
-def _require_size(path: Path, size: int) -> None:
+def _require_size(path: Path, size: int, fault: str = "is cut short") -> None:
     if path.stat().st_size < size:
-        raise Unusable("is cut short")
+        raise Failure(f"{path} {fault}", _REPAIR)
 
 
 def _dynamic(elf: ELFFile) -> list[DynamicSegment]:
@@ -115,20 +107,13 @@ def _search_only_beside(path: Path) -> None:
                     stream.write(_OWN_FOLDER.encode() + b"\0" if len(old) >= len(_OWN_FOLDER) else b"\0")
 
 
-def machine_of(program: Path) -> str:
-    try:
-        return read(program).machine
-    except Unusable as fault:
-        raise Failure(f"{program} {fault}.", _REPAIR) from None
-
-
-def copy_into(folder: Path, files: Mapping[str, Path]) -> None:
+def copy_into(folder: Path, files: Iterable[Path]) -> None:
     """Copies that run, and that load their libraries from `folder` alone."""
     folder.mkdir(exist_ok=True)
-    for name, origin in files.items():
-        shutil.copyfile(origin, folder / name)
-        (folder / name).chmod(0o755)  # the original may be read-only, or from a zip, which keeps no modes
-        _search_only_beside(folder / name)
+    for origin in files:
+        copy = shutil.copyfile(origin, folder / origin.name)
+        copy.chmod(0o755)  # the original may be read-only, or from a zip, which keeps no modes
+        _search_only_beside(copy)
 
 
 def system_libraries() -> list[Path]:
@@ -144,13 +129,12 @@ class Closure:
 
     def __init__(
         self,
-        own: Mapping[str, Path],
+        own: Iterable[Path],
         folders: Sequence[Path],
         machine: str,
         rules: Platform | None = None,
         system: Iterable[Path] | None = None,
     ) -> None:
-        self.files: dict[str, Path] = {}
         self.from_system: set[str] = set()
         self.absent_drivers: set[str] = set()
         self.passed_over: list[str] = []
@@ -160,59 +144,53 @@ class Closure:
         self._copies: dict[str, list[Path]] = {}
         for path in (path for folder in folders for path in sorted(folder.glob("*")) if not path.is_dir()):
             self._copies.setdefault(self._key(path.name), []).append(path)
-        self._seen: set[str] = set()
-        self._unread: list[Executable] = []
+        self._taken: dict[str, Executable] = {}
 
-        for name, path in own.items():
-            self._add(self._key(name), [path], "the server", name)
+        for path in own:
+            self._add(self._key(path.name), [path], "the server")
         for pattern in (*rules.loaded_by_name, *rules.if_present) if rules else ():
             self._add_matching(pattern, required=bool(rules and pattern in rules.loaded_by_name))
-        while self._unread:
-            binary = self._unread.pop()
-            for name in (*binary.imports, *binary.delayed_imports):
-                if self._key(name) not in self._seen:
-                    self._resolve(name, binary)
+        for binary in list(self._taken.values()):
+            self._follow_imports(binary)
+        self.files = {binary.path.name: binary.path for binary in self._taken.values()}
 
     def _add_matching(self, pattern: str, *, required: bool) -> None:
         alternatives = self._key(pattern).split("|")
         keys = [key for key in self._copies if any(fnmatchcase(key, each) for each in alternatives)]
         if required and not keys:
             raise self._missing(pattern.replace("|", " or "), "the run-time, which loads it by name")
-        for key in keys:
-            if key not in self._seen:
-                self._add(key, self._copies[key], "the run-time, which loads it by name")
+        for key in sorted(set(keys) - self._taken.keys()):
+            self._add(key, self._copies[key], "the run-time, which loads it by name")
 
-    def _resolve(self, name: str, importer: Executable) -> None:
-        key = self._key(name)
-        if _OF_THE_DRIVER.fullmatch(name):
-            (self.from_system if key in self._system else self.absent_drivers).add(key)
-        elif key in self._copies and not _OF_THE_SYSTEM.fullmatch(name):
-            self._add(key, self._copies[key], importer.path.name)
-        elif key in self._system or _OF_THE_SYSTEM.fullmatch(name):
-            self.from_system.add(key)
-        elif name in importer.imports:
-            raise self._missing(name, importer.path.name)
+    def _follow_imports(self, importer: Executable) -> None:
+        for name in (*importer.imports, *importer.delayed_imports):
+            if (key := self._key(name)) in self._taken:
+                continue
+            if _OF_THE_DRIVER.fullmatch(name):
+                (self.from_system if key in self._system else self.absent_drivers).add(key)
+            elif key in self._copies and not _OF_THE_SYSTEM.fullmatch(name):
+                self._follow_imports(self._add(key, self._copies[key], importer.path.name))
+            elif key in self._system or _OF_THE_SYSTEM.fullmatch(name):
+                self.from_system.add(key)
+            elif name in importer.imports:
+                raise self._missing(name, importer.path.name)
 
-    def _add(self, key: str, copies: Sequence[Path], needed_by: str, name: str | None = None) -> None:
+    def _add(self, key: str, copies: Sequence[Path], needed_by: str) -> Executable:
+        """Take the first usable copy."""
         if _VC_RUNTIME.fullmatch(key) and key in self._system:
             copies = sorted([*copies, self._system[key]], key=file_version, reverse=True)
         faults: list[str] = []
-        for path in copies:
+        for index, path in enumerate(copies):
             try:
-                binary = read(path)
-                if binary.machine not in (self._machine, _ANY_MACHINE):
-                    raise Unusable(f"is for {binary.machine}, not {self._machine}")
-            except Unusable as fault:
-                faults.append(f"{path} {fault}")
+                if (binary := read(path)).machine not in (self._machine, _ANY_MACHINE):
+                    raise Failure(f"{path} is for {binary.machine}, not {self._machine}")
+            except Failure as fault:
+                faults.append(fault.cause)
                 continue
-            self._unread.append(binary)
-            self._seen.add(key)
-            self.files[name or path.name] = path
             # An empty copy further on is not used here, but a program of the toolchain may load it.
-            later = filter(Path.exists, copies[copies.index(path) + 1 :])
-            faults += [f"{each} is empty" for each in later if not each.stat().st_size]
+            faults += [f"{each} is empty" for each in copies[index + 1 :] if each.exists() and not each.stat().st_size]
             self.passed_over += [f"{fault}; {path} is used instead" for fault in faults]
-            return
+            return self._taken.setdefault(key, binary)
         raise Failure(f"There is no usable {copies[0].name} for {needed_by}: {'; '.join(faults)}.", _REPAIR)
 
     def _missing(self, name: str, needed_by: str) -> Failure:

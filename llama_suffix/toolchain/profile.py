@@ -37,6 +37,10 @@ class Profile(Strict):
     linux: Platform = Field(default_factory=Platform)
 
     @property
+    def is_intel(self) -> bool:
+        return self.toolchain == "oneapi"
+
+    @property
     def here(self) -> Platform:
         return self.windows if sys.platform == "win32" else self.linux
 
@@ -45,21 +49,16 @@ def default_profile(project: Project, platform: str = sys.platform) -> str:
     return project.config.build.profile or ("sycl" if platform == "win32" else "cpu")
 
 
-def load_profile(project: Project, name: str | None) -> Profile:
-    """The profile, with this system's options and the [sycl] settings merged into its `cmake`."""
+def load_profile(project: Project, name: str | None = None) -> Profile:
+    """The profile, with this system's options and the user's merged into its `cmake`."""
     name = name or default_profile(project)
     known = {path.stem: path for path in project.resource("buildenv").glob("*.toml")}
     if name not in known:
         raise Failure(f"There is no build profile {name!r}.", f"Use --profile with one of: {', '.join(sorted(known))}.")
     profile = validate(Profile, read_toml(known[name], holds_paths=True) | {"name": name}, known[name])
     options = profile.cmake | profile.here.cmake
-    if profile.toolchain == "oneapi":
-        options = project.config.sycl.over(options)
-    return profile.model_copy(update={"cmake": options})
-
-
-def requested_options(project: Project, profile: Profile) -> CMakeOptions:
-    return profile.cmake | project.config.build.cmake
+    options = project.config.sycl.over(options) if profile.is_intel else options
+    return profile.model_copy(update={"cmake": options | project.config.build.cmake})
 
 
 def is_on(value: CMakeValue) -> bool:

@@ -3,29 +3,27 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.project import Project
 from llama_suffix.host import oneapi, vendor_scripts
 from llama_suffix.llama.server import LEVEL_ZERO
 from llama_suffix.setups import sycl_backend_wanted
-from llama_suffix.toolchain import build_tools, libraries
-from llama_suffix.toolchain.build_tools import GRAFT_OFFER, Compilers
-from llama_suffix.toolchain.profile import Platform, Profile, is_on, requested_options
+from llama_suffix.toolchain import libraries
+from llama_suffix.toolchain.build_tools import CheckWarning, Toolchain
+from llama_suffix.toolchain.profile import Platform, is_on
 from llama_suffix.upstream import tested
 
 _WINDOWS = sys.platform == "win32"
 _MACHINE = "PE AMD64" if _WINDOWS else "ELF x64"
 _ARCHITECTURES = "include/sycl/ext/oneapi/experimental/device_architecture.def"
-# The second bracket is absent under ONEAPI_DEVICE_SELECTOR, and older versions put the index in the first.
-_DEVICE = re.compile(
-    r"^\[(?:ext_oneapi_)?(\w+):(\w+)(?::\d+)?\](?:\[[\w:]+\])? [^,]*, (.*?)\s*(?:\[[^][]*\])?\s*$", re.M
-)
+# A card's back end and name in sycl-ls. The second bracket is absent under ONEAPI_DEVICE_SELECTOR, and older versions
+# put the index in the first.
+CARD = re.compile(r"^\[(?:ext_oneapi_)?(\w+):gpu(?::\d+)?\](?:\[[\w:]+\])? [^,]*, (.*?)\s*(?:\[[^][]*\])?\s*$", re.M)
 
 _CALLS_ZES_INIT = 11434  # the first build of llama.cpp that is known to
 _LEVEL_ZERO_RELEASES = "https://github.com/oneapi-src/level-zero/releases"
@@ -41,56 +39,43 @@ _DRIVER = (
 )
 
 
-class CheckWarning(Failure):
-    """A problem that is worth fixing, but does not stop a build."""
-
-
-@dataclass(frozen=True)
-class ListedDevice:
-    backend: str
-    kind: str
-    name: str
-
-
-def parse_sycl_ls(text: str) -> list[ListedDevice]:
-    return [ListedDevice(*groups) for groups in _DEVICE.findall(text)]
-
-
 @dataclass
 class SyclChecks:
-    project: Project
-    profile: Profile
-    found: Compilers
+    tools: Toolchain
     use_cards: bool
 
+    def by_name(self) -> dict[str, Callable[[], str]]:
+        parts = {"oneMKL": self.onemkl, "oneDNN": self.onednn, "Level Zero": self.level_zero, "run-time": self.runtime}
+        return {"card support": self.card_support, **parts, "kernels": self.kernels, "devices": self.devices}
+
     def card_support(self) -> str:
-        header = next((path for prefix in self.found.prefixes if (path := prefix / _ARCHITECTURES).exists()), None)
+        header = next((path for prefix in self.tools.prefixes if (path := prefix / _ARCHITECTURES).exists()), None)
         known = set(re.findall(r"intel_gpu_\w+", header.read_text(encoding="utf-8"))) if header else set()
-        if unknown := [name for name in self.profile.architectures if name not in known]:
+        if unknown := [name for name in self.tools.profile.architectures if name not in known]:
             raise Failure(
-                f"{self.found.cxx} is too old: it does not know {', '.join(unknown)}. "
+                f"{self.tools.cxx} is too old: it does not know {', '.join(unknown)}. "
                 "Do not remove the names from the source: such a build has run at a third of stock's speed.",
-                oneapi.INSTALL + GRAFT_OFFER,
+                oneapi.INSTALL + oneapi.GRAFT_OFFER,
             )
-        for card in self._cards:
+        for backend, card in self._cards:
             # Level Zero ends a card's name with its generation, release and stepping.
-            version = re.search(r" (\d+)\.(\d+)\.\d+$", card.name) if card.backend == LEVEL_ZERO else None
+            version = re.search(r" (\d+)\.(\d+)\.\d+$", card) if backend == LEVEL_ZERO else None
             if version and not any(name.startswith(f"intel_gpu_{version[1]}_{version[2]}_") for name in known):
-                raise CheckWarning(f"The compiler does not know {card.name}, so it may run slowly.", oneapi.INSTALL)
-        return f"the compiler knows {', '.join(self.profile.architectures)}"
+                raise CheckWarning(f"The compiler does not know {card}, so it may run slowly.", oneapi.INSTALL)
+        return f"the compiler knows {', '.join(self.tools.profile.architectures)}"
 
     def onemkl(self) -> str:
         library = "mkl_sycl_blas.*.dll" if _WINDOWS else "libmkl_sycl_blas.so.*"
         return self._library("oneMKL", "mkl/MKLConfig.cmake", library, oneapi.INSTALL)
 
     def onednn(self) -> str:
-        if not self._wants("GGML_SYCL_DNN"):
+        if not is_on(self.tools.profile.cmake["GGML_SYCL_DNN"]):
             return "turned off in the settings"
         fix = f"{oneapi.INSTALL}\nOr build a slower server without it: set onednn = false under [sycl]."
         return self._library("oneDNN", "dnnl/dnnl-config.cmake", "dnnl.dll" if _WINDOWS else "libdnnl.so.*", fix)
 
     def level_zero(self) -> str:
-        if not self._wants("GGML_SYCL_SUPPORT_LEVEL_ZERO_API"):
+        if not is_on(self.tools.profile.cmake["GGML_SYCL_SUPPORT_LEVEL_ZERO_API"]):
             return "its memory API is turned off in the settings"
         header = next(self._files("INCLUDE", "include", "level_zero/ze_api.h"), None)
         loader = next(self._files("LIB", "lib*", "ze_loader.lib" if _WINDOWS else "libze_loader.so"), None)
@@ -100,7 +85,7 @@ class SyclChecks:
                 f"Level Zero's SDK was not found (no {'ze_loader library' if header else 'level_zero/ze_api.h'}).",
                 f"{_INSTALL_LEVEL_ZERO}\n{without}",
             )
-        pin, sysman = self.project.pin, header.with_name("zes_api.h")
+        pin, sysman = self.tools.project.pin, header.with_name("zes_api.h")
         if tested.position(pin) >= _CALLS_ZES_INIT and not (sysman.exists() and b"zesInit" in sysman.read_bytes()):
             raise Failure(
                 f"Level Zero's SDK in {header.parent} is too old for {pin.name}: it has no zesInit.",
@@ -109,14 +94,14 @@ class SyclChecks:
         return str(header.parent)
 
     def runtime(self) -> str:
-        needed = libraries.Closure({}, self._folders, _MACHINE, self.profile.here)
+        needed = libraries.Closure([], self.tools.runtime_folders, _MACHINE, self.tools.profile.here)
         if remarks := "; ".join(needed.passed_over):
             raise CheckWarning(f"{remarks}.", "The stage gets the good copy, so you need not do anything.")
         return f"{len(needed.files)} libraries are present and readable"
 
     def kernels(self) -> str:
-        targets = requested_options(self.project, self.profile).get("GGML_SYCL_DEVICE_ARCH")
-        if targets and not process.find_program("ocloc", self.found.env):
+        targets = self.tools.profile.cmake.get("GGML_SYCL_DEVICE_ARCH")
+        if targets and not process.find_program("ocloc", self.tools.env):
             raise Failure(f"Compiling ahead of time for {targets} needs ocloc.", "Install it, or remove sycl.aot.")
         if targets:
             raise CheckWarning("Ahead-of-time builds have crashed on Battlemage.", "If this one does, remove sycl.aot.")
@@ -127,64 +112,46 @@ class SyclChecks:
     def devices(self) -> str:
         if not self.use_cards:
             return "not looked at"
-        wanted = sycl_backend_wanted(self.project)
-        if usable := [card.name for card in self._cards if card.backend == wanted]:
+        wanted = sycl_backend_wanted(self.tools.project)
+        if usable := [card for backend, card in self._cards if backend == wanted]:
             return f"{wanted}: {'; '.join(usable)}"
         if not self._cards:
             raise CheckWarning(
                 "sycl-ls lists no card, so the smoke test may run on the CPU only.", f"If there is one: {_DRIVER}"
             )
+        backend, card = self._cards[0]
         raise CheckWarning(
-            f"sycl-ls lists {self._cards[0].name} under {self._cards[0].backend} only, and not under {wanted}.",
+            f"sycl-ls lists {card} under {backend} only, and not under {wanted}.",
             "An empty umf.dll in oneAPI's folders causes this, and the stage will not have that file. "
             f"The smoke test decides. If it fails: {_DRIVER}",
         )
 
     @cached_property
-    def _cards(self) -> list[ListedDevice]:
-        path = vendor_scripts.joined(self.found.cxx.parent, self.found.env.get("PATH", ""))
+    def _cards(self) -> list[tuple[str, str]]:
+        path = vendor_scripts.joined(self.tools.cxx.parent, self.tools.env.get("PATH", ""))
         program = process.find_program("sycl-ls", {"PATH": path})
         if not (program and self.use_cards):
             return []
-        listing = process.run([program], env=self.found.env, check=False, timeout=120).stdout
-        return [device for device in parse_sycl_ls(listing) if device.kind == "gpu"]
-
-    @cached_property
-    def _folders(self) -> list[Path]:
-        return build_tools.runtime_folders(self.profile, self.found)
-
-    def _wants(self, option: str) -> bool:
-        return is_on(requested_options(self.project, self.profile)[option])
+        return CARD.findall(process.run([program], env=self.tools.env, check=False, timeout=120).stdout)
 
     def _library(self, title: str, package_file: str, library: str, fix: str) -> str:
         package = next(self._files("", "lib*/cmake", package_file), None)
         if not package:
             raise Failure(f"{title} was not found (no {package_file}).", fix)
-        folders = [*self._folders, package.parents[2]]
+        folders = [*self.tools.runtime_folders, package.parents[2]]
         try:
             # One from another release of oneAPI imports a SYCL run-time that this compiler does not have.
-            closure = libraries.Closure({}, folders, _MACHINE, Platform(loaded_by_name=[library]))
+            closure = libraries.Closure([], folders, _MACHINE, Platform(loaded_by_name=[library]))
         except Failure as failure:
             raise Failure(f"{title} is incomplete, or of another version than icx: {failure.cause}", fix) from None
         return str(next(iter(closure.files.values())))
 
     def _files(self, variable: str, subfolder: str, name: str) -> Iterator[Path]:
         """Where CMake would find `name`."""
-        env = self.found.env
+        env = self.tools.env
         system = [] if _WINDOWS else [Path("/usr/local"), Path("/usr")]
         for prefix in (*vendor_scripts.folders(env["CMAKE_PREFIX_PATH"]), *system):
             yield from prefix.glob(f"{subfolder}/{name}")
             yield from prefix.glob(f"{subfolder}/*-linux-gnu/{name}")
         for folder in vendor_scripts.folders(env.get(variable, "")):
             yield from folder.glob(name)
-
-
-CHECKS = {
-    "card support": SyclChecks.card_support,
-    "oneMKL": SyclChecks.onemkl,
-    "oneDNN": SyclChecks.onednn,
-    "Level Zero": SyclChecks.level_zero,
-    "run-time": SyclChecks.runtime,
-    "kernels": SyclChecks.kernels,
-    "devices": SyclChecks.devices,
-}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import requests
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from rich.progress import track
 
 from llama_suffix.core import console, fingerprints
@@ -38,19 +38,11 @@ _ASSETS = {
 }
 
 
-class _NoRelease(Failure):
-    """GitHub answered that the tag has none."""
-
-
 class _Asset(BaseModel):
     name: str
     size: int
     browser_download_url: str
     digest: str | None = None
-
-
-class _Release(BaseModel):
-    assets: list[_Asset]
 
 
 def asset_name(tag: str, profile: str, system: str = sys.platform, machine: str | None = None) -> str | None:
@@ -62,7 +54,7 @@ def asset_name(tag: str, profile: str, system: str = sys.platform, machine: str 
 
 def downloaded(tag: str, asset_name: str) -> Path:
     """The folder into which a file of the release is unpacked. A warm cache needs no network."""
-    folder = cache_folder(tag, asset_name)
+    folder = cache_dir() / "releases" / tag / asset_name.removesuffix(".zip").removesuffix(".tar.gz")
     archive = folder.with_name(asset_name)
 
     def fetch(into: Path) -> None:
@@ -75,10 +67,6 @@ def downloaded(tag: str, asset_name: str) -> Path:
         made_once(folder, f"the releases of {tag}", fetch)
         remove(archive)
     return folder
-
-
-def cache_folder(tag: str, asset_name: str) -> Path:
-    return cache_dir() / "releases" / tag / asset_name.removesuffix(".zip").removesuffix(".tar.gz")
 
 
 def unpacked(archive: Path) -> Path:
@@ -94,14 +82,12 @@ def are_published_for(url: str) -> bool:
 
 def is_ready(tag: str, profile: str | None) -> bool:
     """Upstream pushes a tag first, and uploads the files of its release one by one."""
-    try:
-        assets = _assets(tag)
-    except _NoRelease:
-        return False
+    assets = _assets(tag) or {}
     return name in assets if (name := asset_name(tag, profile or "cpu")) else bool(assets)
 
 
-def _assets(tag: str) -> dict[str, _Asset]:
+def _assets(tag: str) -> dict[str, _Asset] | None:
+    """None if the tag has no release."""
     api = os.environ.get(API_VARIABLE, DEFAULT_API).rstrip("/")
     headers = {"Accept": "application/vnd.github+json"}
     if api == DEFAULT_API and (token := os.environ.get("GITHUB_TOKEN", "").strip()):
@@ -111,28 +97,26 @@ def _assets(tag: str) -> dict[str, _Asset]:
         response = requests.get(f"{api}/releases/tags/{tag}", headers=headers, timeout=_TIMEOUT)
     except requests.RequestException as error:
         raise _unreachable(f"the release {tag}", error) from None
-    _require_success(response, tag)
-    try:
-        return {asset.name: asset for asset in _Release.model_validate_json(response.content).assets}
-    except ValidationError:
-        raise Failure(f"The answer about {tag} is not a GitHub release.", f"Check your proxy. {_BY_HAND}") from None
-
-
-def _require_success(response: requests.Response, tag: str) -> None:
     if response.status_code == 429 or (not response.ok and response.headers.get("x-ratelimit-remaining") == "0"):
         reset = response.headers.get("x-ratelimit-reset", "")
         when = f"until {time.strftime('%H:%M', time.localtime(int(reset)))}" if reset.isdigit() else "for now"
         raise Failure(f"GitHub's rate limit is used up {when}.", f"Wait, or set GITHUB_TOKEN. {_BY_HAND}")
     if response.status_code == 404:
-        raise _NoRelease(f"Upstream has no release {tag}.", "Pin a tag that has one; upstream skips some numbers.")
+        return None
     if response.status_code == 401:
         raise Failure("GitHub rejected GITHUB_TOKEN.", "Renew it or unset it; the release is public.")
     if not response.ok:
         raise Failure(f"Asking for the release {tag} gave HTTP {response.status_code}.", f"Try again. {_BY_HAND}")
+    try:
+        return {each["name"]: _Asset(**each) for each in response.json()["assets"]}
+    except (ValueError, LookupError, TypeError):
+        raise Failure(f"The answer about {tag} is not a GitHub release.", f"Check your proxy. {_BY_HAND}") from None
 
 
 def _download(tag: str, name: str, target: Path) -> None:
-    if not (asset := (assets := _assets(tag)).get(name)):
+    if (assets := _assets(tag)) is None:
+        raise Failure(f"Upstream has no release {tag}.", "Pin a tag that has one; upstream skips some numbers.")
+    if not (asset := assets.get(name)):
         raise Failure(f"The release {tag} has no {name}. It has: {', '.join(assets) or 'nothing yet'}.", _BY_HAND)
     algorithm, _, expected = (asset.digest or "").partition(":")
     if algorithm != "sha256":

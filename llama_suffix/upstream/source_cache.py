@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.core.files import appearing, locked, write_atomic
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import appearing, write_atomic
 from llama_suffix.core.git import Repo
+from llama_suffix.core.listings import made_once
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.upstream import archive, remote, tested
 from llama_suffix.upstream.source import TAG_ARCHIVES, Source, Unreachable, cached_repository, proof_for
@@ -68,18 +69,14 @@ def first_reachable(kinds: list[SourceKind], use: Callable[[SourceKind], Result]
 
 
 def _fetch(pin: Pin, kind: SourceKind, proof: str) -> Source:
-    folder = cached_repository(kind, pin.tag, proof)
-    stem = pin.tag or "commit"
-    with locked(folder.parent / f"{stem}.lock", f"the source of {pin.name}"):
-        if not folder.exists():
-            console.note(f"Fetching {pin.name} ({kind}) ...")
-            with appearing(folder, draft_name=f"{stem}.partial") as draft:
-                repo = Repo.create(draft, bare=True)
-                fetch_pin = remote.fetch_pin if kind == "git" else archive.fetch_pin
-                repo.run("update-ref", _BASE, fetch_pin(pin, proof, repo))
-    base = Repo(folder).resolve(_BASE)
-    if base is None:
-        raise Failure(f"The cached source in {folder} is damaged.", f"Run `{PROGRAM} clean --cache`.")
+    def fetch(draft: Path) -> None:
+        console.note(f"Fetching {pin.name} ({kind}) ...")
+        repo = Repo.create(draft, bare=True)
+        repo.run("update-ref", _BASE, (remote if kind == "git" else archive).fetch_pin(pin, proof, repo))
+
+    folder = made_once(cached_repository(kind, pin.tag, proof), "the cached sources", fetch)
+    if not (base := Repo(folder).resolve(_BASE)):
+        raise Failure(f"The cached source in {folder} is damaged.", "Delete that folder.")
     return Source(kind=kind, tag=pin.tag, proof=proof, base=base)
 
 

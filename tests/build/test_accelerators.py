@@ -12,6 +12,7 @@ from llama_suffix.core.project import Project
 from llama_suffix.llama.server_files import SERVER
 
 from support.lab import lab_fixture  # noqa: F401
+from support.stages import staged
 from support.sycl_log import B70, sycl_log
 from support.windows_programs import compile_source
 
@@ -39,8 +40,7 @@ def prove(staged_server, tmp_path, monkeypatch):
         source = BACK_END.replace("BEHAVIOUR", behaviour)
         compile_source("c++", folder / "libggml-sycl.so", source, "-shared", "-fPIC")
         monkeypatch.setattr(smoke, "card_vendors", lambda: vendors)
-        project = Project.at(root)
-        return smoke.prove(project, folder, tmp_path / "logs", patched=patched, use_cards=use_cards, yes=yes)
+        return smoke.prove(Project.at(root), folder, patched=patched, use_cards=use_cards, yes=yes)
 
     return run
 
@@ -52,8 +52,18 @@ def test_level_zero_cards_are_reported(prove):
     assert result["unproven"] == batches.NOT_COMPARED  # and for no other reason
 
 
-def test_a_card_that_was_not_compared_with_the_cpu_is_unproven(prove):
+@pytest.mark.parametrize("checker_failed", [False, True], ids=["first release", "the checker did not compile"])
+def test_smoke_says_that_a_card_was_not_compared_with_the_cpu(prove, cli, tmp_path, checker_failed):
     assert "not compared" in prove(says("level_zero:gpu"), {smoke.INTEL})["unproven"]
+    staged(tmp_path / "stage", smoke={"drafters": {}}, checker_failed=checker_failed)
+    assert "not compared" in cli(tmp_path, "smoke", "--stage", "stage", expect=int(checker_failed)).stderr
+
+
+def test_smoke_fails_where_it_cannot_use_a_card(prove, tmp_path):
+    prove("", set())
+    staged(tmp_path / "stage", smoke={"drafters": {}})
+    with pytest.raises(Failure, match="has no Intel card"):
+        smoke.prove_stage(Project.at(tmp_path), tmp_path / "stage", yes=False)
 
 
 @pytest.mark.parametrize(

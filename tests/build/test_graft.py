@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from llama_suffix.build import graft, pipeline
+from llama_suffix.build.plan import with_flags
 from llama_suffix.core import command_line, fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
@@ -86,13 +87,13 @@ def test_stock_as_a_server_a_zip_and_a_download(stock, tmp_path, monkeypatch):
     names = set(graft.Stock(stock, "").files)
     for place in (stock / SERVER, archive):
         project = project_on(place, tmp_path)
-        assert set(graft.open_stock(project, project.pin).files) == names
+        assert set(graft.open_stock(project).files) == names
     (tmp_path / "fork.local.toml").unlink()
     with serving() as github:
         monkeypatch.setenv(releases.API_VARIABLE, github.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         github.publish(project.pin.tag, graft.asset_for(project.pin), archive.read_bytes())
-        assert set(graft.open_stock(Project.at(tmp_path), project.pin).files) == names
+        assert set(graft.open_stock(Project.at(tmp_path)).files) == names
 
 
 def test_a_stock_with_an_empty_library_is_refused(stock, tmp_path):
@@ -100,13 +101,13 @@ def test_a_stock_with_an_empty_library_is_refused(stock, tmp_path):
     (damaged / "umf.dll").touch()
     project = project_on(damaged, tmp_path)
     with pytest.raises(Failure, match=r"umf\.dll is empty"):
-        graft.open_stock(project, project.pin)
+        graft.open_stock(project)
 
 
 def test_another_tag_is_refused(stock, tmp_path):
     project = project_on(stock, tmp_path)
     with pytest.raises(Failure, match=f"is {project.pin.tag}, but the pin is b99999"):
-        graft.open_stock(project, project.pin.model_copy(update={"tag": "b99999", "commit": "f" * 40}))
+        graft.open_stock(with_flags(project, upstream={"tag": "b99999", "commit": "f" * 40}))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="links ELF files")
@@ -118,7 +119,7 @@ def test_a_stock_with_linked_back_ends_is_refused(tmp_path):
     compile_source("c++", tmp_path / SERVER, "int f(); int main() { return f(); }", cpu)
     project = project_on(tmp_path, tmp_path)
     with pytest.raises(Failure, match="no loadable back ends"):
-        graft.open_stock(project, project.pin)
+        graft.open_stock(project)
 
 
 def test_the_files_taken_from_the_windows_zip(tmp_path):

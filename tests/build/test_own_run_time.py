@@ -8,6 +8,7 @@ from llama_suffix.clean import clean
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.series.sync import sync
+from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.profile import load_profile
 
 from support.carrying import KERNELS, carry_branch
@@ -17,7 +18,7 @@ from support.stages import staged
 
 def plan_of(mini):
     project = mini.project
-    return BuildPlan(project, project.workspace, project.pin, load_profile(project, "graft"), *sync(project, None))
+    return BuildPlan(Toolchain(project, load_profile(project, "graft")), *sync(project, None))
 
 
 def built_now(mini, name, **changes):
@@ -30,9 +31,7 @@ def built_now(mini, name, **changes):
 @pytest.fixture
 def graft_on(mini, monkeypatch):
     """The checks of the libraries themselves need a real server."""
-    monkeypatch.setattr(
-        graft, "open_stock", lambda project, pin: graft.Stock(project.path(project.config.graft.stock), "")
-    )
+    monkeypatch.setattr(graft, "open_stock", lambda project: graft.Stock(project.path(project.config.graft.stock), ""))
 
     def run(folder):
         write(mini.root, {"fork.local.toml": f"[graft]\nstock = '{folder}'\n"})

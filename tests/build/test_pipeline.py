@@ -101,7 +101,7 @@ def test_an_edit_compiles_one_file_and_marks_the_stage_also_after_a_commit(built
 
 
 def test_more_programs_are_staged_on_request_and_only_then(built, cli, tiny_model):
-    assert "It has: llama-bench" in cli(built, *BUILD, "--targets", "lama-bench", expect=1).stderr
+    assert "did you mean 'bin/llama-bench" in cli(built, *BUILD, "--targets", "lama-bench", expect=1).stderr
     plain = json.loads(cli(built, *BUILD, "--json").stdout)["manifest"]["files"]
     result = json.loads(cli(built, *BUILD, "--targets", "llama-gguf-split,llama-simple", "--json").stdout)
     assert result["manifest"]["programs"] == ["llama-server", "llama-gguf-split", "llama-simple"]

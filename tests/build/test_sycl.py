@@ -44,9 +44,8 @@ SUPPORT = Path(__file__).parents[1] / "support"
 @pytest.fixture(scope="module")
 def built(checkout):
     from llama_suffix.build.pipeline import build
-    from llama_suffix.build.plan import BuildRequest
 
-    return build(checkout, BuildRequest(profile="sycl"))
+    return build(checkout, profile="sycl")
 
 
 def test_it_is_proven_on_level_zero_or_says_why_not(built):

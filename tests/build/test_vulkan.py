@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import pytest
 
 from llama_suffix.build import batches
-from llama_suffix.build.pipeline import build, prove_stage
-from llama_suffix.build.plan import BuildRequest
+from llama_suffix.build.pipeline import build
+from llama_suffix.build.smoke import prove_stage
 from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server import serve
 from llama_suffix.llama.tiny_model import tiny_model
@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not LAVAPIPE, reason="LLAMA_S
 @pytest.fixture(scope="module")
 def built(checkout):
     tool("glslc")
-    return build(checkout, BuildRequest(profile="vulkan", use_cards=False))
+    return build(checkout, profile="vulkan", use_cards=False)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from llama_suffix.build.plan import BuildPlan
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
 from llama_suffix.series.sync import sync
+from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.profile import load_profile
 from llama_suffix.upstream import releases
 
@@ -34,7 +35,7 @@ def set_npm(monkeypatch, npm):
 
 
 def plan_of(project):
-    return BuildPlan(project, project.workspace, project.pin, load_profile(project, "cpu"), *sync(project, None))
+    return BuildPlan(Toolchain(project, load_profile(project, "cpu")), *sync(project, None))
 
 
 @pytest.fixture

@@ -1,29 +1,24 @@
 """Branches for upstream, on real git with a real compiler."""
 
+import os
+
 import pytest
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo
 from llama_suffix.pr import checks
-from llama_suffix.pr.branches import make_branches
-from llama_suffix.pr.offer import PrRequest
 from llama_suffix.stack.export import export, generate
 from llama_suffix.upstream.archive import import_archive
 
-from support.miniature import FILES, NUMBERED, commit, git, replace_in, source_archive
+from support.miniature import FILES, NUMBERED, commit, git, replace_in, source_archive, write
+from support.offering import AUTHOR, run
 
 pytestmark = pytest.mark.thorough
-
-AUTHOR = "A User <user@example.invalid>"
 
 
 @pytest.fixture
 def clone(mini):
     return mini.clone("clone")
-
-
-def run(mini, clone, **options):
-    return make_branches(mini.project, PrRequest(clone=clone, author=AUTHOR, **options)).branches
 
 
 def branches(clone):
@@ -171,7 +166,7 @@ def test_an_imported_base_is_refused(mini, tmp_path):
 @pytest.mark.quick
 def test_the_author_is_never_made_up(mini, clone):
     with pytest.raises(Failure, match="does not know who you are"):
-        make_branches(mini.project, PrRequest(clone=clone))
+        run(mini, clone, author=None)
 
 
 def test_a_branch_that_needs_a_later_one_is_refused(mini, clone):
@@ -206,3 +201,13 @@ def test_upstreams_rules_stop_a_branch(mini, clone):
 def test_a_message_must_follow_upstreams_form(message):
     assert len(checks.message_problems(message)) == 1
     assert checks.message_problems("common, server : add it\n\nAssisted-by: a model") == []
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a script stands in for clang-format")
+def test_a_clang_format_that_cannot_read_upstreams_settings_is_not_used(mini, tmp_path, monkeypatch):
+    commit(mini.upstream, "style", {".clang-format": "NewKey: true\n"})
+    write(tmp_path, {"clang-format": "#!/bin/sh\n[ ! -e .clang-format ] || { echo unknown key >&2; exit 1; }\n"})
+    (tmp_path / "clang-format").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    [branch] = run(mini, mini.clone("clone"), onto="origin/master", squash=True)
+    assert "were not checked against .clang-format" in branch.facts_file.read_text()

@@ -8,15 +8,14 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo
 from llama_suffix.pr import branches
 from llama_suffix.pr.checks import code_problems
-from llama_suffix.pr.offer import PrRequest
 from llama_suffix.series.apply import apply
 from llama_suffix.stack.export import export
 
 from support.miniature import FILES, INDEX, commit, git, replace_in, write
+from support.offering import run
 
 pytestmark = pytest.mark.thorough
 
-AUTHOR = "A User <user@example.invalid>"
 LIBRARY = {
     "CMakeLists.txt": FILES["CMakeLists.txt"].replace("add_subdirectory(tests)", "enable_testing()\n")
     + "include_directories(include)\nadd_subdirectory(src)\nadd_subdirectory(tests)\n",
@@ -55,10 +54,6 @@ flags = "-np 4"
 facts = ["It mends the depth."]
 related.123 = "That one is wider."
 """
-
-
-def run(mini, clone, **options):
-    return branches.make_branches(mini.project, PrRequest(clone=clone, author=AUTHOR, **options)).branches
 
 
 def with_a_fix(mini, *, before=3, after=2, registration=REGISTRATION):
@@ -190,7 +185,7 @@ def test_an_adapter_may_need_the_library_and_a_header_may_have_no_source(mini):
     [
         ("a\r\n", "whitespace"),
         ("a \n", "whitespace"),
-        ("\ta\n", "tab"),
+        ("\ta\n", "tab in indent"),
         ("a", "insert_final_newline"),
     ],
 )

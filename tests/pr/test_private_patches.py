@@ -4,13 +4,14 @@ import json
 
 import pytest
 
-from llama_suffix.pr.branches import make_branches, make_carried_branch
-from llama_suffix.pr.offer import PrRequest
+from llama_suffix.pr.branches import make_carried_branch
+from llama_suffix.pr.offer import offering
 from llama_suffix.stack.export import export, generate
 from llama_suffix.stack.merge import SeriesDoesNotFit
 
 from support.carrying import ALICE, BOB, carry_branch, carry_pull_request, commit_as, kernels, log
 from support.miniature import NUMBERED, git, replace_in, write
+from support.offering import run
 
 pytestmark = pytest.mark.thorough
 
@@ -45,7 +46,7 @@ def test_a_published_patch_that_needs_a_private_one_is_refused(mini):
     export(mini.project)
     replace_in(mini.root / "patches/groups.toml", '"common : add the index"', '"common : add the index", "public"')
     with pytest.raises(SeriesDoesNotFit) as stop:
-        make_branches(mini.project, PrRequest(clone=mini.clone("clone"), author=ME))
+        run(mini, mini.clone("clone"))
     assert "left out: private" in stop.value.next_step
 
 
@@ -58,5 +59,6 @@ def test_an_item_that_is_named_becomes_a_branch_with_its_authors(mini, cli):
     shown = git(clone, "log", "--format=fuller", "--patch", "b100..carried-pr-7")
     assert [word for word in ("secret", "suffix", "Carried-in") if word in shown] == []
     assert (shown.count(ME), git(clone, "branch", "--list", "suffix-*")) == (2, "")
-    [again] = make_carried_branch(mini.project, PrRequest(clone=clone, author=ME), "pr-7").branches
-    assert (again.name, again.range_diff) == ("carried-pr-7", None)
+    with offering(mini.project, clone, author=ME) as offer:
+        again = make_carried_branch(offer, "pr-7")
+    assert (again["name"], again["range_diff"]) == ("carried-pr-7", None)

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from llama_suffix.build.pipeline import build
-from llama_suffix.build.plan import BuildRequest
 from llama_suffix.core.project import Project
 from llama_suffix.series.apply import apply
 from llama_suffix.stack import rebase
@@ -53,7 +52,7 @@ def test_at_the_tested_commit_it_builds_without_the_patches_that_upstream_has(ch
         "server : give the tokens of a suffix draft their probabilities",
         "server : draft from the position after an image, not from a token count",
     }
-    manifest = build(tested, BuildRequest(profile="cpu")).manifest
+    manifest = build(tested, profile="cpu").manifest
     assert manifest.commit == tested.pin.commit != checkout.pin.commit
     assert manifest.smoke["drafters"]["suffix,draft-mtp"]["same_tokens"]
 

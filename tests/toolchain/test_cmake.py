@@ -6,9 +6,8 @@ import pytest
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Workspace
-from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure
-from llama_suffix.toolchain.profile import load_profile
 
 PROJECT = "cmake_minimum_required(VERSION 3.19)\nproject(toy CXX)\nadd_library(toy toy.cpp)\n"
 
@@ -20,9 +19,9 @@ def compile_toy(checkout):
         workspace.tree.mkdir(parents=True)
         (workspace.tree / "CMakeLists.txt").write_text(PROJECT)
         (workspace.tree / "toy.cpp").write_text(source)
-        build = CMakeBuild(workspace, "toy", build_tools.resolve(checkout, load_profile(checkout, "cpu")))
+        build = CMakeBuild(workspace, "toy", Toolchain.for_cpu(checkout))
         build.configure(workspace.tree, options)
-        build.compile(["toy"], None)
+        build.compile(["toy"])
         return build
 
     return run

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from llama_suffix.build.doctor import MachineChecks
+from llama_suffix.build.doctor import examine, require_ready
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project, Workspace
 from llama_suffix.host import oneapi, visual_studio
-from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.cmake import CMakeBuild
 from llama_suffix.toolchain.profile import default_profile, load_profile
-from llama_suffix.toolchain.sycl_checks import ListedDevice, parse_sycl_ls
+from llama_suffix.toolchain.sycl_checks import CARD
 from llama_suffix.upstream import tested
 
 from support import oneapi_stand_in as stand_in
@@ -88,10 +88,13 @@ class Machine:
         self.profile = load_profile(self.project, "sycl")
 
     def check(self, **options):
-        return MachineChecks(self.project, self.profile, self.project.pin, **options)
+        return list(examine(Toolchain(self.project, self.profile), **options))
+
+    def toolchain(self):
+        return require_ready(Toolchain(self.project, self.profile))
 
     def finding(self, name, status, **options):
-        found = next(each for each in self.check(**options).findings if each.name == name)
+        found = next(each for each in self.check(**options) if each.name == name)
         assert found.status == status, found
         return f"{found.detail}\n{found.fix}"
 
@@ -110,9 +113,8 @@ def machine(tmp_path, monkeypatch):
 @pytest.mark.windows
 @pytest.mark.quick
 def test_a_complete_machine_gets_the_compilers_of_upstreams_release(machine):
-    checks = machine.check()
-    assert {each.name for each in checks.findings if each.status != "ok"} <= {"compiler cache"}
-    tools = checks.toolchain()
+    assert {each.name for each in machine.check() if each.status != "ok"} <= {"compiler cache"}
+    tools = machine.toolchain()
     names = [Path(tools.options[f"CMAKE_{language}_COMPILER"]).stem.lower() for language in ("C", "CXX")]
     assert names == (["cl", "icx"] if ON_WINDOWS else ["icx", "icpx"])
     assert Path(tools.env["MKLROOT"]) == machine.mkl
@@ -125,7 +127,7 @@ def test_a_pkg_config_on_the_path_does_not_hide_the_level_zero_sdk(machine):
     stand_in.write(machine.folder / "path" / "pkg-config", '#!/bin/sh\n[ "$1" = --version ] && echo 1.8.1\n')
     workspace = Workspace(machine.folder / "work")
     stand_in.write(workspace.tree / "CMakeLists.txt", FINDS_LEVEL_ZERO)
-    build = CMakeBuild(workspace, "toy", machine.check().toolchain())
+    build = CMakeBuild(workspace, "toy", machine.toolchain())
     build.configure(workspace.tree, {})
     assert Path(build.cache()["HEADERS"]) == machine.folder / "sdk" / "include"
 
@@ -149,7 +151,7 @@ def test_windows_never_builds_for_the_cpu_unasked(machine):
 def test_a_compiler_that_does_not_know_battlemage_stops_the_build(machine):
     stand_in.write(machine.compiler / ARCHITECTURES, "intel_gpu_bmg_g21")
     with pytest.raises(Failure, match="does not know intel_gpu_bmg_g31, intel_gpu_wcl") as raised:
-        machine.check().toolchain()
+        machine.toolchain()
     assert raised.value.next_step.startswith(oneapi.INSTALL)
 
 
@@ -215,7 +217,7 @@ def test_settings_become_cmake_options(machine):
 
 def test_another_toolchain_has_another_fingerprint(machine):
     def fingerprint():
-        return build_tools.fingerprint(machine.project, machine.profile)
+        return Toolchain(machine.project, machine.profile).fingerprint
 
     before = fingerprint()
     assert fingerprint() == before
@@ -230,7 +232,7 @@ def test_another_toolchain_has_another_fingerprint(machine):
 @pytest.mark.parametrize(("version", "used"), [("4.10.2", False), ("4.11", True)])
 def test_an_old_ccache_is_kept_from_icx(machine, version, used):
     stand_in.write(machine.folder / "path" / "ccache", f"#!/bin/sh\necho ccache version {version}\n")
-    assert ("CMAKE_CXX_COMPILER_LAUNCHER" in machine.check().toolchain().options) == used
+    assert ("CMAKE_CXX_COMPILER_LAUNCHER" in machine.toolchain().options) == used
 
 
 def test_a_full_disk(machine, monkeypatch):
@@ -263,10 +265,7 @@ def test_each_form_of_sycl_ls(selected):
     text = (
         f"INFO: Output filtered.\r\n\r\n{LEVEL_ZERO.replace('[level_zero:gpu][level_zero:0]', selected)}\r\n{CPU}\r\n"
     )
-    assert parse_sycl_ls(text) == [
-        ListedDevice("level_zero", "gpu", f"{B70} 20.2.0"),
-        ListedDevice("opencl", "cpu", "AMD EPYC OpenCL 3.0 (Build 0)"),
-    ]
+    assert CARD.findall(text) == [("level_zero", f"{B70} 20.2.0")]
 
 
 @pytest.mark.windows
@@ -274,7 +273,7 @@ def test_each_form_of_sycl_ls(selected):
 @pytest.mark.quick
 def test_no_ccache_is_used_with_icx_on_windows(machine):
     stand_in.write(machine.folder / "path" / "ccache.bat", "@echo ccache version 4.14\n")
-    assert "CMAKE_CXX_COMPILER_LAUNCHER" not in machine.check().toolchain().options
+    assert "CMAKE_CXX_COMPILER_LAUNCHER" not in machine.toolchain().options
 
 
 def test_a_release_without_a_separate_loader_builds(machine):
@@ -286,4 +285,4 @@ def test_an_empty_library_later_in_the_search_order_does_not_stop_the_build(mach
     library(machine.umf, "ur_loader", 0).write_bytes(b"")
     machine.lists(CPU, OPENCL)
     assert "is empty" in machine.finding("run-time", "warning")
-    assert machine.check().having("failed") == []
+    assert [each for each in machine.check() if each.status == "failed"] == []

@@ -8,7 +8,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Workspace
 from llama_suffix.series.apply import apply_stock
 from llama_suffix.series.worktree import WorkTree
-from llama_suffix.toolchain import build_tools
+from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.cmake import CMakeBuild, llama_options
 from llama_suffix.toolchain.profile import load_profile
 
@@ -34,11 +34,13 @@ def configure(checkout, tmp_path):
     workspace.tree.mkdir()
     (workspace.tree / "CMakeLists.txt").write_text(PROJECT)
     (workspace.tree / "toy.cpp").touch()
-    build = CMakeBuild(workspace, "toy", build_tools.resolve(checkout, load_profile(checkout, "cpu")))
+    macros = load_profile(checkout, "sycl").defines
+    with_sycls_macros = load_profile(checkout, "cpu").model_copy(update={"name": "sycl", "defines": macros})
+    build = CMakeBuild(workspace, "toy", Toolchain(checkout, with_sycls_macros))
 
     def run(**requested):
         build.configure(workspace.tree, llama_options(checkout.pin) | requested)
-        build.require_enabled(load_profile(checkout, "sycl"), requested)
+        build.require_enabled(requested)
         return build.options_in_effect()
 
     return run
@@ -75,9 +77,9 @@ def test_the_data_only_profiles_configure_the_real_tree(checkout, tmp_path, name
         pytest.skip(f"needs {', '.join(profile.here.programs)}")
     workspace = Workspace(tmp_path)
     apply_stock(WorkTree(workspace.tree), checkout.pin)
-    build = CMakeBuild(workspace, name, build_tools.resolve(checkout, profile))
+    build = CMakeBuild(workspace, name, Toolchain(checkout, profile))
     build.configure(workspace.tree, llama_options(checkout.pin) | profile.cmake)
-    build.require_enabled(profile, profile.cmake)
+    build.require_enabled(profile.cmake)
     assert build.options_in_effect()[f"GGML_{name.upper()}"] == "ON"
 
 

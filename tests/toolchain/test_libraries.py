@@ -50,7 +50,7 @@ class TestIntelsDlls:
 
         def run(*components):
             folders = [first, *(intel_dlls / name for name in components or ("compiler", "umf", "tcm"))]
-            own = {"sycl8.dll": intel_dlls / "compiler" / "sycl8.dll"}
+            own = [intel_dlls / "compiler" / "sycl8.dll"]
             return libraries.Closure(own, folders, "PE AMD64", rules, system)
 
         return run
@@ -91,7 +91,7 @@ class TestIntelsDlls:
     def test_a_missing_adapter_is_noticed_though_nothing_imports_it(self, checkout, intel_dlls):
         rules = load_profile(checkout, "sycl").windows
         with pytest.raises(Failure, match=r"ur_adapter_level_zero\.dll or .* is missing"):
-            libraries.Closure({}, [intel_dlls / "umf"], "PE AMD64", rules, [])
+            libraries.Closure([], [intel_dlls / "umf"], "PE AMD64", rules, [])
 
     def test_the_newer_cpp_runtime_wins(self, intel_dlls, first, tmp_path):
         old, new = sorted(
@@ -104,13 +104,13 @@ class TestIntelsDlls:
         for winner, loser in ((toolset, system), (system, toolset)):
             shutil.copy(new, winner)
             shutil.copy(old, loser)
-            assert libraries.Closure({}, folders, "PE AMD64", rules, [*others, system]).files["msvcp140.dll"] == winner
+            assert libraries.Closure([], folders, "PE AMD64", rules, [*others, system]).files["msvcp140.dll"] == winner
 
     def test_windows_loads_level_zero_from_the_stage_but_not_with_the_empty_file(self, gather, first, tmp_path):
         (first / "umf.dll").touch()
         loader = compile_source(mingw(), tmp_path / "load.exe", LOADER, "-static")
         draft = tmp_path / "stage"
-        libraries.copy_into(draft, gather().files | {"load.exe": loader})
+        libraries.copy_into(draft, [*gather().files.values(), loader])
         assert Windows().run(draft / "load.exe", "ur_adapter_level_zero.dll").returncode == 0
         (draft / "umf.dll").write_bytes(b"")
         assert Windows().run(draft / "load.exe", "ur_adapter_level_zero.dll").returncode == 1
@@ -125,14 +125,12 @@ def test_each_oneapi_release_is_staged_and_windows_loads_it(checkout, tmp_path, 
     if profile != "shipped":
         rules = load_profile(Project.at(first_release(tmp_path)), "sycl").windows
     [sycl] = folders[0].glob("sycl?.dll")
-    files = libraries.Closure(
-        {sycl.name: sycl}, folders, "PE AMD64", rules, list(Windows().system32.glob("*.dll"))
-    ).files
+    files = libraries.Closure([sycl], folders, "PE AMD64", rules, list(Windows().system32.glob("*.dll"))).files
     assert ("ur_loader.dll" in files) == (release != "2026.2")
     assert not [name for name in files if name.endswith(("zerod.dll", "v2d.dll"))]  # debug builds
     loader = compile_source(mingw(), tmp_path / "load.exe", LOADER, "-static")
     draft = tmp_path / "stage"
-    libraries.copy_into(draft, files | {"load.exe": loader})
+    libraries.copy_into(draft, [*files.values(), loader])
     for name in (sycl.name, "ur_adapter_level_zero.dll"):
         assert Windows().run(draft / "load.exe", name).returncode == 0, name
 
@@ -160,11 +158,11 @@ def test_an_elf_stage_runs_on_its_own_copies(tmp_path):
     mid = compile_source("c++", tools / "libmid.so.1", source, deep, *library, "-Wl,-soname,libmid.so.1")
     program = compile_source("c++", tmp_path / "run", "int mid(); int main() { return mid(); }", mid, library[-1])
     (tools / "libc.so.6").touch()
-    closure = libraries.Closure({"run": program}, [tools], libraries.machine_of(program))
+    closure = libraries.Closure([program], [tools], libraries.read(program).machine)
     assert set(closure.files) == {"run", "libmid.so.1", "libdeep.so.3"}
     assert "libc.so.6" in closure.from_system
     draft = tmp_path / "stage"
-    libraries.copy_into(draft, closure.files)
+    libraries.copy_into(draft, closure.files.values())
     assert subprocess.run([draft / "run"], env={"PATH": os.defpath}).returncode == 7
     (draft / "libdeep.so.3").unlink()  # the toolchain still has it, and must not be asked
     assert b"libdeep.so.3" in subprocess.run([draft / "run"], env={}, capture_output=True).stderr

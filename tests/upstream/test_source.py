@@ -94,8 +94,9 @@ def test_a_broken_or_killed_download_is_made_again(pin, index):
     index.served = ARCHIVE[:100]
     with pytest.raises(Failure, match="connection to the package index failed"):
         obtain(pin, "archive")
-    (cache_dir() / "sources/b100.partial").mkdir()
-    (cache_dir() / "sources/b100.partial/config.lock").touch()
+    killed = cache_dir() / f"sources/b100-archive-{SHA256}.partial"
+    killed.mkdir()
+    (killed / "config.lock").touch()
     index.served = ARCHIVE
     assert obtain(pin, "archive").proof == SHA256
     assert cached() == [f"b100-archive-{SHA256}"]

@@ -37,14 +37,14 @@ def test_a_program_in_the_current_folder_is_not_taken_for_a_tool(tmp_path, monke
 
 def test_a_staged_program_runs_on_the_libraries_that_its_imports_name(tmp_path):
     home = Path(sys.base_prefix)
-    python = {"python.exe": home / "python.exe"}
+    python = [home / "python.exe"]
     closure = libraries.Closure(python, [home, home / "Library" / "bin"], "PE AMD64")
     interpreter = "python{}{}.dll".format(*sys.version_info)
     assert {interpreter, "vcruntime140.dll"} <= closure.files.keys()
     assert "kernel32.dll" in closure.from_system
     assert not any(name.startswith(("api-ms-", "ucrtbase")) for name in closure.files)
     draft = tmp_path / "stage"
-    libraries.copy_into(draft, closure.files)
+    libraries.copy_into(draft, closure.files.values())
     argv = [draft / "python.exe", "--version"]
     assert subprocess.check_output(argv, env=bare_environment()).startswith(b"Python 3")
 
