@@ -14,6 +14,7 @@ MAX_LOG_BYTES = 1 << 30
 MAX_RECORD_BYTES = 16 * MIB
 FORMS = 'Give a log with lines like {"messages": [{"role": "user", "content": "..."}, ...]}; docs/logs.md has others.'
 
+_PART = 1 << 16  # what is read at a time, and more for a long record
 _BETWEEN_LINES = re.compile(r"[\s\0\ufeff]*")  # joined files have more BOMs, and a crash can leave zeros
 _BETWEEN_ITEMS = re.compile(r"\s*(?:,|\]\s*\[?)?\s*")
 _A_LAST_WORD = re.compile(r"\S{0,12}[\s\0]*")  # such as half of `false`, or of an escape
@@ -31,7 +32,7 @@ def _values(path: Path, skip: Skip, *, opens_a_list: bool) -> Iterator[tuple[str
     """Holds only a part of the file, and reads on when that ends inside a value."""
     with reading(path, MAX_LOG_BYTES), path.open("rb") as file:
         stream, decoder = codecs.getreader("utf-8-sig")(file), json.JSONDecoder()
-        text = stream.read(MIB)
+        text = stream.read(_PART)
         in_list = re.match(r"\s*\[", text) if opens_a_list else None
         done, line, number = in_list.end() if in_list else 0, 1, 1
         while gap := (_BETWEEN_ITEMS if in_list else _BETWEEN_LINES).match(text, done):
@@ -43,7 +44,7 @@ def _values(path: Path, skip: Skip, *, opens_a_list: bool) -> Iterator[tuple[str
                 if is_cut and len(text) - done > MAX_RECORD_BYTES:
                     cause = f"{path}, {where}, is larger than the limit of {MAX_RECORD_BYTES // MIB} MiB."
                     raise Failure(cause, "Remove that chat, or its images.") from None
-                if is_cut and (more := stream.read(MIB)):
+                if is_cut and (more := stream.read(min(_PART + len(text) - done, MIB))):
                     text, done = text[done:] + more, 0
                     continue
                 if gap.end() == len(text):

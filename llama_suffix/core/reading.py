@@ -28,7 +28,7 @@ _STRING = re.compile(
 )
 # What no path looks like: \\, \" and a line's continuation. Unless they follow C:, also \u00e9, and a lone \n or \t.
 _CLEAR_ESCAPE = re.compile(r'\\"\\n|\\[\\"\n]|(?<!\b[A-Za-z]:)\\(?:u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[nt](?![\w.]))')
-_ANY_ESCAPE = re.compile(rf"{_CLEAR_ESCAPE.pattern}|\\[btnfr]|\\u[0-9a-fA-F]{{4}}")
+_ANY_ESCAPE = re.compile(r'\\(?:[\\"btnfr]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})')
 _START_OF_A_PATH = re.compile(r'"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\')
 _DEEP_DOTTED_KEY = re.compile(r"(?:^|[\[{,]) *+(?:[\w\"'-]++ *+\. *+){200}", re.MULTILINE)  # tomllib is quadratic there
 

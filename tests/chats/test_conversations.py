@@ -108,7 +108,7 @@ def test_an_end_that_was_cut_off_is_skipped_with_a_warning(log, text):
 def test_a_log_reads_the_same_wherever_a_part_of_it_ends(log, monkeypatch, form):
     whole = read(log, FORMS[form])
     for size in range(1, 40):
-        monkeypatch.setattr(records, "MIB", size)
+        monkeypatch.setattr(records, "_PART", size)
         assert read(log, FORMS[form]) == whole
 
 

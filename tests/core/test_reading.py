@@ -12,6 +12,7 @@ from llama_suffix.series.carried import RECORD, Item, Record, record_file
     ("typed", "meant"),
     [
         (r'"Q:\nWhat"', "Q:\nWhat"),
+        (r'"A:\U0001F600"', "A:\U0001f600"),
         (r'"A:\"yes\""', 'A:"yes"'),
         (r'"A:\", he said"', 'A:", he said'),
         ('"""see "C:\\temp" there"""', 'see "C:\temp" there'),

@@ -128,6 +128,15 @@ def test_any_commit_survives_as_with_git_am_or_is_refused_by_name(tmp_path, seed
     assert 0 < len(refused) < 20
 
 
+def test_only_the_file_with_crs_travels_as_a_binary_patch(tmp_path, capsys):
+    repo = Repo.create(tmp_path / "repo")
+    commit(repo.path, "base", {"a.txt": "1\n"})
+    commit(repo.path, "both", {"a.txt": "2\n", "b c.bat": "1\n2\r\n", "d.txt": "3\n"})
+    patch = mail.format_commit(repo, "HEAD")
+    assert (patch.count(b"GIT binary patch"), b"\n+2\n" in patch, b"\n+3\n" in patch) == (1, True, True)
+    assert capsys.readouterr().err.count("The new file b c.bat has CRLF") == 1
+
+
 def test_a_bracket_in_a_subject_and_headers_in_a_body_are_kept(mini):
     messages = ["[DISPATCH] pick a kernel\n\nSubject: speed\nFrom: the lab", "ggml : b\n\nDate: last Tuesday"]
     for number, message in enumerate(messages):
