@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import PROGRAM
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import appearing, remove, remove_drafts, write_atomic
 from llama_suffix.core.git import merge_text
 from llama_suffix.core.reading import Stored, load_json
@@ -24,7 +24,9 @@ _PENDING, _DONE = ".llama-suffix-journal.json", ".change.json"
 class _Written(Stored):
     format_name: ClassVar[str] = "journal"
     version: Literal[2] = 2
+    number: int
     command: str
+    created: list[str]  # the other files have a copy in the change's folder
     files: dict[str, str | None]  # by the path from the project, in base64
 
 
@@ -66,19 +68,23 @@ class Journal:
         return max((int(path.parent.name) for path in self.backups.glob(f"{'[0-9]' * 6}/{_DONE}")), default=0)
 
     def past(self, number: int) -> PastChange:
-        folder = self._folder(number)
-        command, after = self._load(folder / _DONE)
-        return PastChange(number, command, {path: self._copy_in(folder, path) for path in after}, after)
+        return self._load(self._folder(number) / _DONE)
 
     def write(self, command: str, files: Mapping[Path, bytes | None], earlier: Files | None = None) -> list[Path]:
         """Returns the files that changed. `earlier` is what some were before the edits that belong to this change."""
         before = {path: content_of(path) for path in files} | (earlier or {})
         changed = {path: new for path, new in files.items() if new != before[path]}
         if changed:
-            self._back_up({path: before[path] for path in changed})
-            encoded = {path.relative_to(self.root).as_posix(): _encode(new) for path, new in changed.items()}
-            write_atomic(self.root / _PENDING, _Written(command=command, files=encoded).model_dump_json(), private=True)
-            self._replace_files(changed)
+            change = PastChange(self.last_number + 1, command, {path: before[path] for path in changed}, changed)
+            self._back_up(change)
+            written = _Written(
+                number=change.number,
+                command=command,
+                created=[self._name(path) for path in changed if before[path] is None],
+                files={self._name(path): _encode(new) for path, new in changed.items()},
+            )
+            write_atomic(self.root / _PENDING, written.model_dump_json(), private=True)
+            self._replace_files(change)
         remove(self.state)
         return list(changed)
 
@@ -88,27 +94,30 @@ class Journal:
         if not self.is_unfinished:
             return
         console.note("Finishing the changes of a command that was interrupted ...")
-        command, files = self._load(self.root / _PENDING)
-        # Without the copies of what the command had read, all that differs is replaced after a new backup.
-        self._replace_files(files) if self._folder(self.last_number + 1).exists() else self.write(command, files)
-        remove(self.root / _PENDING)
+        written = load_json(_Written, self.root / _PENDING)
+        if self._folder(written.number).exists():
+            self._replace_files(self._load(self.root / _PENDING))
+        else:  # without the copies of what it had read, all that differs is replaced after a new backup
+            self.write(written.command, {self.root / name: _decode(text) for name, text in written.files.items()})
+            remove(self.root / _PENDING)
 
-    def _replace_files(self, files: Files) -> None:
-        number = self.last_number + 1
-        folder = self._folder(number)
-        for path, new in files.items():
-            self._replace(path, new, folder)
-        remove_drafts(*{path.parent for path in files})
-        for emptied in sorted({path.parent for path, new in files.items() if new is None}, reverse=True):
+    def _replace_files(self, change: PastChange) -> None:
+        folder = self._folder(change.number)
+        for path, new in [] if (folder / _DONE).exists() else change.after.items():
+            self._replace(path, change.before[path], new, folder)
+        remove_drafts(*{path.parent for path in change.after})
+        for emptied in sorted({path.parent for path, new in change.after.items() if new is None}, reverse=True):
             with suppress(OSError):  # as git does, remove a folder with its last file
                 emptied.rmdir()
         remove(self.state)
         write_atomic(folder / _DONE, (self.root / _PENDING).read_bytes())
-        console.note(f"`{PROGRAM} undo --change {number}` takes this back. The files as they were are in {folder}")
+        console.note(
+            f"`{PROGRAM} undo --change {change.number}` takes this back. The files as they were are in {folder}"
+        )
         remove(self.root / _PENDING)
 
-    def _replace(self, path: Path, new: bytes | None, backup: Path) -> None:
-        old, now = self._copy_in(backup, path), content_of(path)
+    def _replace(self, path: Path, old: bytes | None, new: bytes | None, backup: Path) -> None:
+        now = content_of(path)
         content, is_merged = with_edits(path, old, now, new)
         if not is_merged and now is not None:
             if path.suffix == ".patch" or new is None:
@@ -121,24 +130,33 @@ class Journal:
         if content != now:
             remove(path) if content is None else write_atomic(path, content)
 
-    def _back_up(self, files: Files) -> None:
-        folder = self._folder(self.last_number + 1)
+    def _back_up(self, change: PastChange) -> None:
+        folder = self._folder(change.number)
         remove(folder)  # of a command that was killed before it had written its journal
         with appearing(folder) as draft:
             draft.mkdir(mode=0o700)  # settings may be private
-            for path, content in files.items():
+            for path, content in change.before.items():
                 if content is not None:
                     write_atomic(draft / path.relative_to(self.root), content)
 
     def _folder(self, number: int) -> Path:
         return self.backups / f"{number:06}"
 
-    def _copy_in(self, folder: Path, path: Path) -> bytes | None:
-        return content_of(folder / path.relative_to(self.root))
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
 
-    def _load(self, path: Path) -> tuple[str, Files]:
+    def _load(self, path: Path) -> PastChange:
+        if not path.exists():
+            raise Failure(
+                f"{path.parent} is gone, so that change cannot be taken back.", "Name a later one with --change."
+            )
         written = load_json(_Written, path)
-        return written.command, {self.root / name: _decode(text) for name, text in written.files.items()}
+        before = {name: content_of(self._folder(written.number) / name) for name in written.files}
+        if lost := [name for name, content in before.items() if content is None and name not in written.created]:
+            folder = self._folder(written.number)
+            raise Failure(f"The copy of {lost[0]} in {folder} is gone.", "Put it back, or else delete that folder.")
+        after = {self.root / name: _decode(text) for name, text in written.files.items()}
+        return PastChange(written.number, written.command, {self.root / name: before[name] for name in before}, after)
 
 
 def _encode(content: bytes | None) -> str | None:

@@ -55,7 +55,7 @@ def _profile_with_an_optional_loader(profile: Document) -> Document:
 
 def _journal_with_command(journal: Document) -> Document:
     files = {name: text for name, text in journal["files"].items() if not re.search(r"rebase.state\.json$", name)}
-    return {"command": "change", "files": files}
+    return {"number": 0, "command": "change", "created": [], "files": files}
 
 
 def _item_with_marked_fingerprints(item: Document) -> Document:

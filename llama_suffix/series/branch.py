@@ -89,10 +89,11 @@ def sorted_into_items(changes: Sequence[Change], known: Collection[Change], name
     return sorted(placed, key=lambda each: order.index(each.item))
 
 
-def refuse_edits_to_generated(changes: Sequence[Change], rendered: Collection[Change]) -> None:
-    known = {change.template: change.identity for change in rendered if change.patch_id or not change.diffs}
+def refuse_edits_to_generated(repo: Repo, changes: Sequence[Change], before: Collection[Change], composed: str) -> None:
+    """Each generated commit must be as it was `before`, or as it is rendered now in the range `composed`."""
+    known = {each.identity for each in (*before, *identified(repo, describe(repo, composed)).values())}
     for change in changes:
-        if change.template and known.get(change.template, change.identity) != change.identity:
+        if change.template and change.template in {each.template for each in before} and change.identity not in known:
             raise Failure(
                 f"{change.name} is generated, and rendering it again would lose your edit.",
                 f"Make the edit in templates/{change.template} or templates/options.toml, and drop it from the commit.",

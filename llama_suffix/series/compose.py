@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -67,6 +68,11 @@ def generated_change(name: str) -> Change:
 
 def compose(repo: Repo, base: str, series: Series) -> str:
     """Commit the series on `base`, rendering its generated patches afresh. Returns the last commit."""
+    own = [change for change in series.changes if not change.item]
+    carried = {file for change in series.changes if change.item for file in change.files}
+    if any(change.files & carried for change in own):
+        with suppress(Failure):  # on the bare base, the series makes the files that a release's patches were made from
+            compose(repo, base, replace(series, changes=own))
     tip = below_series = base
     with repo.scratch_index(base) as index:
         for change in series.changes:
@@ -92,7 +98,7 @@ def commit_each(repo: Repo, base: str, changes: Sequence[Change]) -> dict[Change
 def commit_plain(index: Repo, parent: str, change: Change) -> str:
     """`index` has a scratch index that holds `parent`, and afterwards the new commit."""
     for number, diff in enumerate(change.diffs):
-        _apply(index, change, diff, _AFTER_A_BAD_FIXUP if number else _AFTER_A_BAD_PATCH)
+        _apply(index, change, diff, None if number else parent)
     tree = index.text("write-tree")
     return parent if tree == index.tree_of(parent) and not change.template else change.commit(index, tree, parent)
 
@@ -118,24 +124,32 @@ def commit_generated(index: Repo, upstream: str, parent: str, change: Change, te
     return replace(change, subject=spec.subject, body=body).commit(index, index.text("write-tree"), parent)
 
 
-def _apply(index: Repo, change: Change, diff: bytes, next_step: str) -> None:
+def _apply(index: Repo, change: Change, diff: bytes, parent: str | None) -> None:
+    """By a merge wherever git has the files that the diff was made from, since a hunk can also fit the wrong lines.
+
+    After a conflict, a whole patch on `parent` may still apply as `git am` applies it. A fixup has no such second try.
+    """
     apply = ("apply", "--cached", "--whitespace=nowarn")
     try:
-        index.run(*apply, stdin=diff)
-    except GitFailure as plain:
-        try:
+        if parent is None:
             index.run(*apply, "--3way", stdin=diff)
-        except GitFailure:
-            raise DoesNotApply(
-                f"{change.name} does not apply: {_describe_rejection(diff, plain.output)}.",
-                next_step,
-            ) from None
+        elif index.attempt(*apply, "--3way", stdin=diff) is None:
+            index.run("read-tree", "--reset", parent)
+            index.run(*apply, stdin=diff)
+    except GitFailure as error:
+        next_step = _AFTER_A_BAD_PATCH if parent else _AFTER_A_BAD_FIXUP
+        raise DoesNotApply(
+            f"{change.name} does not apply: {_describe_rejection(diff, error.output)}.", next_step
+        ) from None
 
 
 def _describe_rejection(diff: bytes, complaint: str) -> str:
     rejected = re.search(r"patch failed: (.+):(\d+)$", complaint, re.M)
     if not rejected:
-        return complaint.strip().split("\n")[0].removeprefix("error: ")
+        conflicts = ", ".join(re.findall(r"^U (.+)", complaint, re.M))
+        return (
+            f"it conflicts in {conflicts}" if conflicts else complaint.strip().split("\n")[-1].removeprefix("error: ")
+        )
     file, line = rejected.groups()
     sections = re.split(r"^diff --git ", diff.decode(errors="replace"), flags=re.M)
     section = next((each for each in sections if each.startswith(f"a/{file} ")), "")

@@ -130,13 +130,18 @@ def series_hash(patches: Mapping[str, bytes] | Mapping[Path, bytes]) -> str:
     return fingerprints.of_bytes([b"\0".join(patch for patch in patches.values() if not retired_template(patch))])
 
 
+def generators_in(templates: Path) -> list[Path]:
+    """The files that the generated patches are made from."""
+    of_patches = [path for spec in templates.glob("*/patch.toml") for path in spec.parent.rglob("*")]
+    return sorted(filter(Path.is_file, [*of_patches, templates / "options.toml", *templates.glob("upstream/*")]))
+
+
 def inputs_hash(project: Project) -> str:
     """A fingerprint of everything that the applied series is made from."""
-    patches, templates = project.resource("patches"), project.resource("templates")
     carried = [path for item in read_items(project) for path in item.patches]
-    generators = [path for spec in templates.glob("*/patch.toml") for path in spec.parent.rglob("*")]
-    generators += [*templates.glob("options.toml"), *templates.glob("upstream/*")]
-    files = sorted(filter(Path.is_file, [*patches.glob("*"), *generators]))
+    files = sorted(
+        filter(Path.is_file, [*project.resource("patches").glob("*"), *generators_in(project.resource("templates"))])
+    )
     named = [(path.name, path) for path in files] + [(f"{path.parent.name}/{path.name}", path) for path in carried]
     return fingerprints.of_bytes(name.encode() + b"\0" + path.read_bytes() for name, path in named)
 

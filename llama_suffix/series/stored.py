@@ -30,11 +30,18 @@ def format_stack(project: Project, repo: Repo, base: str, tip: str) -> dict[Path
     slugs = dict(line.split(" ", 1) for line in repo.lines("log", "--format=%H %f", f"{base}..{tip}"))
     folders = carried.folders_for(project, dict.fromkeys(each.item for each in changes.values() if each.item))
     counts: Counter[str | None] = Counter()
+    # Windows takes two names that differ only in case for one file, so the name on disk stays.
+    spelt = {
+        str(path).lower(): path
+        for each in (project.resource("patches"), *folders.values())
+        for path in each.glob("*.patch")
+    }
     stack, parent = {}, base
     for commit, change in changes.items():
         counts[change.item] += 1
         folder = folders[change.item] if change.item else project.resource("patches")
         path = folder / f"{counts[change.item]:04}-{slugs[commit][:_NAME_LENGTH].rstrip('-.')}.patch"
+        path = spelt.get(str(path).lower(), path)
         if change.template and repo.tree_of(commit) == repo.tree_of(parent):
             stack[path], parent = retired_patch(change.template), commit
             continue

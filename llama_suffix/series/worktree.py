@@ -20,6 +20,10 @@ from llama_suffix.upstream.source import Source
 BRANCH = "suffix"
 KEPT_REFS = "refs/kept"
 
+# In .git, while a command waits for the user; and the edits that such a command has set aside.
+_UNFINISHED = ("rebase-apply", "rebase-merge", "sequencer", "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD")
+_AUTOSTASHES = ("rebase-apply/autostash", "rebase-merge/autostash", "MERGE_AUTOSTASH")
+
 
 class Applied(Strict):
     """What the tool last put into the tree."""
@@ -64,6 +68,10 @@ class Checkout:
     def repo(self) -> Repo:
         return Repo(self.path)
 
+    @property
+    def unfinished(self) -> list[Path]:
+        return [path for name in _UNFINISHED if (path := self.path / ".git" / name).exists()]
+
     def contents(self) -> Contents:
         entries = self.repo.text("status", "--porcelain=v2", "-z", "--branch", "--no-renames", "-uall").split("\0")
         head, branch = (entry.split()[2] for entry in entries if entry.startswith(("# branch.oid", "# branch.head")))
@@ -81,33 +89,23 @@ class Checkout:
     def keep(self) -> str:
         """Save HEAD, our branch, the index and every edit under a new ref. Returns the tree of the files."""
         repo = self.repo
-        parents = ["-p", "HEAD"]
-        if repo.resolve(BRANCH) and not repo.is_ancestor(BRANCH, "HEAD"):
-            parents += ["-p", BRANCH]
-        if (staged := repo.attempt("write-tree")) and staged != repo.tree_of("HEAD"):
-            parents += ["-p", repo.text("commit-tree", staged, "-p", "HEAD", "-m", "Staged edits")]
-        tree = self.stage_all()
-        unchanged = tree == repo.tree_of("HEAD") and len(parents) == 2
-        kept = repo.text(*(("rev-parse", "HEAD") if unchanged else ("commit-tree", tree, *parents, "-m", "Edits")))
+        stashed = (path.read_text().strip() for name in _AUTOSTASHES if (path := self.path / ".git" / name).exists())
+        staged, tree = repo.attempt("write-tree"), self.stage_all()
+        commits = list(dict.fromkeys(filter(None, map(repo.resolve, ("HEAD", BRANCH, *stashed)))))
+        if staged and staged not in (tree, repo.tree_of(commits[0])):
+            commits.append(repo.text("commit-tree", staged, "-p", commits[0], "-m", "Staged edits"))
+        kept = repo.text("commit-tree", tree, *(word for each in commits for word in ("-p", each)), "-m", "Edits")
         ref = f"{KEPT_REFS}/{time.strftime('%Y%m%d-%H%M%S')}-{kept[:7]}"
-        console.warn(
-            f"What was in the work tree is kept: {for_shell(['git', '-C', self.path, 'log', '-p', '-m', ref, '^base'])}"
-        )
+        shows_it = for_shell(["git", "-C", self.path, "log", "-p", "-m", ref, "^base"])
+        console.warn(f"What was in the work tree is kept: {shows_it}")
         repo.run("update-ref", ref, kept)
         return tree
 
     def move(self, start: str, commit: str, branch: str | None = None) -> None:
         """From the files of `start` to the commit. Edits made since stay, or stop it if their file has to change."""
         repo = self.repo
-        for unfinished in (
-            "rebase-apply",
-            "rebase-merge",
-            "sequencer",
-            "MERGE_HEAD",
-            "CHERRY_PICK_HEAD",
-            "REVERT_HEAD",
-        ):
-            remove(self.path / ".git" / unfinished)
+        for path in self.unfinished:
+            remove(path)
         repo.run("read-tree", "-m", "-u", start, commit)
         repo.run("update-ref", "--no-deref", f"refs/heads/{branch}" if branch else "HEAD", commit)
         if branch:
@@ -154,7 +152,7 @@ class WorkTree(Checkout):
         if contents.edited:
             names = sorted(contents.edited)
             found.append(f"uncommitted edits ({', '.join(names[:3])}{', ...' if names[3:] else ''})")
-        return " and ".join(found) or None
+        return " and ".join(found + ["an unfinished git command"] * bool(self.unfinished)) or None
 
     def interrupted(self, applied: Applied) -> bool:
         """An unfinished checkout or `git am` leaves a mixture of old and new files."""
@@ -175,13 +173,14 @@ class WorkTree(Checkout):
         """
         repo, before = self.open(), self.applied()
         self.settle()  # or a file that was merely saved again would count as edited
-        if before is None or not repo.resolve("HEAD"):
+        if before is None or not repo.first_of(["HEAD", BRANCH]):
             start = self.stage_all()
         else:
+            self._add_ignored_files_of(applied.tip)
             contents = self.contents()
             start, own = contents.head, self.own_work(before, contents)
             is_saved = start == exported or (start == applied.tip and not contents.edited)
-            if own and not (is_saved and contents.branch == BRANCH):
+            if own and not (is_saved and contents.branch == BRANCH and not self.unfinished):
                 if not (force or self.interrupted(before)):
                     raise OwnWork(self.path, own)
                 start = self.keep()
@@ -191,6 +190,14 @@ class WorkTree(Checkout):
         self.move(start, applied.tip, BRANCH)
         repo.run("update-ref", "refs/tags/base", applied.source.base)
         write_atomic(self._record, applied.model_dump_json())
+
+    def _add_ignored_files_of(self, commit: str) -> None:
+        """Git would replace them without a word, so they are made to count as edits."""
+        added = self.repo.text("diff-index", "--cached", "-z", "--name-only", "--diff-filter=D", commit).split("\0")[
+            :-1
+        ]
+        if present := [name for name in added if (self.path / name).is_file()]:
+            self.repo.run("add", "--force", "--", *present)
 
 
 def remove_stale_locks(tree: Path) -> None:

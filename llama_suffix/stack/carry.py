@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llama_suffix.core import console
@@ -17,7 +17,7 @@ from llama_suffix.series.carried import LONGEST_NAME, NAME_PATTERN, Listed, find
 from llama_suffix.series.change import Change, describe, identified
 from llama_suffix.series.compose import compose, load_series
 from llama_suffix.series.mail import read_commit
-from llama_suffix.stack.origins import Offered, Origin, borrow_originals
+from llama_suffix.stack.origins import Offered, Origin, borrow_originals, local_clones
 from llama_suffix.stack.picking import clean_merge
 from llama_suffix.stack.steps import Drop, Pick, Replace, Step
 from llama_suffix.stack.transaction import Going, Transaction
@@ -148,9 +148,9 @@ def refit(project: Project, *, kind: SourceKind | None = None, check: bool = Tru
     """Merge every patch onto those before it, when the files no longer apply as they are."""
     with _editing(project, kind) as edit:
         series = load_series(project, edit.repo)
-        with suppress(Failure):  # where the series applies to the bare pin, that makes the files it was made from
-            compose(edit.repo, edit.base, replace(series, changes=[c for c in series.changes if not c.item]))
-        borrow_originals(edit.project, edit.repo, series.changes)
+        with suppress(Failure):  # as far as it gets, it makes the files that a merge needs
+            compose(edit.repo, edit.base, series)
+        borrow_originals(edit.repo, series.changes, local_clones(edit.project))
         edit.steps[None] = [Pick.of_diff(edit.repo, change) for change in series.changes]
         return edit.run(check=check)
 

@@ -28,12 +28,13 @@ def corrected_tip(repo: Repo, progress: Progress, templates: Templates) -> str:
         repo.run("commit", "--quiet", "--no-verify", "-m", f"fixup! {_patch_for_edit(repo, base, name)}", "--", name)
     before = read_commits(repo, base, progress.tip).values()
     changes = sorted_into_items(read_branch(repo, base, "HEAD", before), before, ())
-    refuse_edits_to_generated(changes, before)
     try:
-        return compose(repo, base, Series(changes, templates))
+        tip = compose(repo, base, Series(changes, templates))
     except AnchorFailure as error:
         patch = next(each for each in changes if each.template == error.template)
         raise SeriesDoesNotFit("missing anchor", patch, [error.file], f"  {error.cause}") from None
+    refuse_edits_to_generated(repo, changes, before, f"{base}..{tip}")
+    return tip
 
 
 def _patch_for_edit(repo: Repo, base: str, name: str) -> str:

@@ -16,16 +16,15 @@ from llama_suffix.series.branch import read_branch, read_commits, refuse_edits_t
 from llama_suffix.series.change import GENERATED_TRAILER, Change, identified
 from llama_suffix.series.compose import (
     DoesNotApply,
-    Series,
     commit_each,
     compose,
     generated_change,
     load_series,
-    load_templates,
 )
 from llama_suffix.series.patch_folder import inputs_hash, read_groups
 from llama_suffix.series.stored import Stack, format_stack, read_stack
 from llama_suffix.series.worktree import BRANCH, Applied, WorkTree
+from llama_suffix.stack.origins import borrow_originals
 from llama_suffix.stack.transaction import Transaction
 from llama_suffix.upstream.remote import upstream_masters
 
@@ -42,11 +41,11 @@ def export(project: Project, *, force: bool = False) -> list[Path]:
         if not applied.source.satisfies(project.pin, None):
             raise Failure(
                 "The work tree is not on the pinned source.",
-                f"Restore the pin, as `{PROGRAM} undo` does after a rebase, or run `{PROGRAM} apply`.",
+                f"Restore the pin. Or run `{PROGRAM} apply --force`, and cherry-pick from the ref that it names.",
             )
-        if contents.edited or any((tree.path / ".git" / name).exists() for name in ("rebase-merge", "rebase-apply")):
+        if contents.edited or tree.unfinished:
             raise Failure(
-                f"The work tree {tree.path} has {tree.own_work(applied, contents) or 'an unfinished rebase'}.",
+                f"The work tree {tree.path} has {tree.own_work(applied, contents)}.",
                 "Finish there with `git commit` or `git commit --fixup COMMIT`, then export.",
             )
         if contents.branch != BRANCH:
@@ -58,10 +57,11 @@ def export(project: Project, *, force: bool = False) -> list[Path]:
         before = read_commits(repo, base, applied.tip).values()
         named = [subject for group in read_groups(project.resource("patches")) for subject in group.patches]
         changes = sorted_into_items(read_branch(repo, base, contents.head, before), before, named)
-        refuse_edits_to_generated(changes, before)
         known = {None, *(change.template for change in [*before, *changes])}
-        changes += [change for change in load_series(project, repo).changes if change.template not in known]
-        tip = compose(repo, base, _with_templates(project, changes))
+        series = load_series(project, repo)
+        added = [change for change in series.changes if change.template not in known]
+        tip = compose(repo, base, replace(series, changes=[*changes, *added]))
+        refuse_edits_to_generated(repo, changes, before, f"{base}..{tip}")
         if not force and applied.inputs_hash != inputs_hash(project):
             _refuse_to_overwrite(project, applied, format_stack(project, repo, base, tip))
         return transaction.write(repo, base, tip, exported=contents.head)
@@ -81,13 +81,15 @@ def adopt(project: Project, clone: Path, branch: str, kind: SourceKind | None, *
                 f"{branch} in {clone} has no commits on top of {project.pin.name}.", "Name one with --branch."
             )
         repo, source = base_in(WorkTree(project.workspace.tree), project.pin, kind)
-        present = _as_stored(repo, source.base, load_series(project, repo).changes)
-        refuse_edits_to_generated(changes, present)
+        series = load_series(project, repo)
+        present = _as_stored(repo, source.base, series.changes)
         kept = [each for each in present if each.item]
         changes = [each for each in changes if not each.item and each.identity not in {one.identity for one in kept}]
         instead = f"{PROGRAM} carry {for_shell(['--from', clone, '--branch', branch])}"
         _announce_removals([each for each in present if not each.item], changes, instead, force=force)
-        adopted = compose(repo, source.base, _with_templates(project, kept + _with_retired(changes, present)))
+        borrow_originals(repo, changes, [theirs.path])
+        adopted = compose(repo, source.base, replace(series, changes=kept + _with_retired(changes, present)))
+        refuse_edits_to_generated(repo, changes, present, f"{source.base}..{adopted}")
         return transaction.write(repo, source.base, adopted)
 
 
@@ -109,10 +111,6 @@ def _as_stored(repo: Repo, base: str, changes: Sequence[Change]) -> list[Change]
         commits = commit_each(repo, base, changes)
         return list(identified(repo, {commit: change for change, commit in commits.items()}).values())
     return list(changes)
-
-
-def _with_templates(project: Project, changes: Sequence[Change]) -> Series:
-    return Series(changes, load_templates(project.resource("patches"), project.resource("templates")))
 
 
 def _with_retired(adopted: Sequence[Change], present: Sequence[Change]) -> list[Change]:

@@ -32,7 +32,9 @@ class MergeTree(Checkout):
     def is_touched(self) -> bool:
         """Whether it has edits, or someone else has moved its HEAD."""
         moved_by = self.repo.attempt("log", "--walk-reflogs", "-1", "--format=%ge", "HEAD", "--")
-        return moved_by is not None and bool(moved_by not in ("", AUTHOR_EMAIL) or self.contents().edited)
+        return moved_by is not None and bool(
+            moved_by not in ("", AUTHOR_EMAIL) or self.contents().edited or self.unfinished
+        )
 
     def check_out(self, commit: str, *, keep: bool = False) -> None:
         """Whatever the user has here is first kept under a ref."""
@@ -62,8 +64,6 @@ class MergeTree(Checkout):
     def apply(self, subject: str, diff: bytes) -> list[str]:
         """Apply a diff whose own base is unknown, as far as it goes. Returns the files that need the user."""
         repo, apply = self.repo, ("apply", "--index", "--whitespace=nowarn")
-        if repo.attempt(*apply, stdin=diff) is not None:
-            return []
         with suppress(GitFailure):
             return self.merge(subject, *apply, "--3way", stdin=diff)
         if repo.attempt(*apply, "--reverse", "--check", stdin=diff) is not None:

@@ -99,7 +99,7 @@ class Origin:
         if self.file:
             user = Repo(project.root, shielded=False).user()
             changes, tip = diffs.read_file(repo, base, self.file, item, user)
-            borrow_originals(project, repo, changes)
+            borrow_originals(repo, changes, local_clones(project))
             return list(_offered_diffs(repo, base, changes)), tip
         if self.pull_request:
             place, name = branches.where_pull_request_is(project.pin, self.pull_request)
@@ -124,10 +124,15 @@ def _offered_diffs(repo: Repo, tip: str, changes: list[Change]) -> Iterator[Offe
             yield Offered(Pick(commit=tip), change, [as_written, identified(repo, {tip: change})[tip].identity])
 
 
-def borrow_originals(project: Project, repo: Repo, changes: Sequence[Change]) -> None:
-    """A patch names the files that it was made from. If a local copy of upstream has them, git can merge it."""
+def local_clones(project: Project) -> list[Path]:
+    """The copies of upstream that this machine is known to have."""
+    return list(filter(Path.is_dir, (project.workspace.tree, Path(remote.location(project.pin)))))
+
+
+def borrow_originals(repo: Repo, changes: Sequence[Change], clones: Sequence[Path]) -> None:
+    """A patch names the files that it was made from. If one of the clones has them, git can merge it."""
     named = re.findall(rb"^index (?!0+\.)(\w+)\.\.", b"".join(diff for each in changes for diff in each.diffs), re.M)
-    for folder in filter(Path.is_dir, (project.workspace.tree, Path(remote.location(project.pin)))):
+    for folder in clones:
         lender = Repo(folder, shielded=False)
         found = lender.with_env(GIT_NO_LAZY_FETCH="1").attempt("cat-file", "--batch-check", stdin=b"\n".join(named))
         if blobs := re.findall(r"^(\w+) blob ", found or "", re.M):

@@ -24,11 +24,11 @@ from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.apply import apply
 from llama_suffix.series.carried import Record, read_items
 from llama_suffix.series.change import describe
-from llama_suffix.series.compose import DoesNotApply, load_templates
-from llama_suffix.series.patch_folder import series_hash
-from llama_suffix.series.render import AnchorFailure, Templates
+from llama_suffix.series.compose import load_templates
+from llama_suffix.series.patch_folder import generators_in, series_hash
+from llama_suffix.series.render import Templates
 from llama_suffix.series.stored import format_stack, read_stack, stack_files
-from llama_suffix.series.worktree import OwnWork, WorkTree
+from llama_suffix.series.worktree import WorkTree
 from llama_suffix.stack import repin
 from llama_suffix.stack.compile_check import compile_check
 from llama_suffix.stack.corrections import corrected_tip
@@ -72,6 +72,7 @@ class Transaction:
     workspace: Workspace
     tests: list[str] = field(default_factory=list)
     check_seconds: float = 0
+    rendered_from: Files = field(default_factory=dict)  # the templates, which may be corrected only during a stop
 
     @classmethod
     @contextmanager
@@ -80,7 +81,13 @@ class Transaction:
         with editing(project) as project:
             if merges:
                 WorkTree(project.workspace.tree).require_no_own_work()
-            yield cls(project, State(command=command, read=cls._read(project)), project.workspace.nested("rebase"))
+            state = State(command=command, read=cls._read(project))
+            yield cls(
+                project,
+                state,
+                project.workspace.nested("rebase"),
+                rendered_from=_generators(project.resource("templates")),
+            )
 
     @classmethod
     @contextmanager
@@ -143,7 +150,10 @@ class Transaction:
             raise Failure(
                 "It did not stop at a patch that can be skipped.", f"Run `{command} --continue` or `--abort`."
             )
+        if not self.tree.repo.resolve(progress.tip):
+            raise Failure(f"The commits in {self.tree.path} are gone.", f"Run `{command} --abort`, and start again.")
         self.state.check &= check
+        self.rendered_from = _generators(self.templates.folder)
         try:
             if going:
                 self._take_users_work(going)
@@ -165,14 +175,20 @@ class Transaction:
         """Make those commits the patches, and put them into the work tree. Returns the files that changed."""
         project, state, moved = self.project, self.state, self.state.progress.moved
         stack = format_stack(project, repo, base, tip)
-        if state.old_base:
-            WorkTree(project.workspace.tree).require_no_own_work()
+        again = f"Run `{PROGRAM} {state.command}{' --continue' * bool(state.old_base)}`"
+        if state.old_base and (own := WorkTree(project.workspace.tree).pending_work()):
+            raise Failure(
+                f"The work tree {project.workspace.tree} has {own}, so nothing was written.",
+                f"{again} after `{PROGRAM} apply --force` has set that aside. Or abort, export it, and start again.",
+            )
+        if self.rendered_from != _generators(self.templates.folder):
+            raise Failure("A template was saved meanwhile, so nothing was written.", f"{again} to take it in.")
         if exported and repo.resolve("HEAD") != exported:
             raise Failure("A commit was made in the work tree meanwhile, so nothing was written.", "Export again.")
         if state.progress.in_tree and self.tree.is_touched():
             raise Failure(
                 f"{self.tree.path} was edited while it was being checked, so nothing was written.",
-                f"`{PROGRAM} {state.command} --continue` takes your edit into the patches.",
+                f"{again} to take your edit into the patches.",
             )
         self._require_unchanged(Project.at(project.root))
         files = self._other_files() | stack_files(project, stack, state.records)
@@ -186,7 +202,8 @@ class Transaction:
         return changed
 
     def abort(self) -> None:
-        self.tree.check_out(self.state.progress.tip, keep=self.state.was_continued)
+        if self.tree.repo.resolve(self.state.progress.tip):  # unless the user has deleted that tree
+            self.tree.check_out(self.state.progress.tip, keep=self.state.was_continued)
         self.project.journal.write(f"{self.state.command} --abort", self._edited_templates())
 
     def _take_users_work(self, going: Going) -> None:
@@ -260,8 +277,8 @@ class Transaction:
     def _edited_templates(self) -> Files:
         """As they were at the start."""
         before, own = self._templates_before, self.project.root / "templates"
-        names = {path.relative_to(top) for top in (before, own) for path in top.rglob("*") if path.is_file()}
-        files = {own / name: content_of(before / name) for name in names if own.exists()}
+        names = {path.relative_to(top) for top in (before, own) for path in generators_in(top)}
+        files = {own / name: content_of(before / name) for name in names if own.exists() and before.exists()}
         return {path: content for path, content in files.items() if content != content_of(path)}
 
     @property
@@ -270,6 +287,10 @@ class Transaction:
 
     def _save(self) -> None:
         write_atomic(self.workspace.root / "state.json", self.state.model_dump_json(indent=2))
+
+
+def _generators(templates: Path) -> Files:
+    return {path: content_of(path) for path in generators_in(templates)}
 
 
 @contextmanager
@@ -286,7 +307,7 @@ def update_work_tree(project: Project, kind: SourceKind | None = None, exported:
     tree = WorkTree(project.workspace.tree)
     try:
         apply(project, kind, exported=exported)
-    except (OwnWork, DoesNotApply, AnchorFailure) as error:
+    except Failure as error:
         console.warn(f"{error.cause} The work tree stays as it is. {error.next_step}")
     else:
         if own := tree.pending_work():

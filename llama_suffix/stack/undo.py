@@ -33,7 +33,7 @@ def plan_undo(project: Project, first: int | None = None) -> Undoing:
         for path, after in change.after.items():
             now = files[path] if path in files else content_of(path)
             files[path], is_merged = with_edits(path, after, now, change.before[path])
-            if not is_merged and now is not None and now == content_of(path):
+            if not is_merged and now is not None:
                 edited[path] = True
     return Undoing(changes, {path: new for path, new in files.items() if new != content_of(path)}, list(edited))
 
@@ -45,7 +45,7 @@ def undo(project: Project, first: int | None = None, *, force: bool = False) -> 
             names = ", ".join(path.relative_to(project.root).as_posix() for path in plan.edited)
             raise Failure(
                 f"{names} changed afterwards, and an undo would replace that. Nothing was changed.",
-                "Add --force to go on. Another undo then brings your version back.",
+                "Add --force to go on. Your version is kept, and the undo can be taken back.",
             )
         project.journal.write("undo", plan.files)
         update_work_tree(project)

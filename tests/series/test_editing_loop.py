@@ -294,3 +294,44 @@ def test_upstreams_own_commits_are_not_adopted(mini):
     git(clone, "remote", "set-url", "origin", mini.project.pin.url)
     with pytest.raises(Failure, match="upstream's later commit"):
         adopt(mini.project, clone, "HEAD", None)
+
+
+def kept_by_force(mini):
+    with pytest.raises(Failure, match="The work tree"):
+        apply(mini.project)
+    apply(mini.project, force=True)
+    return git(mini.tree, "log", "-p", "-m", "--glob=refs/kept", "^base")
+
+
+@pytest.mark.quick
+def test_edits_that_git_has_set_aside_or_staged_are_kept(mini):
+    write(mini.tree, {"notes.txt": "stashed by git\n"})
+    with pytest.raises(AssertionError):
+        git(mini.tree, "rebase", "--autostash", "--exec", "false", "HEAD^")
+    generate(mini.project, None)
+    write(mini.tree, {"new.txt": "only staged\n"})
+    git(mini.tree, "add", "new.txt")
+    write(mini.tree, {"new.txt": "saved later\n"})
+    kept = kept_by_force(mini)
+    assert [text for text in ("stashed by git", "only staged", "saved later") if f"+{text}" not in kept] == []
+
+
+def test_an_ignored_file_that_a_patch_would_replace_is_kept(mini):
+    write(mini.tree, {".git/info/exclude": "*.local\n", "a.local": "my own\n"})
+    replace_in(mini.patches[0], "tests/test-suffix-tree.cpp", "a.local")
+    assert "+my own" in kept_by_force(mini)
+
+
+def test_edits_on_a_branch_with_no_commit_are_kept(mini):
+    git(mini.tree, "checkout", "--orphan", "try")
+    write(mini.tree, {"notes.txt": "my own\n"})
+    assert "+my own" in kept_by_force(mini)
+
+
+@pytest.mark.quick
+def test_a_folder_of_the_users_is_not_taken_for_the_work_tree(mini):
+    remove(mini.tree)
+    write(mini.tree, {"notes.txt": "my own\n"})
+    with pytest.raises(Failure, match="did not put there"):
+        apply(mini.project, force=True)
+    assert snapshot(mini.tree) == {"notes.txt": b"my own\n"}

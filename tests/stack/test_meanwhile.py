@@ -6,6 +6,7 @@ import pytest
 
 from llama_suffix.core import journal
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import remove
 from llama_suffix.core.git import Repo
 from llama_suffix.series.apply import apply
 from llama_suffix.series.drift import find_drift
@@ -183,3 +184,51 @@ def test_a_generate_that_waited_for_a_rebase_works_on_the_new_pin(mini, cli_argv
     waiting.communicate()
     assert (waiting.returncode, snapshot(mini.root)) == (0, rebased)
     assert "step(8, 0)" in (mini.tree / "common/engine.cpp").read_text()
+
+
+def test_a_template_that_is_saved_while_a_rebase_compiles_is_taken_in(mini, while_compiling):
+    while_compiling(lambda: replace_in(mini.root / "templates/options.toml", "default = 8", "default = 12"))
+    with pytest.raises(Failure, match="A template was saved"):
+        rebase.start(mini.project, "b101")
+    write(mini.root, {"templates/notes.md": "not for the rebase"})
+    rebase.resume(mini.project)
+    assert (b"step(12)" in mini.patches[2].read_bytes(), find_drift(mini.project, None)) == (True, [])
+    undo(mini.project)
+    assert (mini.root / "templates/notes.md").exists()
+
+
+@pytest.mark.parametrize("deleted", ["tree", "templates-before"])
+def test_a_rebase_can_be_aborted_after_its_folders_were_deleted(mini, deleted):
+    before = snapshot(mini.root)
+    mini.release("b101", "later", {"notes.txt": NUMBERED.replace("line 30\n", "thirty\n")})
+    with pytest.raises(SeriesDoesNotFit):
+        rebase.start(mini.project, "b101")
+    remove(rebase_tree(mini).with_name(deleted))
+    with pytest.raises(Failure, match="are gone" if deleted == "tree" else "Conflict"):
+        rebase.resume(mini.project)
+    abort(mini, "rebase")
+    assert (snapshot(mini.root), mini.project.workspace.stopped_command()) == (before, None)
+
+
+def test_a_new_file_beside_a_resolution_is_not_left_out_in_silence(mini):
+    mini.release("b101", "later", {"notes.txt": NUMBERED.replace("line 30\n", "thirty\n")})
+    with pytest.raises(SeriesDoesNotFit):
+        rebase.start(mini.project, "b101", check=False)
+    write(rebase_tree(mini), {"notes.txt": "resolved\n", "helper.txt": "needed\n"})
+    with pytest.raises(Failure, match=r"does not track: helper\.txt"):
+        rebase.resume(mini.project)
+
+
+def test_a_patch_that_is_edited_after_a_kill_at_the_very_end_stays(mini, monkeypatch):
+    def remove_all_but_the_journal(path):
+        if "journal" in path.name:
+            raise KeyboardInterrupt
+        remove(path)
+
+    commit(mini.tree, "mine\n\nWhy.", {"mine.txt": "first\n"})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(journal, "remove", remove_all_but_the_journal)
+        export(mini.project)
+    replace_in(mini.patches[3], "+first", "+second")
+    apply(mini.project, force=True)
+    assert ((mini.tree / "mine.txt").read_text(), mini.project.journal.last_number) == ("second\n", 1)

@@ -31,8 +31,9 @@ from support.miniature import NUMBERED, commit, git, replace_in, snapshot, write
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="it kills a fork of the test's process")
 
-COMMANDS_IN_A_RUN = 14
+COMMANDS_IN_A_RUN = 20
 SEEDS = 8 * int(os.environ.get("LLAMA_TEST_FUZZ_FACTOR", "1"))
+LIKE = "a\nb\nc\n"  # each function of like.txt has this twice, so a hunk fits any of them
 WORD = re.compile(r"word\d+x")
 
 
@@ -92,14 +93,22 @@ class User:
 
     def an_edit(self):
         word, mini = self.word(), self.mini
-        kind = self.random.choice(["new", "saved", "committed", "committed", "patch", "patch", "comment", "merge tree"])
+        kind = self.random.choice(
+            ["new", "saved", "committed", "fixup", "patch", "patch", "patch", "comment", "merge tree"]
+        )
         commented = mini.root / self.random.choice(["fork.toml", "templates/options.toml", "patches/series"])
         patch = self.random.choice([path for path in stored(mini) if b"\n+word" in path.read_bytes()] or [None])
+
+        function = self.random.randrange(6)
 
         def edit(busy=None):
             if kind == "patch":
                 if done := patch and patch.exists() and str(patch) != str(busy) and b"\n+word" in patch.read_bytes():
                     patch.write_bytes(patch.read_bytes().replace(b"\n+word", f"\n+{word} word".encode(), 1))
+            elif kind == "fixup":
+                if done := (mini.tree / "like.txt").exists() and git(mini.tree, "log", "--grep=^alike$", "--format=%h"):
+                    replace_in(mini.tree / "like.txt", f"f{function}\n" + LIKE, f"f{function}\n{LIKE}{word}\n")
+                    git(mini.tree, "commit", "--message=fixup! alike", "like.txt")
             elif kind == "comment":
                 done = append(commented, f"# {word}\n", busy)
             elif kind == "merge tree":
@@ -135,7 +144,7 @@ class User:
         carries = [["carry", "--patch", "../fix.diff", "--name", f"fix{self.count}"]]
         carries += [["carry", action, pick(items)] for action in ("--update", "--drop") if items]
         merging = [[*each, "--no-check"] for each in (*rebases, *carries, ["upgrade", "--yes"])]
-        return pick([*merging, ["export"], ["generate"], ["undo"], ["undo", "--force"]])
+        return pick([*merging, ["export", "--force"], ["generate"], ["undo"], ["undo", "--force"], ["undo", "--force"]])
 
     def resolve(self):
         notes = rebase_tree(self.mini) / "notes.txt"
@@ -149,12 +158,16 @@ class User:
             self.an_edit()()
         arguments = self.a_command()
         moment = self.random.choice([("git", self.random.randint(1, 130)), ("file", self.random.randint(1, 25))])
-        event = self.random.choice([None, self.an_edit(), lambda _: os.kill(os.getpid(), signal.SIGKILL)])
-        words_before = self.diary.read_text()
+        event = self.random.choice([None, None, self.an_edit(), lambda _: os.kill(os.getpid(), signal.SIGKILL)])
+        words_before, tree_before = self.diary.read_text(), git(self.mini.tree, "rev-parse", "HEAD^{tree}")
         code, said = run(self.mini.root, arguments, event and moment, event)
         self.said += said
         print(f"$ {' '.join(arguments)} -> {code} at {moment}\n{said}")
         is_undisturbed = code == 0 and self.diary.read_text() == words_before
+        if is_undisturbed and arguments[0] == "export" and not re.search("Finishing|is kept", said):
+            assert (
+                git(self.mini.tree, "diff", tree_before, "HEAD", "--", ":!common/engine.cpp") == ""
+            )  # which is generated
         has_written = "takes this back" in said and "--abort" not in arguments
         self.check_the_tree(
             must_follow=is_undisturbed and has_written and not re.search("stays as it is|Finishing", said)
@@ -215,6 +228,9 @@ def lively(mini, tmp_path, monkeypatch):
     monkeypatch.setattr(releases, "installed", lambda: releases.files_under(newer.root))
     mini.release("b101", "nearby", {"notes.txt": NUMBERED.replace("line 7\n", "line seven\n")})
     mini.release("b102", "conflicting", {"notes.txt": NUMBERED.replace("line 30\n", "line thirty\n")})
+    functions = "".join(f"f{number}\n{LIKE}{LIKE}" for number in range(6))
+    commit(mini.tree, "alike", {"like.txt": functions})
+    commit(mini.tree, "shift them", {"like.txt": "".join(f"header {number}\n" for number in range(7)) + functions})
     commit(mini.tree, "mine", {"mine.txt": "word of mine\n"})
     export(mini.project)
     return mini

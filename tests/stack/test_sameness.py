@@ -3,13 +3,13 @@
 import pytest
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.files import write_atomic
+from llama_suffix.core.files import remove, write_atomic
 from llama_suffix.stack import carry, rebase, releases, upgrade
-from llama_suffix.stack.export import export
+from llama_suffix.stack.export import adopt, export
 from llama_suffix.stack.merge import TakenDifferently
 from llama_suffix.stack.origins import Origin
 
-from support.carrying import ALICE, BOB, KERNELS, branch, carry_branch, commit_as, kernels
+from support.carrying import ALICE, BOB, KERNELS, assert_plain_git_am_agrees, branch, carry_branch, commit_as, kernels
 from support.miniature import commit, git, replace_in, write
 
 pytestmark = pytest.mark.thorough
@@ -115,3 +115,65 @@ def test_export_does_not_lose_a_reordering_of_generated_lines(mini):
     git(mini.tree, "commit", "--all", "--amend", "--no-edit")
     with pytest.raises(Failure, match="is generated"):
         export(mini.project)
+
+
+def functions(*, header=0, mine=None):
+    """Three functions whose bodies are alike, so that a hunk fits each."""
+    body = "{}() {{\n  a;\n  b;\n  c;\n{}  d;\n  e;\n  f;\n}}\n"
+    text = "".join(body.format(name, "  mine;\n" * (name == mine)) for name in ("one", "two", "three"))
+    return {"like.txt": "// header\n" * header + text}
+
+
+@pytest.mark.quick
+def test_a_fixup_lands_on_its_line_although_a_later_patch_has_shifted_it(mini):
+    commit(mini.tree, "queue\n\nWhy.", functions())
+    commit(mini.tree, "header\n\nWhy.", functions(header=8))
+    export(mini.project)
+    fix_up(mini, functions(header=8, mine="two"))
+    assert (mini.tree / "like.txt").read_text() == functions(header=8, mine="two")["like.txt"]
+
+
+def test_a_pulled_patch_lands_on_its_line_although_an_item_has_shifted_it(mini, cli):
+    mini.release("b101", "functions", functions())
+    rebase.start(mini.project, "b101", check=False)
+    commit(mini.tree, "mine\n\nWhy.", functions(mine="two"))
+    export(mini.project)
+    released, wanted = mini.patches[-1].read_bytes(), functions(header=8, mine="two")["like.txt"]
+    branch(mini.upstream, "sauce", (BOB, "header", functions(header=8)), start="b101")
+    carry.add(mini.project, Origin.of_branch(str(mini.upstream), "sauce", None), check=False)
+    mini.patches[-1].write_bytes(released)
+    remove(mini.project.workspace.root)
+    assert "patch files differ" in cli(mini.root, "apply").stderr
+    assert (mini.tree / "like.txt").read_text() == wanted
+    assert carry.refit(mini.project, check=False).changed == [mini.patches[-1]]
+    assert_plain_git_am_agrees(mini)
+    assert (mini.tree / "like.txt").read_text() == wanted
+
+
+def test_a_line_of_the_users_beside_generated_ones_is_no_edit_of_those(mini):
+    generated, engine = git(mini.tree, "rev-parse", "HEAD"), mini.tree / "common/engine.cpp"
+    whole = engine.read_text().replace("step(4);\n", "step(4);\n// mine\n")
+    git(mini.tree, "reset", "--hard", "HEAD^")
+    commit(mini.tree, "mine\n\nWhy.", {"common/engine.cpp": engine.read_text().replace("ers\n", "ers\n// mine\n")})
+    write(mini.tree, {"common/engine.cpp": whole})
+    git(mini.tree, "commit", "--all", "--reuse-message", generated)
+    export(mini.project)
+    assert engine.read_text() == whole
+
+
+def test_adopting_a_branch_does_not_lose_its_edit_to_generated_lines_where_the_files_are_broken(mini):
+    clone = mini.clone("clone")
+    git(clone, "am", *mini.patches)
+    replace_in(clone / "common/engine.cpp", "step(8)", "step(9)")
+    git(clone, "commit", "--all", "--amend", "--no-edit")
+    replace_in(mini.patches[1], "-line 30\n", "-line thirty\n")
+    with pytest.raises(Failure, match="is generated"):
+        adopt(mini.project, clone, "HEAD", None)
+
+
+@pytest.mark.windows
+def test_a_subject_that_changes_only_in_case_keeps_its_file(mini):
+    names = mini.patches
+    commit(mini.tree, "amend! docs : describe the cache\n\ndocs : describe the CACHE\n\nUsers must know.", {})
+    export(mini.project)
+    assert (list(map(str, mini.patches)), b"the CACHE" in names[1].read_bytes()) == (list(map(str, names)), True)

@@ -4,9 +4,10 @@ import re
 import pytest
 
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import remove
 from llama_suffix.series.drift import find_drift
 from llama_suffix.stack import carry, rebase
-from llama_suffix.stack.export import export
+from llama_suffix.stack.export import export, generate
 from llama_suffix.stack.merge import SeriesDoesNotFit
 from llama_suffix.stack.undo import undo
 
@@ -95,3 +96,33 @@ def test_work_in_the_tree_outlives_an_undo(mini, capsys):
 def test_a_change_that_was_never_made_is_refused(mini, number, complaint):
     with pytest.raises(Failure, match=complaint):
         undo(mini.project, number)
+
+
+@pytest.mark.parametrize(("deleted", "complaint"), [("000001/fork.toml", "copy of fork.toml"), ("000001", "is gone")])
+def test_a_deleted_copy_is_not_taken_for_a_file_that_was_not_there(mini, deleted, complaint):
+    mini.release("b101", "later", NEARBY)
+    rebase.start(mini.project, "b101", check=False)
+    carry_branch(mini)
+    remove(mini.project.workspace.backups / deleted)
+    before = snapshot(mini.root)
+    with pytest.raises(Failure, match=complaint):
+        undo(mini.project, 1)
+    assert snapshot(mini.root) == before
+
+
+def test_an_edit_between_two_changes_needs_force(mini):
+    commit(
+        mini.tree, "mine\n\nWhy.", {"notes.txt": (mini.tree / "notes.txt").read_text().replace("line 9\n", "nine\n")}
+    )
+    export(mini.project)
+    replace_in(mini.patches[3], "+nine", "+my nine")
+    generate(mini.project, None)
+    with pytest.raises(Failure, match="0004-mine"):
+        undo(mini.project, 1)
+
+
+def test_an_undo_that_has_written_succeeds_although_the_work_tree_cannot_follow(mini, cli):
+    carry_branch(mini)
+    write(mini.root, {"patches/0009-stray.patch": ""})
+    done = cli(mini.root, "undo")
+    assert ("Took back" in done.stdout, "is not listed" in done.stderr) == (True, True)

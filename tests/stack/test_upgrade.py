@@ -159,3 +159,11 @@ def test_projects_of_the_earlier_releases_get_the_installed_files(tmp_path):
         assert {name for name in after | installed if after.get(name) != installed.get(name)} - {"fork.toml"} == own
         assert after["fork.toml"] == before["fork.toml"]
     assert "My own footer" in (first / "templates/reports/report.md.j2").read_text()
+
+
+@pytest.mark.quick
+def test_a_profile_that_is_saved_while_the_user_is_asked_is_not_replaced(mini, newer):
+    with pytest.raises(Failure, match="changed after this upgrade began"):
+        upgrade.start(mini.project, lambda plan: replace_in(mini.root / "buildenv/cpu.toml", "CPU", "mine"))
+    abort(mini, "upgrade")
+    assert "mine" in (mini.root / "buildenv/cpu.toml").read_text()
