@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from subprocess import PIPE
+from typing import Any
 
 from llama_suffix.core import process
 from llama_suffix.core.console import without_credentials
@@ -39,7 +39,7 @@ _QUIET_SETTINGS = {
 }
 _SHIELD_SETTINGS = {"core.attributesFile": _NOTHING, "safe.directory": "*", **_TREE_SETTINGS}
 
-# Inside a git hook these name another repository. No program that we start may see them.
+# Inside a git hook these name another repository. GitPython passes our environment on, so they must leave it.
 for _name in ("DIR", "WORK_TREE", "INDEX_FILE", "COMMON_DIR", "OBJECT_DIRECTORY", "DIFF_OPTS", "DEFAULT_HASH"):
     os.environ.pop(f"GIT_{_name}", None)
 
@@ -100,16 +100,22 @@ class Repo:
         self, *args: str | Path, stdin: bytes | Iterable[bytes] = b"", timeout: float | None = None, slow: bool = False
     ) -> bytes:
         """Every git command goes through here. A `slow` one is ended even if this process is killed."""
-        argv, env = self._argv(*args), self._environment()
+        argv = self._argv(*args)
+        os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # on import it looks for git, less well than we did
+        import git
+
         if not self.path.is_dir():
             raise Failure(f"{self.path} is not a folder.", "Check the path.")
         with tempfile.TemporaryFile() as feed:
             feed.writelines([stdin] if isinstance(stdin, bytes) else stdin)
             feed.seek(0)
-            with process.spawn(argv, cwd=self.path, env=env, stdin=feed, stderr=PIPE, guarded=slow) as git:
-                output, errors = process.output_of(git, "git", timeout)
-        if git.returncode:
-            _raise_unless_an_answer(git.returncode, errors.decode(errors="replace"), self.path)
+            options: dict[str, Any] = {"istream": feed, "env": self._environment(), **process.CHILD_GROUP}
+            started = git.Git(self.path).execute(argv, as_process=True, **options)
+            assert started.proc
+            with process.supervised(started.proc, guarded=slow):
+                output, errors = process.output_of(started.proc, "git", timeout)
+        if started.proc.returncode:
+            _raise_unless_an_answer(started.proc.returncode, errors.decode(errors="replace"), self.path)
             raise GitFailure(str(args[0]), self.path, (output + errors).decode(errors="replace"))
         return output
 

@@ -63,16 +63,23 @@ def spawn(
     *,
     cwd: Path | None = None,
     env: Env | None = None,
-    stdin: int | IO[bytes] = subprocess.DEVNULL,
     stdout: int | IO[bytes] = subprocess.PIPE,
     stderr: int | IO[bytes] = subprocess.STDOUT,
     guarded: bool = True,
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """End the child's whole process tree on leaving the block; if `guarded`, even when we are killed."""
     try:
-        child = subprocess.Popen(argv, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, **CHILD_GROUP)
+        child = subprocess.Popen(
+            argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, **CHILD_GROUP
+        )
     except OSError as error:
         raise Failure(f"Cannot start {argv[0]}: {error.strerror}.", "Check that it is installed.") from error
+    with supervised(child, guarded=guarded):
+        yield child
+
+
+@contextmanager
+def supervised(child: "subprocess.Popen[bytes]", *, guarded: bool) -> Iterator[None]:
+    """End the child's whole process tree on leaving the block; if `guarded`, even when we are killed."""
     guard = None
     with child, reaper.ended_on_error(child.pid):
         try:
@@ -84,7 +91,7 @@ def spawn(
                     stderr=subprocess.DEVNULL,
                     **GUARD_GROUP,
                 )
-            yield child
+            yield
         finally:
             if child.poll() is None:
                 reaper.kill_tree(child.pid)

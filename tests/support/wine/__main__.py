@@ -6,7 +6,7 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parents[2]
 
 if __name__ == "__main__":
-    sys.path[0] = str(TESTS)  # in place of this folder, whose modules could hide others
+    sys.path[0] = str(TESTS)  # in place of this folder, whose git.py would hide GitPython
     from support.wine.machine import started
 
     with started(TESTS.parent, "tests") as machine:
