@@ -1,5 +1,7 @@
 # Included after llama.cpp's project(), to add the smoke test's checker to its build.
-set(BATCH_CHECK_SOURCE "${CMAKE_CURRENT_LIST_DIR}/batch-check.cpp")
+# A copy is compiled, since ccache keys on paths in the work folder.
+set(BATCH_CHECK_SOURCE "${CMAKE_BINARY_DIR}/CMakeFiles/batch-check.cpp")
+configure_file("${CMAKE_CURRENT_LIST_DIR}/batch-check.cpp" "${BATCH_CHECK_SOURCE}" COPYONLY)
 
 function(add_batch_check)
     add_executable(batch-check EXCLUDE_FROM_ALL "${BATCH_CHECK_SOURCE}")

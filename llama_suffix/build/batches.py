@@ -10,18 +10,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from llama_suffix.build.plan import CHECKER_SOURCES
 from llama_suffix.core import console, process
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.files import write_atomic
-from llama_suffix.core.project import Workspace
-from llama_suffix.core.settings import CMakeOptions
 from llama_suffix.llama.server import interlock
 from llama_suffix.llama.server_files import executable_name
 from llama_suffix.llama.tiny_model import tiny_model
 from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure
 
 CHECKER = "batch-check"
+CMAKE_OPTIONS = {"CMAKE_PROJECT_llama.cpp_INCLUDE": Path(__file__).with_name(f"{CHECKER}.cmake").as_posix()}
 NOT_COMPARED = f"This stage has no {CHECKER}, so the card's results were not compared with the CPU's."
 LARGEST_BATCH, WINDOW = 256, 7  # with the drafter's default options
 
@@ -35,16 +32,6 @@ _CASES = {
     "rollback": "taking back {} drafted tokens",
     "checkpoint": "taking back {} drafted tokens through a checkpoint",
 }
-
-
-def cmake_options(workspace: Workspace) -> CMakeOptions:
-    """Add the checker to llama.cpp's build. Its sources are copied, since ccache keys on paths in the workspace."""
-    folder = workspace.root / CHECKER
-    for source in CHECKER_SOURCES:
-        copy = folder / source.name
-        if not copy.exists() or copy.read_bytes() != source.read_bytes():
-            write_atomic(copy, source.read_bytes())
-    return {"CMAKE_PROJECT_llama.cpp_INCLUDE": (folder / CHECKER_SOURCES[0].name).as_posix()}
 
 
 def compile_checker(build: CMakeBuild) -> list[str]:

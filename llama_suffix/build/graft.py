@@ -102,19 +102,19 @@ def _is_archive(stock: Path) -> bool:
 
 def run_time_for(plan: BuildPlan) -> Stock:
     """A stage says in its manifest what it was built from. Any other folder is taken for upstream's ggml."""
-    if not plan.project.config.graft.stock:
-        _require_upstreams_ggml(plan)
-    stock = open_stock(plan.project)
-    staged = stage.Stage.holding(stock.folder)
-    if staged is None or staged.manifest.ggml_changes is None:
-        _require_upstreams_ggml(plan)
+    named = open_stock(plan.project) if plan.project.config.graft.stock else None  # nothing is downloaded in vain
+    staged = stage.Stage.holding(named.folder) if named else None
+    if not (named and staged) or staged.manifest.ggml_changes is None:
+        if plan.ggml_changes:
+            cause = f"The fork changes {_changed_files(plan)}, but a graft would run stock's ggml in its place."
+            raise Failure(cause, _advice(plan))
         if staged and staged.manifest.series_hash:
-            console.warn(f"{stock.folder} is from a release that did not record whether its patches changed ggml/.")
+            console.warn(f"{staged.path} is from a release that did not record whether its patches changed ggml/.")
     elif difference := _difference(plan, staged.manifest):
-        raise Failure(f"The stage {stock.folder} was built {difference}, so its ggml does not fit.", _advice(plan))
-    elif plan.ggml_changes and (changed := set(stage.changed_files(staged.path, staged.manifest)) & stock.files.keys()):
-        raise Failure(f"{stock.folder} differs from its manifest in: {', '.join(sorted(changed))}.", _advice(plan))
-    return stock
+        raise Failure(f"The stage {staged.path} was built {difference}, so its ggml does not fit.", _advice(plan))
+    elif plan.ggml_changes and (changed := set(stage.changed_files(staged.path, staged.manifest)) & named.files.keys()):
+        raise Failure(f"{staged.path} differs from its manifest in: {', '.join(sorted(changed))}.", _advice(plan))
+    return named or open_stock(plan.project)
 
 
 def _difference(plan: BuildPlan, theirs: stage.Manifest) -> str | None:
@@ -127,13 +127,6 @@ def _difference(plan: BuildPlan, theirs: stage.Manifest) -> str | None:
         return "with changes to ggml/ that this build does not have"
     how = "with other changes to ggml/" if theirs.ggml_changes else "from upstream's ggml/"
     return f"{how}, and this build changes {_changed_files(plan)}"
-
-
-def _require_upstreams_ggml(plan: BuildPlan) -> None:
-    if plan.ggml_changes:
-        raise Failure(
-            f"The fork changes {_changed_files(plan)}, but a graft would run stock's ggml in its place.", _advice(plan)
-        )
 
 
 def _changed_files(plan: BuildPlan) -> str:

@@ -18,7 +18,7 @@ def make_stage(plan: BuildPlan) -> stage.Stage:
 
     build = CMakeBuild(workspace, profile.name, plan.tools)
     tls = extras.choose_https(workspace.tree, profile.cmake, wanted=project.config.build.https)
-    options = llama_options(project.pin) | batches.cmake_options(workspace) | tls.options | profile.cmake
+    options = llama_options(project.pin) | batches.CMAKE_OPTIONS | tls.options | profile.cmake
     build.configure(workspace.tree, options, again=plan.recheck)
     build.require_enabled(
         {name: value for name, value in profile.cmake.items() if name not in extras.BORINGSSL_OPTIONS}

@@ -11,8 +11,6 @@ from llama_suffix.core.project import Project
 from llama_suffix.series.worktree import Applied, Contents, WorkTree
 from llama_suffix.toolchain.build_tools import Toolchain
 
-CHECKER_SOURCES = [Path(__file__).parent / name for name in ("batch-check.cmake", "batch-check.cpp")]
-
 
 def with_flags(project: Project, **sections: Mapping[str, object]) -> Project:
     """The project with flags in the place of settings. A flag that was not given is None."""
@@ -69,7 +67,8 @@ class BuildPlan:
         ui = fingerprints.of_stamps(self.project.path(build.web_ui)) if isinstance(build.web_ui, str) else build.web_ui
         sources = self.contents.fingerprint, self.applied.tip, self.project.pin.commit, self._stock_files
         settings = build.cmake, build.https, ui, self.tools.profile, self.tools.fingerprint
-        return fingerprints.of_values(sources, settings, [fingerprints.of_file(path) for path in CHECKER_SOURCES])
+        checker = [fingerprints.of_file(path) for path in sorted(Path(__file__).parent.glob("batch-check.*"))]
+        return fingerprints.of_values(sources, settings, checker)
 
     @property
     def _stock_files(self) -> list[object]:

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -17,7 +17,7 @@ from typing import Any
 from llama_suffix.build import batches, stage
 from llama_suffix.core import console, process
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.core.files import scratch_folder
+from llama_suffix.core.files import temporary
 from llama_suffix.core.project import Project
 from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server import CPU, Devices, Server, ServerFailure, parse_devices, serve
@@ -44,6 +44,7 @@ _WHAT_TO_DO = (
     f"Run `{PROGRAM} doctor`, and update the card's driver. "
     f"`{PROGRAM} build --no-cards` stages the server without testing the cards, so that you can look into it."
 )
+_Check = Callable[[Devices], None]
 
 
 class _NoCard(Failure):
@@ -51,20 +52,15 @@ class _NoCard(Failure):
 
 
 def smoke_test(
-    binary: Path,
-    logs: Path,
-    *,
-    patched: bool,
-    exact: bool,
-    env: Mapping[str, str] | None = None,
-    check_devices: Callable[[Devices], None] = lambda _: None,
+    binary: Path, logs: Path, *, patched: bool, env: process.Env | None = None, check: _Check | None = None
 ) -> dict[str, Any]:
-    """What the manifest records. `exact` requires plain decoding's greedy tokens, as holds on the CPU."""
+    """What the manifest records. On the CPU, the greedy tokens must be plain decoding's."""
     # ggml also loads back ends from the current folder.
     start = partial(serve, binary, tiny_model(), env=bare_environment(env), cwd=binary.parent)
     with start(_FLAGS, logs / "smoke-plain.log") as server:
         devices = _devices_in_use(server)
-        check_devices(devices)
+        if check:
+            check(devices)
         has_web_ui = server.has_page("/")
         # The model's own text in the prompt gives the drafter something to find again.
         prompt = [*_PROMPT, *_generate(server, _PROMPT)[0], *_PROMPT[1:]]
@@ -77,7 +73,7 @@ def smoke_test(
             accepted = _accepted_suffix_tokens(server)
         if not accepted:
             raise ServerFailure(f"accepted no suffix draft with --spec-type {spec_type}", server.log)
-        if exact and tokens != plain:
+        if devices.backend == CPU and tokens != plain:
             at = next(n for n, pair in enumerate(zip(tokens, plain, strict=True)) if pair[0] != pair[1])
             raise Failure(
                 f"With --spec-type {spec_type}, greedy token {at} differs from plain decoding's.", f"Read {server.log}."
@@ -140,9 +136,9 @@ def prove(project: Project, draft: Path, *, patched: bool, use_cards: bool, yes:
         except _NoCard as failure:
             cause = failure.cause
     # The server opens every back end that lies beside it, whatever its flags, so a copy runs without them.
-    with scratch_folder(draft.parent) as copy:
+    with temporary(draft.with_name("partial-cpu")) as copy:
         libraries.copy_into(copy, (path for path in draft.iterdir() if not _BACK_END.fullmatch(path.name)))
-        result = smoke_test(copy / SERVER, project.workspace.logs / "cpu", patched=patched, exact=True)
+        result = smoke_test(copy / SERVER, project.workspace.logs / "cpu", patched=patched)
     return result | {"unproven": f"The {backend} back end has not run. {cause}", "cards_skipped": not use_cards}
 
 
@@ -162,7 +158,7 @@ def _as_it_is(project: Project, folder: Path, *, patched: bool, yes: bool) -> di
     """On the cards, if the stage has a back end for them."""
     logs = project.workspace.logs
     if not (backend := accelerator_in(folder)):
-        return smoke_test(folder / SERVER, logs, patched=patched, exact=True)
+        return smoke_test(folder / SERVER, logs, patched=patched)
     # The system is asked, since a broken run-time also sees no card. If it will not say, assume one.
     vendors, (card, makers) = card_vendors(), _MAKERS.get(backend, _ANY_MAKER)
     fitted = vendors is None or bool(vendors & makers)
@@ -181,7 +177,7 @@ def _as_it_is(project: Project, folder: Path, *, patched: bool, yes: bool) -> di
 
     def run() -> dict[str, Any]:
         env = card_environment(project)
-        result = smoke_test(folder / SERVER, logs, patched=patched, exact=False, env=env, check_devices=check)
+        result = smoke_test(folder / SERVER, logs, patched=patched, env=env, check=check)
         compared = batches.compare_with_cpu(folder, logs, bare_environment(env))
         return result | {"batches": compared} | ({} if compared else {"unproven": batches.NOT_COMPARED})
 

@@ -36,8 +36,7 @@ class OneApi:
 
     @property
     def components(self) -> dict[str, Path]:
-        found = {name: self._component(name) for name in _COMPONENTS}
-        return {name: folder for name, folder in found.items() if folder}
+        return {name: folder for name in _COMPONENTS if (folder := self._component(name))}
 
     @property
     def prefixes(self) -> list[Path]:

@@ -4,8 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from llama_suffix.core import process
 from llama_suffix.core.files import scratch_folder
@@ -13,13 +13,12 @@ from llama_suffix.core.files import scratch_folder
 _TIMEOUT = 300
 
 # A developer prompt leaves these behind, and the scripts then skip their work or keep another version's paths.
-_LEFT_BY_A_PROMPT = re.compile(
+_UNWANTED = re.compile(
     r"(__)?VSCMD_.*|VCTOOLS.*|V[CS]INSTALLDIR|DEVENVDIR|VISUALSTUDIOVERSION|(EXTERNAL_)?INCLUDE|LIB|LIBPATH"
-    r"|SETVARS_.*|ONEAPI_ROOT|CMPLR_ROOT|(MKL|TBB|DNNL)ROOT|(DPL|UMF|TCM)_ROOT",
+    r"|SETVARS_.*|ONEAPI_ROOT|CMPLR_ROOT|(MKL|TBB|DNNL)ROOT|(DPL|UMF|TCM)_ROOT"
+    r"|NODEFAULTCURRENTDIRECTORYINEXEPATH",  # Intel's dispatchers enter a folder and call `vars.bat`, which it forbids
     re.IGNORECASE,
 )
-# Intel's dispatchers enter each component's folder and call `vars.bat`, which this variable forbids.
-_BREAKS_SETVARS = "NODEFAULTCURRENTDIRECTORYINEXEPATH"
 _SCRIPT = "LLAMA_SUFFIX_SCRIPT_"
 
 # The user's PATH stays out: its quotes and parentheses break batch files, and its length overflows their lines.
@@ -33,18 +32,13 @@ _BATCH_END = r""""%ComSpec%" /d /u /c set > "%~dp0environment"
 _BASH_END = 'env -0 > "$LLAMA_SUFFIX_SCRIPT_FOLDER/environment"\n'
 
 
-@dataclass(frozen=True)
-class Captured:
+class Captured(NamedTuple):
     env: dict[str, str]
     output: str
 
 
 def without_prompt_variables(env: process.Env) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in env.items()
-        if not _LEFT_BY_A_PROMPT.fullmatch(name) and name.upper() != _BREAKS_SETVARS
-    }
+    return {name: value for name, value in env.items() if not _UNWANTED.fullmatch(name)}
 
 
 def capture(scripts: Sequence[Path], env: process.Env) -> Captured:

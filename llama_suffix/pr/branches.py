@@ -1,36 +1,39 @@
 """`invoke pr`: every branch is built and checked in a temporary workspace before the clone is touched."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import Failure
+from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.git import AUTHOR_EMAIL
+from llama_suffix.core.reading import read_text
 from llama_suffix.core.templates import render
 from llama_suffix.measure.runs import latest_markdown
-from llama_suffix.pr import stack
-from llama_suffix.pr.checks import message_problems
+from llama_suffix.pr.checks import StackedBranch, message_problems, require_flags
 from llama_suffix.pr.offer import CARRIED_PREFIX, UNWRITTEN, BranchTexts, Offer
 from llama_suffix.series.carried import find_item
-from llama_suffix.series.change import describe
+from llama_suffix.series.change import Change, describe
 from llama_suffix.series.patch_folder import Group, read_groups, read_series, series_hash
+from llama_suffix.series.render import Templates
 from llama_suffix.stack.rebase import overlaps
 
 _SQUASHED = "squashed"
+_ASKS_FOR_A_GROUP = re.compile(r"""["']\s+(not\s+)?in\s+groups\b""")
 
 
 def make_branches(offer: Offer, wanted: str | None = None, *, squash: bool = False) -> list[dict[str, Any]]:
     """A branch for each group or for the `wanted` one, or one for the whole series."""
     repo, clone, groups = offer.repo, offer.clone, read_groups(offer.project.resource("patches"))
-    chosen = None if wanted is None else stack.groups_for(wanted, groups)[-1]
-    stacked = [replace(each, branch=clone.name_in_use(each.branch)) for each in _stack(offer, groups, wanted, squash)]
+    chosen = None if wanted is None else _groups_for(wanted, groups)[-1]
+    stacked = stacked_branches(offer, groups, wanted, squash)
     if not (offered := [each for each in stacked if chosen in (None, each.group)]):
         raise Failure(f"Upstream has all of {wanted or 'the series'} already.", "There is nothing to offer.")
     messages = {each.branch: BranchTexts(offer.texts / each.group.name).message() for each in stacked}
     for each in stacked:  # the commits below a chosen branch are published with it
         offer.checks.rules(each.branch, each.tip)
-        stack.require_flags(repo, each)
+        require_flags(repo, each)
     passed = {each.branch: offer.checks.tests(each) for each in offered}
 
     branches, commits = [], {offer.base: offer.base}
@@ -42,13 +45,9 @@ def make_branches(offer: Offer, wanted: str | None = None, *, squash: bool = Fal
         if each in offered:
             branches.append(offer.publish(each.branch, commit, texts))
             below = next((other.group.name for other in stacked if other.tip == each.parent), None)
-            facts = passed[each.branch].model_dump() | {
-                "branch": branches[-1]["name"],
-                "parent": parent,
-                "below": below,
-            }
+            facts = {"branch": branches[-1]["name"], "parent": parent, "below": below} | _facts(offer, each, groups)
             template = offer.project.resource("templates") / "pr-facts.md.j2"
-            texts.write_facts(render(template, facts | _facts(offer, each, groups)))
+            texts.write_facts(render(template, facts | passed[each.branch].model_dump()))
         elif clone.log("-1", "--format=%s", commit).startswith(UNWRITTEN):
             console.warn(f"The commit of {each.group.name} below it has no message. Write {texts.message_file}.")
     _mention_texts_of_former_groups(offer, groups)
@@ -57,20 +56,60 @@ def make_branches(offer: Offer, wanted: str | None = None, *, squash: bool = Fal
     return branches
 
 
-def _stack(offer: Offer, groups: Sequence[Group], wanted: str | None, squash: bool) -> list[stack.StackedBranch]:
+def stacked_branches(offer: Offer, groups: Sequence[Group], wanted: str | None, squash: bool) -> list[StackedBranch]:
+    """One for each group that upstream lacks; or for the `wanted` one and those below it."""
     repo, base, templates = offer.repo, offer.base, offer.series.templates
-    stack.require_whole_patches(templates)
-    if not (public := offer.select(lambda change: stack.group_of(change, groups, templates))):
+    _require_whole_patches(templates)
+    if not (public := offer.select(lambda change: _group_of(change, groups, templates))):
         raise Failure("patches/groups.toml names none of the patches.", "List the subjects of those to publish there.")
     for overlap in overlaps(repo, base, templates.options()):
         console.warn(overlap)
-    if not squash:
-        return stack.stacked_branches(repo, base, public, templates, groups, wanted)
-    whole, tip = Group(name=_SQUASHED, flags=groups[-1].flags), stack.merged(repo, base, list(public), templates)
-    return [stack.StackedBranch(whole, "suffix-squashed", base, tip)] if repo.changed_files(base, tip) else []
+    if squash:
+        whole, tip = Group(name=_SQUASHED, flags=groups[-1].flags), offer.merged(public)
+        return [StackedBranch(whole, "suffix-squashed", base, tip)] if repo.changed_files(base, tip) else []
+    stack, below = [], base
+    for group in groups if wanted is None else _groups_for(wanted, groups):
+        included = [each.name for each in _groups_for(group.name, groups)]
+        tip = offer.merged(each for each in public if _group_of(public[each], groups, templates) in included)
+        if repo.changed_files(parent := base if group.alone else below, tip):
+            name = offer.clone.name_in_use(f"suffix-{groups.index(group) + 1}-{group.name}")
+            stack.append(StackedBranch(group, name, parent, tip))
+            below = below if group.alone else tip
+    return stack
 
 
-def _facts(offer: Offer, stacked: stack.StackedBranch, groups: Sequence[Group]) -> dict[str, object]:
+def _group_of(change: Change, groups: Sequence[Group], templates: Templates) -> str | None:
+    """None for a patch that nobody has named for publishing, and that is therefore private."""
+    if change.item:
+        return None
+    listed = next((group.name for group in groups if change.subject in group.patches), None)
+    return (change.template and templates.spec(change.template).group) or listed
+
+
+def _require_whole_patches(templates: Templates) -> None:
+    """Such a template would put the code of every group into the first branch."""
+    for name in templates.names():
+        spec = templates.spec_path(name)
+        for path in (spec, *sorted(spec.parent.glob("*.j2"))):
+            if _ASKS_FOR_A_GROUP.search(read_text(path)):
+                raise Failure(
+                    f"{path} is cut up by `groups`, as in earlier releases. A branch is now made of whole patches.",
+                    f"Run `{PROGRAM} upgrade` first. If the template is your own, split it into one for each group.",
+                )
+
+
+def _groups_for(wanted: str, groups: Sequence[Group]) -> list[Group]:
+    """The group with that name or branch, after those that it stands on."""
+    for number, group in enumerate(groups):
+        if re.fullmatch(rf"(suffix-\d+-)?{group.name}", wanted):
+            return [each for each in groups[:number] if not (each.alone or group.alone)] + [group]
+    raise Failure(
+        f"patches/groups.toml has no group {wanted!r}.",
+        f"Use --branch with one of: {', '.join(group.name for group in groups)}.",
+    )
+
+
+def _facts(offer: Offer, stacked: StackedBranch, groups: Sequence[Group]) -> dict[str, object]:
     project, repo, ends = offer.project, offer.repo, (stacked.parent, stacked.tip)
     rows = (row.split("\t", 2) for row in repo.text("diff-tree", "-r", "-z", "--numstat", *ends).split("\0")[:-1])
     lines = {name: int(added) + int(removed) for added, removed, name in rows if added != "-"}
@@ -107,8 +146,7 @@ def make_carried_branch(offer: Offer, wanted: str) -> dict[str, Any]:
     """One carried item as a branch of its own, with each commit's author and message."""
     item = find_item(offer.project, wanted).name
     repo, base, name = offer.repo, offer.base, CARRIED_PREFIX + item
-    last = stack.merged(repo, base, list(offer.select(lambda change: change.item == item)), offer.series.templates)
-    if last == base:
+    if (last := offer.merged(offer.select(lambda change: change.item == item))) == base:
         raise Failure(f"Upstream has all of {item} already.", "There is nothing to offer.")
     offer.checks.rules(name, last)
     offer.checks.compiles(name, last)

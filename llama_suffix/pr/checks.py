@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
@@ -19,8 +20,8 @@ from llama_suffix.core.git import GitFailure, Repo
 from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.reading import Stored, load_json, read_text
 from llama_suffix.core.settings import CMakeOptions
-from llama_suffix.pr.stack import StackedBranch
 from llama_suffix.series.change import GENERATED_TRAILER, series_base
+from llama_suffix.series.patch_folder import Group
 from llama_suffix.stack import compile_check
 from llama_suffix.toolchain import cmake
 from llama_suffix.toolchain.build_tools import Toolchain
@@ -31,6 +32,14 @@ _NEWEST_CLANG_FORMAT, _OLDEST_CLANG_FORMAT = 30, 16
 _CHECKERS = (__file__, cmake.__file__, compile_check.__file__, compile_check.SCRIPT)
 _REGISTERED = re.compile(r'^\s*add_test\((?:\[=*\[|")?([^\s\]"]+)\S* "([^"]+)"', re.M)
 _CORRECT = "No branch was changed. Correct the patches in the work tree or templates/, export, and try again."
+
+
+@dataclass(frozen=True)
+class StackedBranch:
+    group: Group
+    branch: str
+    parent: str  # the tip of the branch below, or upstream's commit
+    tip: str  # the series' own commits, of which the branch takes only the tree
 
 
 def message_problems(message: str) -> list[str]:
@@ -66,6 +75,18 @@ def code_problems(repo: Repo, base: str, tip: str, clang_format: Path | None) ->
             done = process.run([clang_format, "--dry-run", "--Werror", name], cwd=repo.path, check=False)
             problems += done.stderr.splitlines()[:1] if done.returncode else []
     return problems
+
+
+def require_flags(repo: Repo, stacked: StackedBranch) -> None:
+    """The fact sheet's command must not use what only a later branch has."""
+    flags = stacked.group.flags or ""
+    types = [name for names in re.findall(r"--spec-type\s+(\S+)", flags) for name in names.split(",")]
+    for word in re.findall(r"(?<!\S)--?[a-z][\w-]*", flags) + types:
+        if repo.attempt("grep", "--quiet", "--fixed-strings", "-e", f'"{word}"', stacked.tip, "--", "common") is None:
+            raise Failure(
+                f"The flags of the group {stacked.group.name} name {word}, which {stacked.branch} does not have.",
+                "No branch was changed. Correct `flags` in patches/groups.toml.",
+            )
 
 
 def find_clang_format(tree: Path) -> Path | None:

@@ -1,6 +1,6 @@
 """What every branch for upstream goes through: some of the fork's patches are merged onto upstream, and checked."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from llama_suffix.pr.clone import Clone
 from llama_suffix.series.change import Change, describe
 from llama_suffix.series.compose import compose, load_series
 from llama_suffix.series.worktree import WorkTree
-from llama_suffix.stack.merge import SeriesDoesNotFit
+from llama_suffix.stack.merge import Merger, SeriesDoesNotFit
+from llama_suffix.stack.steps import Pick, Progress
 from llama_suffix.stack.transaction import Transaction
 from llama_suffix.upstream import source_cache
 
@@ -61,7 +62,7 @@ class Offer:
 
     def __init__(self, trial: Transaction, clone: Clone, base: str, user: tuple[str, str], texts: Path) -> None:
         self.project, self.clone, self.base, self.user, self.texts = trial.project, clone, base, user, texts
-        self.repo = trial.tree.open()
+        self._tree, self.repo = trial.tree, trial.tree.open()
         self.series = load_series(self.project, self.repo)
         self.checks = Checks(self.project, trial.workspace, base)
         self.description_template = clone.repo.file_at(base, ".github/pull_request_template.md") or b""
@@ -79,6 +80,11 @@ class Offer:
         changes = describe(self.repo, f"{pinned}..{compose(self.repo, pinned, self.series)}")
         self.left_out = [*dict.fromkeys(each.item or each.subject for each in changes.values() if not is_wanted(each))]
         return {commit: change for commit, change in changes.items() if is_wanted(change)}
+
+    def merged(self, commits: Iterable[str]) -> str:
+        """Merge only those commits onto upstream. Returns the last."""
+        progress = Progress(base=self.base, tip=self.base, steps=[Pick(commit=commit) for commit in commits])
+        return Merger(self._tree, self.series.templates, progress).run()
 
     def publish(self, branch: str, commit: str, texts: BranchTexts) -> dict[str, Any]:
         """Make the branch in the clone, with a description for the user to fill in. The keys are those of --json."""

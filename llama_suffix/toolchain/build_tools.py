@@ -17,7 +17,6 @@ from llama_suffix.host.vendor_scripts import folders, joined
 from llama_suffix.toolchain.profile import Profile, load_profile
 
 _WINDOWS = sys.platform == "win32"
-_OLDEST = {"cmake": (3, 28), "ninja": (1, 11)}
 _PREFIX_VARIABLES = ("MKLROOT", "DNNLROOT", "TBBROOT", "LEVEL_ZERO_V1_SDK_PATH")
 _SYSTEM_FOLDER = re.compile(r"(/usr)?/(s?bin|lib(64)?(/\w+-linux-\w+)?)")
 
@@ -59,7 +58,7 @@ class Toolchain:
         if not self.profile.is_intel:
             return self._usual_compiler("CC", "cc", "gcc", "clang")
         # As upstream's release has them.
-        found = process.find_program("cl", self._scripted) if _WINDOWS else self.cxx.with_name("icx")
+        found = process.find_program("cl", self.scripted) if _WINDOWS else self.cxx.with_name("icx")
         if not (found and found.exists()):
             raise Failure(f"There is no C compiler to go with {self.cxx}.", "Repair the installation.")
         return found
@@ -71,12 +70,9 @@ class Toolchain:
 
     def program(self, name: str) -> Path:
         path = joined(os.environ.get("PATH", ""), *map(os.path.expandvars, self.profile.here.path))
-        install = self.profile.here.programs.get(name, f"pip install --upgrade {name}")
-        if not (found := process.find_program(name, {"PATH": path})):
-            raise Failure(f"{name} was not found.", install)
-        if name in _OLDEST and is_older(version := version_of(found), _OLDEST[name]):
-            raise Failure("{} ({}) is older than {}.{}.".format(found, version, *_OLDEST[name]), install)
-        return found
+        if found := process.find_program(name, {"PATH": path}):
+            return found
+        raise Failure(f"{name} was not found.", self.profile.here.programs.get(name, f"pip install {name}"))
 
     def compiler_cache(self) -> Path | None:
         """None where none is wanted. A warning says why one that is wanted cannot be used."""
@@ -92,7 +88,8 @@ class Toolchain:
 
     @cached_property
     def env(self) -> dict[str, str]:
-        env = self._scripted | {"PATH": joined(self._scripted["PATH"], *(p.parent for p in self.programs.values()))}
+        homes = (program.parent for program in self.programs.values())
+        env = self.scripted | {"PATH": joined(self.scripted.get("PATH", ""), *homes)}
         if self.profile.is_intel:
             env["CMAKE_PREFIX_PATH"] = joined(*self.prefixes, env.get("CMAKE_PREFIX_PATH", ""))
         if self._level_zero_sdk and not _WINDOWS:  # where ggml does not add the headers itself
@@ -109,7 +106,7 @@ class Toolchain:
         if not self.profile.is_intel:
             return [] if self.studio else [home]
         own = self.intel.prefixes if self.intel else [home, *folders(os.environ.get("CMAKE_PREFIX_PATH", ""))]
-        return folders(joined(*own, *(self._scripted.get(name, "") for name in _PREFIX_VARIABLES)))
+        return folders(joined(*own, *(self.scripted.get(name, "") for name in _PREFIX_VARIABLES)))
 
     @cached_property
     def runtime_folders(self) -> list[Path]:
@@ -135,7 +132,7 @@ class Toolchain:
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        programs = {"cxx": self.cxx} | {name: self.program(name) for name in _OLDEST} | self.programs
+        programs = {"cxx": self.cxx} | {name: self.program(name) for name in ("cmake", "ninja")} | self.programs
         studio = self.studio and f"{self.studio.title}, toolset {self.env.get('VCTOOLSVERSION')}"
         versions = {name: version_of(program, self.env) for name, program in programs.items()}
         return versions | ({"visual_studio": studio} if studio else {})
@@ -154,15 +151,14 @@ class Toolchain:
         return [*marks, *map(os.environ.get, (*choosing, "CFLAGS", "CXXFLAGS", "LDFLAGS"))]
 
     @cached_property
-    def _scripted(self) -> dict[str, str]:
+    def scripted(self) -> dict[str, str]:
         """The environment after the vendors' set-up scripts."""
         if self.intel:
             env = self.intel.environment(lambda route: visual_studio.capture(self.studio, route))
         else:
             env = visual_studio.capture(self.studio, []).env if self.studio else dict(os.environ)
             env = os.environ | env if self.profile.is_intel else env  # the user has then set oneAPI up
-        sdk = {"LEVEL_ZERO_V1_SDK_PATH": self._level_zero_sdk.as_posix()} if self._level_zero_sdk else {}
-        return {"PATH": ""} | env | sdk
+        return env | ({"LEVEL_ZERO_V1_SDK_PATH": self._level_zero_sdk.as_posix()} if self._level_zero_sdk else {})
 
     @property
     def _level_zero_sdk(self) -> Path | None:
@@ -172,7 +168,7 @@ class Toolchain:
     def _usual_compiler(self, variable: str, *on_linux: str) -> Path:
         named = os.environ.get(variable)
         names = [named] if named else ["cl"] if _WINDOWS else on_linux
-        if found := next(filter(None, (process.find_program(name, self._scripted) for name in names)), None):
+        if found := next(filter(None, (process.find_program(name, self.scripted) for name in names)), None):
             return found
         install = "Unset CC and CXX to use Visual Studio's" if _WINDOWS else "Install one (`apt install g++`)"
         raise Failure(f"No compiler was found ({', '.join(names)}).", f"{install}, or set {variable} to its path.")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -77,21 +76,12 @@ def unsafe_path(*paths: Path) -> Failure | None:
     return None
 
 
-@dataclass(frozen=True)
 class CMakeBuild:
     """One build folder of a workspace, with its log."""
 
-    workspace: Workspace
-    name: str
-    tools: Toolchain
-
-    @property
-    def folder(self) -> Path:
-        return self.workspace.build_dir(self.name)
-
-    @property
-    def log(self) -> Path:
-        return self.workspace.logs / f"build-{self.name}.log"
+    def __init__(self, workspace: Workspace, name: str, tools: Toolchain) -> None:
+        self.workspace, self.name, self.tools = workspace, name, tools
+        self.folder, self.log = workspace.build_dir(name), workspace.logs / f"build-{name}.log"
 
     def configure(self, sources: Path, options: Mapping[str, CMakeValue], *, again: bool = False) -> None:
         """Start a new log. A folder with these very tools and options is kept, and only configured `again` if asked."""

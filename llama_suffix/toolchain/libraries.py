@@ -32,6 +32,7 @@ _OF_THE_DRIVER = re.compile(
 )
 # Code that was built against a newer one crashes on an older one, and the copy beside a program wins.
 _VC_RUNTIME = re.compile(r"(msvcp|vcruntime|vcomp|concrt)\d+.*\.dll", re.IGNORECASE)
+_BY_NAME = "the run-time, which loads it by name"
 _REPAIR = "Repair or reinstall the package that it comes from."
 
 
@@ -149,18 +150,14 @@ class Closure:
         for path in own:
             self._add(self._key(path.name), [path], "the server")
         for pattern in (*rules.loaded_by_name, *rules.if_present) if rules else ():
-            self._add_matching(pattern, required=bool(rules and pattern in rules.loaded_by_name))
+            keys = [key for key in self._copies for each in self._key(pattern).split("|") if fnmatchcase(key, each)]
+            if rules and pattern in rules.loaded_by_name and not keys:
+                raise self._missing(pattern.replace("|", " or "), _BY_NAME)
+            for key in sorted(set(keys) - self._taken.keys()):
+                self._add(key, self._copies[key], _BY_NAME)
         for binary in list(self._taken.values()):
             self._follow_imports(binary)
         self.files = {binary.path.name: binary.path for binary in self._taken.values()}
-
-    def _add_matching(self, pattern: str, *, required: bool) -> None:
-        alternatives = self._key(pattern).split("|")
-        keys = [key for key in self._copies if any(fnmatchcase(key, each) for each in alternatives)]
-        if required and not keys:
-            raise self._missing(pattern.replace("|", " or "), "the run-time, which loads it by name")
-        for key in sorted(set(keys) - self._taken.keys()):
-            self._add(key, self._copies[key], "the run-time, which loads it by name")
 
     def _follow_imports(self, importer: Executable) -> None:
         for name in (*importer.imports, *importer.delayed_imports):

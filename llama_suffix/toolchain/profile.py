@@ -45,13 +45,9 @@ class Profile(Strict):
         return self.windows if sys.platform == "win32" else self.linux
 
 
-def default_profile(project: Project, platform: str = sys.platform) -> str:
-    return project.config.build.profile or ("sycl" if platform == "win32" else "cpu")
-
-
 def load_profile(project: Project, name: str | None = None) -> Profile:
     """The profile, with this system's options and the user's merged into its `cmake`."""
-    name = name or default_profile(project)
+    name = name or project.config.build.profile or ("sycl" if sys.platform == "win32" else "cpu")
     known = {path.stem: path for path in project.resource("buildenv").glob("*.toml")}
     if name not in known:
         raise Failure(f"There is no build profile {name!r}.", f"Use --profile with one of: {', '.join(sorted(known))}.")

@@ -43,10 +43,14 @@ def fetch_pin(pin: Pin, expected: str, into: Repo) -> str:
         _require_hash(pin, package.digests.get("sha256", expected), expected)
         index.download_package(package, download, verify=False, timeout=_TIMEOUT)
     _require_hash(pin, fingerprints.of_file(download), expected)
-    if pin.commit and tested.known(pin.commit):
-        commit = _import_objects(download, pin.commit, into)
-    else:
-        commit = import_archive(download, pin.name, into)
+    try:
+        if pin.commit and tested.known(pin.commit):
+            commit = _import_objects(download, pin.commit, into)
+        else:
+            commit = import_archive(download, pin.name, into)
+    except GitFailure as error:
+        cause = f"The source archive does not hold the whole commit {pin.name}:\n{process.tail(error.output)}"
+        raise Failure(cause, "Do not trust the archive: use `--source git`.") from None
     remove(download)
     return commit
 
@@ -56,35 +60,25 @@ def _import_objects(archive: Path, commit: str, into: Repo) -> str:
     with scratch_folder() as folder, tarfile.open(archive, "r|gz") as members:
         unproven = Repo.create(folder, bare=True)
         (folder / "shallow").write_bytes(f"{commit}\n".encode())
-        try:
-            for member in members:
-                found = _GIT_OBJECT.fullmatch(member.name)
-                if not (found and member.isfile() and (content := members.extractfile(member))):
-                    continue
-                if found[1]:
-                    (folder / "objects" / found[1]).parent.mkdir(exist_ok=True)
-                    (folder / "objects" / found[1]).write_bytes(content.read())
-                else:
-                    unproven.run("index-pack", "--stdin", stdin=content.read(), slow=True)
-            unproven.run("update-ref", "HEAD", commit)
-            fetch = ("-c", "fetch.unpackLimit=1", "fetch", "-q", "--no-write-fetch-head", "--depth=1")
-            into.run(*fetch, "--", folder, commit, slow=True)
-        except GitFailure as error:
-            raise Failure(
-                f"The source archive does not hold the whole commit {commit}:\n{process.tail(error.output)}",
-                "Do not trust the archive: use `--source git`.",
-            ) from None
+        for member in members:
+            found = _GIT_OBJECT.fullmatch(member.name)
+            if not (found and member.isfile() and (content := members.extractfile(member))):
+                continue
+            if found[1]:
+                (folder / "objects" / found[1]).parent.mkdir(exist_ok=True)
+                (folder / "objects" / found[1]).write_bytes(content.read())
+            else:
+                unproven.run("index-pack", "--stdin", stdin=content.read(), slow=True)
+        unproven.run("update-ref", "HEAD", commit)
+        fetch = ("-c", "fetch.unpackLimit=1", "fetch", "-q", "--no-write-fetch-head", "--depth=1")
+        into.run(*fetch, "--", folder, commit, slow=True)
     return commit
 
 
 def import_archive(archive: Path, tag: str, into: Repo) -> str:
     """Commit the archive's llama.cpp/ folder without unpacking it, so modes survive on Windows."""
     quickly = ("-c", "core.compression=1", "-c", "fastimport.unpackLimit=0")
-    try:
-        into.run(*quickly, "fast-import", "--quiet", "--done", stdin=_as_commit(archive, tag), slow=True)
-    except GitFailure as error:
-        reason = process.tail(error.output)
-        raise Failure(f"git could not import {archive.name}:\n{reason}", "Use `--source git`.") from None
+    into.run(*quickly, "fast-import", "--quiet", "--done", stdin=_as_commit(archive, tag), slow=True)
     return into.text("rev-parse", "refs/imported")
 
 

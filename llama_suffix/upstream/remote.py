@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llama_suffix.core import console
-from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import remove, scratch_folder
 from llama_suffix.core.git import GitFailure, Repo
@@ -38,7 +37,7 @@ def tag_commits(pin: Pin, pattern: str = "b*") -> dict[str, str]:
 
 def fetch_pin(pin: Pin, commit: str, into: Repo) -> str:
     tagged = tag_commits(pin, pin.name).get(pin.name)
-    where = without_credentials(location(pin))
+    where = console.without_credentials(location(pin))
     if tagged not in (None, commit):
         raise Failure(
             f"Wrong commit: {pin.tag} is {tagged} in {where}, but the pin says {commit}.",
@@ -67,12 +66,12 @@ def _list_refs(url: str, *patterns: str, seconds: float) -> str:
 
 
 def _talk(folder: Path, url: str, *args: str, timeout: float | None = None) -> str:
-    where = without_credentials(url)
+    where = console.without_credentials(url)
     try:
         repo = Repo(folder, shielded=False)
         return repo.run(*_GIVE_UP_WHEN_STALLED, *args, timeout=timeout, slow=not timeout).decode(errors="replace")
     except GitFailure as error:
-        said = without_credentials(error.output).strip()
+        said = console.without_credentials(error.output).strip()
     except TimedOut as error:
         raise Unreachable(f"Cannot reach {where}: {error.cause}", "Check the connection, and try again.") from None
     lines = said.split("\n")

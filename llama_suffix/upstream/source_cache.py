@@ -12,7 +12,7 @@ from llama_suffix.core.files import appearing, write_atomic
 from llama_suffix.core.git import Repo
 from llama_suffix.core.listings import made_once
 from llama_suffix.core.settings import Pin, SourceKind
-from llama_suffix.upstream import archive, remote, tested
+from llama_suffix.upstream import archive, remote
 from llama_suffix.upstream.source import TAG_ARCHIVES, Source, Unreachable, cached_repository, proof_for
 
 Result = TypeVar("Result")
@@ -22,17 +22,14 @@ _BASE = "refs/heads/suffix"
 
 def obtain(pin: Pin, forced: SourceKind | None = None) -> Source:
     """The pin's source: from the cache with no network, else from git, else from the archive."""
-    if forced == "archive" and not (pin.tag or tested.known(pin.commit)):
-        raise Failure(f"{pin.name} has no tag, and no source archive of it is known.", "Use `--source git`.")
-    proofs = {kind: proof for kind, proof in _proofs(pin).items() if forced in (None, kind)}
-    if not proofs:
+    if not (proofs := {kind: proof for kind, proof in _proofs(pin).items() if forced in (None, kind)}):
+        if forced == "archive" and not pin.tag:
+            raise Failure(f"{pin.name} has no tag, and no source archive of it is known.", "Use `--source git`.")
         missing = {"git": "commit", "archive": "archive_sha256", None: "commit or archive_sha256"}[forced]
         raise Failure(f"The pin of {pin.name} has no {missing} to verify the source by.", "Add it to fork.toml.")
     cached = [kind for kind in cached_kinds(pin) if kind in proofs]
-    git_is_at_hand = Path(remote.location(pin)).is_dir()
-    source = first_reachable(
-        cached[:1] if cached and not git_is_at_hand else list(proofs), lambda kind: _fetch(pin, kind, proofs[kind])
-    )
+    kinds = cached[:1] if cached and not Path(remote.location(pin)).is_dir() else list(proofs)  # a local clone wins
+    source = first_reachable(kinds, lambda kind: _fetch(pin, kind, proofs[kind]))
     if source.base != pin.commit:
         _announce_archive(pin.name)
     return source

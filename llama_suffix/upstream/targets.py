@@ -61,13 +61,9 @@ class TagList:
     def pin(self, wanted: str) -> Pin:
         tag = self._latest() if wanted == "latest" and self.proofs else wanted
         if tag not in self.proofs:
-            nearest = sorted(self.tags, key=lambda each: abs(tag_number(each) - tag_number(tag)))[:3]
-            raise Failure(
-                f"There is no tag {tag} in {'git' if self.kind == 'git' else 'the source archives'}.",
-                f"Upstream skips some numbers. The nearest tags are {', '.join(nearest)}."
-                if nearest
-                else "Check the mirror.",
-            )
+            nearest = ", ".join(sorted(self.tags, key=lambda each: abs(tag_number(each) - tag_number(tag)))[:3])
+            fix = f"Upstream skips some numbers. The nearest tags are {nearest}." if nearest else "Check the mirror."
+            raise Failure(f"There is no tag {tag} in {'git' if self.kind == 'git' else 'the source archives'}.", fix)
         known = known_proofs(self.project, tag)
         if self.kind == "archive":
             return pin_at(self.project, tag, known.commit, known.archive_sha256 or self.proofs[tag])

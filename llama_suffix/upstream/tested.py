@@ -6,7 +6,6 @@ from pathlib import Path
 from llama_suffix.core.reading import Strict, load_toml
 from llama_suffix.core.settings import Pin
 
-TESTED = "tested"
 SHORTEST_COMMIT = 7
 
 
@@ -32,7 +31,7 @@ def known(commit: str | None) -> KnownCommit | None:
 
 def commit_named(wanted: str) -> str | None:
     """The one of these commits that is meant by `tested`, or by the start of its hash."""
-    if wanted == TESTED:
+    if wanted == "tested":
         return record().newest
     found = [commit for commit in record().commits if commit.startswith(wanted.lower())]
     return found[0] if len(found) == 1 and len(wanted) >= SHORTEST_COMMIT else None

@@ -36,6 +36,7 @@ def test_rounding_to_half_precision_passes_at_every_size(stage, cli, tmp_path):
     one_thread = {"OMP_THREAD_LIMIT": "1"}  # the stand-in computes in many small parts
     result = json.loads(cli(tmp_path, "smoke", "--stage", stage, "--json", env=one_thread).stdout)
     assert (result["backend"], result["batches"]["largest_batch"]) == ("level_zero", 256)
+    assert "unproven" not in result
     errors = result["batches"]["largest_error"]
     assert errors.keys() == {"F32", "Q8_0", "Q4_0"}
     assert all(0 < errors[weights] < batches.TOLERANCES[weights] for weights in errors)

@@ -1,19 +1,23 @@
 """Which of the user's stages a graft may run on. test_graft.py runs real servers."""
 
+import sys
+
 import pytest
 
-from llama_suffix.build import graft, stage
+from llama_suffix.build import graft, new_stage, stage
 from llama_suffix.build.plan import BuildPlan
 from llama_suffix.clean import clean
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.series.sync import sync
 from llama_suffix.toolchain.build_tools import Toolchain
+from llama_suffix.toolchain.cmake import CMakeBuild
 from llama_suffix.toolchain.profile import load_profile
 
 from support.carrying import KERNELS, carry_branch
 from support.miniature import commit, write
 from support.stages import staged
+from support.windows_programs import compile_source
 
 
 def plan_of(mini):
@@ -83,3 +87,16 @@ def test_clean_keeps_the_stage_that_a_graft_runs_on(mini, graft_on):
     old = built_now(mini, "1a2b3c4d5-cpu-2")
     assert clean(mini.project, everything=False, cache=False) == [old]
     assert stage.Stage.holding(old) is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="links ELF files")
+def test_a_graft_stages_none_of_our_own_ggml(mini, tmp_path):
+    build = CMakeBuild(mini.project.workspace, "graft", Toolchain.for_cpu(mini.project))
+    write(build.folder, {"CMakeCache.txt": ""})
+    ours, stock = build.folder / "bin", tmp_path / "stock"
+    for folder, back_end in ((ours, "libggml-cpu.so"), (stock, "libggml-cpu-haswell.so")):
+        for name in ("libggml.so.0", back_end):
+            compile_source("c++", folder / name, "void f() {}", "-shared", f"-Wl,-soname,{name}")
+    compile_source("c++", ours / "llama-server", "void f(); int main() { f(); }", ours / "libggml.so.0")
+    files = new_stage._files_to_stage(build, ["llama-server"], graft.Stock(stock, "")).files
+    assert {path for name, path in files.items() if "ggml" in name} == set(stock.iterdir())

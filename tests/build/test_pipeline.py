@@ -83,7 +83,7 @@ def test_the_stage_matches_its_manifest_and_runs_from_any_folder(built, cli, tmp
     assert manifest["files"].items() <= files.items()
     hidden = (built / ".work").rename(built / "hidden")
     try:
-        result = smoke_test(moved / Path(now["server"]).name, tmp_path, patched=True, exact=True)
+        result = smoke_test(moved / Path(now["server"]).name, tmp_path, patched=True)
     finally:
         hidden.rename(built / ".work")
     assert all(each["suffix_accepted"] > 0 and each["same_tokens"] for each in result["drafters"].values())
@@ -150,7 +150,7 @@ def test_the_smoke_test_fails_when_no_suffix_draft_is_accepted(staged_server, tm
         smoke, "_FLAGS", (*smoke._FLAGS, "--spec-suffix-min-match-len", "64", "--spec-suffix-n-min", "200")
     )
     with pytest.raises(Failure, match="accepted no suffix draft"):
-        smoke_test(staged_server, tmp_path, patched=True, exact=True)
+        smoke_test(staged_server, tmp_path, patched=True)
 
 
 @pytest.mark.parametrize(

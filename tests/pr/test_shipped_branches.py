@@ -6,30 +6,34 @@ import re
 import pytest
 
 from llama_suffix.core.project import Project
-from llama_suffix.pr.checks import code_problems
-from llama_suffix.pr.stack import require_flags, require_whole_patches, stacked_branches
+from llama_suffix.pr.branches import stacked_branches
+from llama_suffix.pr.checks import code_problems, require_flags
+from llama_suffix.pr.clone import Clone
+from llama_suffix.pr.offer import Offer
 from llama_suffix.series.apply import apply
-from llama_suffix.series.change import describe
-from llama_suffix.series.compose import load_series
 from llama_suffix.series.patch_folder import read_groups
-from llama_suffix.stack.merge_tree import MergeTree
 from llama_suffix.stack.releases import init
+from llama_suffix.stack.transaction import Transaction
 
 from support.tools import tool
 
 pytestmark = pytest.mark.real
 
 
-def test_each_group_is_a_branch_that_keeps_upstreams_rules_and_has_its_flags(tmp_path):
-    clang_format = tool("clang-format-19")
+@pytest.fixture
+def offer(tmp_path):
+    """Not by `offering`, which refuses a source archive."""
     init(tmp_path / "copy")
     project = Project.at(tmp_path / "copy")
-    apply(project)
-    repo, groups = MergeTree(project.workspace.tree).open(), read_groups(project.resource("patches"))
-    base, templates = repo.resolve("base"), load_series(project, repo).templates
-    require_whole_patches(templates)
+    base = apply(project).source.base
+    with Transaction.trial(project) as trial:
+        yield Offer(trial, Clone(project.workspace.tree), base, ("A", "a@example.invalid"), tmp_path)
 
-    stack = stacked_branches(repo, base, describe(repo, "base..HEAD"), templates, groups)
+
+def test_each_group_is_a_branch_that_keeps_upstreams_rules_and_has_its_flags(offer):
+    clang_format, repo, base = tool("clang-format-19"), offer.repo, offer.base
+    groups = read_groups(offer.project.resource("patches"))
+    stack = stacked_branches(offer, groups, None, squash=False)
     assert [each.group for each in stack] == groups
     assert len(groups) <= 5
     for each in stack:

@@ -6,18 +6,18 @@ import shutil
 import sys
 from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from llama_suffix.build.doctor import examine, require_ready
+from llama_suffix.build.doctor import CARD, examine, require_ready
 from llama_suffix.core import process
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project, Workspace
 from llama_suffix.host import oneapi, visual_studio
 from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.cmake import CMakeBuild
-from llama_suffix.toolchain.profile import default_profile, load_profile
-from llama_suffix.toolchain.sycl_checks import CARD
+from llama_suffix.toolchain.profile import load_profile
 from llama_suffix.upstream import tested
 
 from support import oneapi_stand_in as stand_in
@@ -143,8 +143,9 @@ def test_a_level_zero_without_zes_init_stops_only_the_pins_that_call_it(machine)
 
 
 @pytest.mark.quick
-def test_windows_never_builds_for_the_cpu_unasked(machine):
-    assert default_profile(machine.project, "win32") == "sycl"
+def test_windows_never_builds_for_the_cpu_unasked(machine, monkeypatch):
+    monkeypatch.setattr("llama_suffix.toolchain.profile.sys", SimpleNamespace(platform="win32"))
+    assert load_profile(machine.project).name == "sycl"
 
 
 @pytest.mark.quick
