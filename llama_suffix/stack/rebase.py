@@ -31,7 +31,7 @@ class RebaseReport:
     dropped: list[str]
     retired: list[str]  # those of the dropped patches that are generated, and come back where they are needed
     returned: list[str]
-    changed: list[str]  # those that add or remove other lines than before
+    changed: list[str]  # those whose lines, or the lines next to them, are not as before
     patches: int
     overlaps: list[str]
     checked: bool

@@ -70,7 +70,7 @@ def rebase(
 def _describe(report: "RebaseReport", details: Path | None) -> str:
     """A dry run has no file of details."""
     lists = {
-        "These add or remove other lines than before": report.changed,
+        "These change other lines than before, or lie beside other lines": report.changed,
         "Retired, since this upstream has no need of them. They come back by themselves where one does": report.retired,
         "Back in the series, since this upstream needs them": report.returned,
         "Dropped, since upstream has them or your resolution left nothing of them": [

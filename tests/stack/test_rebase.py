@@ -59,7 +59,7 @@ def test_a_rebase_prints_a_summary_and_keeps_the_range_diff_in_a_file(mini, cli)
     mini.release("b101", "step takes n_max", NEW_API)
     said = cli(mini.root, "rebase", "--onto", "b101").stdout
     assert "Patches: 3, of which 2 make the same changes" in said
-    assert "other lines than before:\n  common : wire the drafter\nUpstream" in said
+    assert "beside other lines:\n  common : wire the drafter\nUpstream" in said
     assert "step(8, 0)" not in said
     details = Path(said.partition("range-diff of the patches is in ")[2].splitlines()[0])
     assert "step(8, 0)" in details.read_text(encoding="utf-8")
