@@ -22,7 +22,7 @@ def _run_with_its_pin(run: Document) -> Document:
     """A rebase used to mark earlier gates as stale. The others name their pin only if they measured a stage."""
     staged = re.match(r"(\S+) (with the patch series|unpatched)", run["facts"].get("Candidate", ""))
     outcome = "ungated" if run.get("outcome") == "done without a passing gate" else run.get("outcome")
-    return run | {"pin": staged[1] if staged and not run.get("stale") else None, "outcome": outcome}
+    return run | {"pin": "earlier" if run.get("stale") else staged and staged[1], "outcome": outcome}
 
 
 def _result_with_facts_as_fields(result: Document) -> Document:

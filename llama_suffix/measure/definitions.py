@@ -18,7 +18,6 @@ class Definition(StrictWithPaths):
     workloads: list[str] = Field(default_factory=list)
     max_tokens: MaxTokens | None = None
     launches: Launches = 4
-    turns: Turns = 24
 
 
 class GateDefinition(Definition):
@@ -29,6 +28,7 @@ class GateDefinition(Definition):
 
 
 class BenchDefinition(Definition):
+    turns: Turns = 24
     reference: str | None = None
     arms: dict[str, str | list[str]] = Field(default_factory=dict)
 
@@ -51,6 +51,7 @@ class StockSearch(Strict):
 
 
 class TuneDefinition(Definition):
+    turns: Turns = 24
     stock: StockSearch = Field(default_factory=StockSearch)
     rounds: int = Field(default=3, ge=1, le=16)
     min_gain: float = Field(default=0.01, ge=0, lt=1)

@@ -73,9 +73,8 @@ class RunPlan:
         restore_after_kill(project)
         self.project, self.kind, self.request = project, kind, request
         self.phases: list[Phase] = ["cold", "warm"] if kind == "bench" else ["cold"]
-        self.workloads = load_workloads(
-            project, definition.workloads, request.conversations, definition.turns, definition.max_tokens
-        )
+        logs, turns = request.conversations, getattr(definition, "turns", 0)  # the gate reads no logs
+        self.workloads = load_workloads(project, definition.workloads, logs, turns, definition.max_tokens)
         self.binary = candidate(project, request.candidate)
         self.setup = resolve_setup(project, request, self.binary.known_flags)
 
@@ -94,7 +93,7 @@ class RunPlan:
             is_open = run and not self.request.fresh and run.state(project) != STALE
             if run and is_open and not unreadable_after(project, run) and (not run.header.finished or extends(run)):
                 console.note(f"Continuing the run {run.name}. Use --fresh to start a new one.")
-                run.update(finished=None, outcome=None)
+                run.update(finished=None, outcome=None, pin=header.pin)
             else:
                 run = Run.create(project, header)
             yield Runner(self, arms, run, cards)

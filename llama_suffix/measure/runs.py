@@ -111,7 +111,7 @@ class Run:
 
     def state(self, project: Project) -> str:
         """A gate says nothing about another pin, however the pin came to move."""
-        if self.header.kind == "gate" and self.header.pin != project.pin.name:
+        if self.header.kind == "gate" and self.header.pin not in (None, project.pin.name):
             return STALE
         return "done without a passing gate" if self.header.outcome == "ungated" else self.header.outcome or UNFINISHED
 
@@ -177,6 +177,13 @@ def run_folders(project: Project) -> dict[Path, Run | None]:
 def all_runs(project: Project, kind: Kind | None = None) -> list[Run]:
     """Those that can be read, newest first."""
     return [run for run in run_folders(project).values() if run and kind in (None, run.header.kind)]
+
+
+def note_pin(project: Project) -> None:
+    """Before the pin moves, tie to it the gates for which an earlier release noted none."""
+    for run in all_runs(project, "gate"):
+        if run.header.pin is None:
+            run.update(pin=project.pin.name)
 
 
 def unreadable_after(project: Project, run: Run) -> Path | None:

@@ -71,7 +71,7 @@ def _standing(project: Project, run: Run) -> Standing:
     facts, state = run.header.facts, run.state(project)
     where = f"in run {run.name}, on {facts.get('Model')} against {facts.get('Baseline')}"
     if state in (STALE, UNFINISHED):
-        moved = f" (it is not known to have run at the pin {project.pin.name})" if state == STALE else ""
+        moved = f" (it did not run at the pin {project.pin.name})" if state == STALE else ""
         return Standing(state, f"{state} {where}{moved}", run.name)
     try:
         result = saved_result(run, GateResult)

@@ -26,6 +26,7 @@ def rebase(
 ) -> None:
     """Move the patches to another llama.cpp release or commit."""
     from llama_suffix.core.project import Project
+    from llama_suffix.measure.runs import note_pin
     from llama_suffix.setups import flags_removed_at_pin
     from llama_suffix.stack import bisection, rebase
     from llama_suffix.stack.releases import has_older_series
@@ -43,6 +44,8 @@ def rebase(
         console.warn(
             f"This project's series is older than the one that was tested there. `{PROGRAM} upgrade` updates it."
         )
+    if not (dry_run or bisect):
+        note_pin(project)
     if ending := stop.ending(project, "rebase", Transaction):
         name = Project.at(project.root).pin.name
         data: object

@@ -213,11 +213,13 @@ def test_each_outcome_has_its_exit_code_and_json(lab, cli, script, code, verdict
         ({"flags": '-c "8'}, "quote is never closed"),
         ({"from_swap": "prod"}, "No llama-swap config"),
         ({"setup": "EMPTY.TOML"}, "is empty"),
+        ({"definition": "turns.toml"}, "turns: unknown key"),
     ],
 )
 @pytest.mark.quick
 def test_bad_options_are_refused_before_any_launch(lab, options, message):
     (lab.root / "EMPTY.TOML").touch()
+    (lab.root / "turns.toml").write_text("turns = 3\n")
     with pytest.raises(Failure, match=message):
         run_gate(lab, options=options)
     assert not lab.calls()

@@ -15,7 +15,7 @@ from llama_suffix.measure.bench import bench
 from llama_suffix.measure.document import report_of
 from llama_suffix.measure.gate import gate
 from llama_suffix.measure.results import SAVED_AS, saved_result
-from llama_suffix.measure.runs import all_runs, find_run, latest_markdown
+from llama_suffix.measure.runs import all_runs, find_run, latest_markdown, note_pin
 from llama_suffix.measure.standing import gate_standing
 from llama_suffix.setups import SetupChoice, resolve_setup
 
@@ -141,7 +141,9 @@ def test_the_second_releases_gates_count_as_they_did_until_the_pin_moves(lab):
         return [gate_standing(lab.project, run.header.subject.binary, None).state for run in gates]
 
     second_release_runs(lab.root)
-    assert states() == ["stale", "pass", "none", "stale"]
+    assert states() == ["stale", "pass", "none", "pass"]
+    note_pin(lab.project)
+    assert states() == ["stale", "pass", "none", "pass"]
     lab.configure(upstream={"tag": "b11434"})
     assert states() == ["stale"] * 4
 

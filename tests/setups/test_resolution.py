@@ -26,3 +26,10 @@ def test_the_lab_set_ups_are_ready_to_use(lab):
     lab.configure(measure={"setup": "lab-sandbox", "env": {"ZES_ENABLE_SYSMAN": 0}})
     env = resolve_setup(lab.project, SetupChoice()).env
     assert (env["ONEAPI_DEVICE_SELECTOR"], env["ZES_ENABLE_SYSMAN"]) == ("level_zero:0", "0")
+
+
+def test_the_model_is_the_one_that_the_last_layer_names_in_any_way(lab):
+    other = lab.model("other.gguf")
+    (lab.root / "mine.toml").write_text('flags = "-m other.gguf"\n')
+    assert resolve_setup(lab.project, SetupChoice(setup="mine.toml")).model == other
+    assert resolve_setup(lab.project, SetupChoice(setup="mine.toml", model="mtp.gguf")).model.name == "mtp.gguf"

@@ -15,6 +15,7 @@ from llama_suffix.upstream import releases
 from llama_suffix.upstream.targets import resolve_target
 
 from support.carrying import abort
+from support.first_release import second_release_runs
 from support.github_stand_in import serving
 from support.miniature import CACHE_NOTES, FILES, INDEX, NUMBERED, commit, file_url, git, replace_in, snapshot, write
 
@@ -268,3 +269,14 @@ def test_a_rebase_that_is_interrupted_while_it_writes_ends_with_pin_and_patches_
     replace_in(mini.root / "fork.toml", "# the pin", "# edited")
     assert "The pin is b101" in cli(mini.root, "rebase", "--continue").stdout
     assert "# edited" in (mini.root / "fork.toml").read_text()
+
+
+def test_an_old_gate_whose_pin_is_unknown_counts_until_a_rebase(mini, cli):
+    def state():
+        return json.loads(cli(mini.root, "runs", "--json").stdout)["runs"][2]["state"]
+
+    second_release_runs(mini.root)
+    mini.release("b101", "more work", {"a.txt": ""})
+    assert state() == "pass"
+    cli(mini.root, "rebase", "--onto", "b101", "--no-check")
+    assert state() == "stale"

@@ -1,7 +1,6 @@
 """A folder to measure in, with scripted servers and a stand-in for llama-swap."""
 
 import json
-import os
 import shlex
 import socket
 import subprocess
@@ -9,7 +8,7 @@ import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import gguf
@@ -33,6 +32,7 @@ class Lab:
         self.root = root
         self.calls_file = root / "calls.jsonl"
         self.swaps = []
+        self.cleanup = ExitStack()
         self.settings = {}
         self.configure(measure={"model": str(self.model("mtp.gguf"))}, gate={"download": False})
 
@@ -106,9 +106,8 @@ class Lab:
             if all("cmd:" in each for each in entries.values())
             else self.production_cmd("production", model, flags, server)
         )
-        text = f"startPort: {first_of_free_ports()}\n" + (
-            f"apiKeys: [{key}]\n" if key and "apiKeys" not in more else ""
-        )
+        port = self.cleanup.enter_context(claimed_ports())
+        text = f"startPort: {port + 1}\n" + (f"apiKeys: [{key}]\n" if key and "apiKeys" not in more else "")
         text += f"{more}\nmodels:\n"
         for id, fields in entries.items():
             text += f"  {id}:\n" + textwrap.indent(
@@ -117,7 +116,8 @@ class Lab:
         config = self.root / "swap.yaml"
         config.write_text(text, encoding="utf-8", newline="")
         (self.root / "service").mkdir(exist_ok=True)
-        swap = SwapHarness(config, self.root / "service", key, **program)
+        swap = SwapHarness(config, self.root / "service", port, key, **program)
+        self.cleanup.callback(swap.close)
         self.swaps.append(swap)
         for id in loaded:
             swap.load(id)
@@ -147,11 +147,22 @@ class Lab:
         )
 
 
-def first_of_free_ports():
-    """Below the ports that the system hands out, and apart for each worker."""
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    first = 20000 + 200 * (worker % 8) + 1600 * (os.getppid() % 7)
-    return next(port for port in range(first, 32000, 10) if all(map(is_free, range(port, port + 10))))
+@contextmanager
+def claimed_ports():
+    """The first of 15 ports that no other test gets, in any process, even while nothing listens on them.
+
+    The claim is a socket on the port before them. All are below those that the system hands out.
+    """
+    for port in range(20000, 32000, 16):
+        try:
+            claim = socket.create_server(("127.0.0.1", port))
+        except OSError:
+            continue
+        with claim:
+            if all(map(is_free, range(port + 1, port + 16))):
+                yield port + 1
+                return
+    pytest.fail("There are no free ports.")
 
 
 def is_free(port):
@@ -168,9 +179,8 @@ def lab_fixture(tmp_path, monkeypatch):
     monkeypatch.delenv("LLAMA_SWAP_API_KEY", raising=False)
     monkeypatch.chdir(root)
     lab = Lab(root)
-    yield lab
-    for swap in lab.swaps:
-        swap.close()
+    with lab.cleanup:
+        yield lab
 
 
 def is_alive(pid):

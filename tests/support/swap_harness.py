@@ -12,7 +12,6 @@ from urllib.parse import quote
 import requests
 
 from llama_suffix.core.reaper import kill_tree
-from llama_suffix.llama.server import free_port
 
 STAND_IN = Path(__file__).with_name("swap_stand_in.py")
 
@@ -20,9 +19,9 @@ STAND_IN = Path(__file__).with_name("swap_stand_in.py")
 class SwapHarness:
     """It sees only what any client could, and so works with both."""
 
-    def __init__(self, config, folder, key=None, watches_config=False, dialect=None):
+    def __init__(self, config, folder, port, key=None, watches_config=False, dialect=None):
         self.config, self.key, self.log = config, key, config.with_name("swap.log")
-        self.url = f"http://127.0.0.1:{free_port()}"
+        self.url = f"http://127.0.0.1:{port}"
         real = None if dialect else os.environ.get("LLAMA_SWAP")
         argv = [real] if real else [sys.executable, STAND_IN]
         argv += ["-config", config, "-listen", self.url.removeprefix("http://"), *["-watch-config"] * watches_config]

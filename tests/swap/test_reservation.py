@@ -18,7 +18,7 @@ from llama_suffix.swap.reservation import cards_reserved, restore_after_kill
 from llama_suffix.swap.restoring import owed_file
 
 from support import ctrl_c
-from support.lab import is_alive, lab_fixture, wait_for  # noqa: F401
+from support.lab import claimed_ports, is_alive, lab_fixture, wait_for  # noqa: F401
 
 pytestmark = pytest.mark.thorough
 
@@ -318,3 +318,11 @@ def test_work_that_ends_well_is_void_if_a_model_was_loaded_meanwhile(lab):
 
     with cards_reserved(lab.project, yes=True) as cards, pytest.raises(Displaced, match="org/sandbox"):
         cards.undisturbed(lambda: (swap.load("org/sandbox"), wait_for(is_noticed)))
+
+
+@pytest.mark.quick
+def test_the_ports_of_unloaded_models_go_to_no_other_test(lab):
+    port = int(lab.swap(loaded=[]).url.rpartition(":")[2])
+    lab.swaps[0].close()
+    with claimed_ports() as other:
+        assert abs(other - port) >= 16
