@@ -3,6 +3,8 @@
 import codecs
 import json
 import os
+import re
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +21,7 @@ MAX_SOURCE_BYTES = 1 << 20
 
 _LOG_SUFFIXES = (".jsonl", ".ndjson")
 _VERSION = 1
+_LOGGED_REQUEST = re.compile(r'^\{".*"messages\\?"', re.MULTILINE)  # its line may also hold headers and keys
 
 
 @dataclass
@@ -51,7 +54,9 @@ def make_corpus(inputs: Sequence[Path], out: Path, *, max_bytes: int, prompts: b
         if summary.over_limit:
             raise Failure("Every text is larger than the limit of the corpus.", "Raise --max-mib, or split the text.")
         raise Failure("There is no text for a corpus.", "Name text files, or logs with assistant messages.")
-    write_atomic(out, b"\n".join(lines) + b"\n")
+    # Whoever may not read one of the logs may not read the corpus.
+    files = (file for path in inputs for file in (path, *(_files_in(path) if path.is_dir() else ())))
+    write_atomic(out, b"\n".join(lines) + b"\n", private=not all(file.stat().st_mode & stat.S_IROTH for file in files))
     return summary
 
 
@@ -78,6 +83,10 @@ def _texts(path: Path, summary: Summary, max_bytes: int, prompts: bool) -> Itera
         summary.over_limit += 1  # a huge file is never read; only CRLF makes a file larger than its text
     elif "\0" in (text := read_text(path, MAX_LOG_BYTES)):
         raise Failure(f"{path} is not text.", "The server reads a file of token ids as it is; leave it out here.")
+    elif _LOGGED_REQUEST.search(text):
+        raise Failure(
+            f"{path} is a log with other text in it, such as a banner.", "Delete the lines that are not JSON."
+        )
     else:
         yield text
 
@@ -95,7 +104,7 @@ def _folder_texts(folder: Path, summary: Summary, prompts: bool) -> Iterator[str
             yield from _log_texts(path, summary, prompts)
             continue
         with suppress(Failure):
-            if "\0" not in (text := read_text(path, MAX_SOURCE_BYTES)):
+            if "\0" not in (text := read_text(path, MAX_SOURCE_BYTES)) and not _LOGGED_REQUEST.search(text):
                 yield text
                 continue
         summary.skipped.append(path)

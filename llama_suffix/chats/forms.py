@@ -16,13 +16,14 @@ SAMPLING = (
     *("xtc_probability", "xtc_threshold"),
 )
 _ROLES = {
-    **dict.fromkeys(("gpt", "model", "chatgpt", "bot", "function_call"), ASSISTANT),
+    **dict.fromkeys(("ai", "gpt", "model", "chatgpt", "bot", "function_call"), ASSISTANT),
     **dict.fromkeys(("function", "observation", "function_response"), "tool"),
     "human": "user",
     "developer": "system",
 }
 _SETTINGS = ("optional_params", "model_parameters", "options", "params", "extra_body")
 _RESPONSES = ("response", "response_body", "output")
+_REASONING = ("reasoning_content", "reasoningContent", "reasoning", "thinking")
 _STATUSES = ("status", "status_code")
 _STREAM = re.compile(r"\s*(: ?\w*\s+)?(data|event):")
 _DETAILS = re.compile(
@@ -126,7 +127,7 @@ def _messages(written: dict[str, Any], leave_out: LeaveOut) -> Iterator[Message]
         written = {"role": written["from"], "content": written["value"], **written}
     role = _string(written["role"]).strip().lower()
     listed = written.get("tool_calls") or ([written["function_call"]] if written.get("function_call") else [])
-    reasoning = written.get("reasoning_content") or written.get("reasoning") or written.get("thinking") or ""
+    reasoning = next(filter(None, map(written.get, _REASONING)), "")
     content = (written.get("content") if listed or reasoning else written["content"]) or ""
     if role == "function_call" and isinstance(call := _body(content), dict):
         listed, content = [call], ""
@@ -150,7 +151,12 @@ def _messages(written: dict[str, Any], leave_out: LeaveOut) -> Iterator[Message]
     text = _string("".join(texts))
     if role == ASSISTANT and "<details type=" in text:
         text, reasoning = _without_details(text, reasoning, leave_out)
-    if text or not has_results:
+    if role == ASSISTANT and not (text or reasoning or calls):
+        # Counted, it would be a reply that costs the model nothing. Open WebUI from 0.10 keeps the text in `output`.
+        if written.get("output"):
+            raise NoChat("its replies are in `output`, which this release cannot read")
+        leave_out("a reply with no text")
+    elif text or not has_results:
         yield Message(role, text, _string(reasoning), tuple(calls), str(written.get("tool_call_id") or ""))
 
 

@@ -25,14 +25,14 @@ _WHILE_HELD = (errno.EACCES, errno.EBUSY, errno.ENOTEMPTY)
 
 
 def write_atomic(path: Path, content: str | bytes, *, private: bool = False) -> None:
-    """A link is followed, and a file keeps its mode and owner. No lock is needed."""
+    """A link is followed, and a file keeps its mode and owner unless it is to be `private`. No lock is needed."""
     is_file = path.is_file()
     path = path.resolve() if is_file or not path.exists() else path
     remove_drafts(path.parent)
     with appearing(path, draft_name=f".{path.name}.{os.getpid()}.partial") as draft:
         draft.touch(0o600 if is_file or private else 0o666, exist_ok=False)
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
-        if is_file and sys.platform != "win32":
+        if is_file and not private and sys.platform != "win32":
             for owner in (-1, path.stat().st_uid):  # only root may give a file away, but others may set its group
                 with suppress(OSError):
                     os.chown(draft, owner, path.stat().st_gid)

@@ -144,7 +144,9 @@ def corpus(
     for log in made.logs:
         log.say()
     if made.skipped:
-        console.warn(f"Left out {len(made.skipped)} files that are not text or over 1 MiB, such as {made.skipped[0]}.")
+        console.warn(
+            f"Left out {len(made.skipped)} files that are not plain text or over 1 MiB, such as {made.skipped[0]}."
+        )
     if made.over_limit:
         console.warn(f"Left out {made.over_limit} texts that did not fit into --max-mib {max_mib}.")
     flags = for_shell(["--spec-type", "suffix", "--spec-suffix-corpus", made.path])

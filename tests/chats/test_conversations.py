@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 
 import pytest
 
@@ -262,3 +263,37 @@ def test_a_corpus_never_takes_a_log_for_plain_text(tmp_path, name):
     for given in (folder, folder / name):
         made = make_corpus([given], tmp_path / "corpus.jsonl", max_bytes=1 << 20, prompts=False)
         assert (made.documents, b"hush" in made.path.read_bytes()) == (4, False)
+
+
+def test_a_log_behind_a_banner_is_not_taken_for_plain_text(tmp_path):
+    record = lines({"headers": {"Authorization": "Bearer hush"}, "body": json.dumps({"messages": CHAT})})
+    (folder := tmp_path / "logs").mkdir()
+    (folder / "notes.txt").write_text("Plain text.")
+    (folder / "proxy.log").write_text(f"proxy 1.0 is listening\n{record}", "utf-8")
+    with pytest.raises(Failure, match="such as a banner"):
+        make_corpus([folder / "proxy.log"], tmp_path / "corpus.jsonl", max_bytes=1 << 20, prompts=False)
+    made = make_corpus([folder], tmp_path / "corpus.jsonl", max_bytes=1 << 20, prompts=False)
+    assert (made.skipped, b"hush" in made.path.read_bytes()) == ([folder / "proxy.log"], False)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
+def test_a_corpus_is_as_private_as_its_log(log, tmp_path):
+    log.write_text(FORMS["chat"], "utf-8")
+    (corpus := tmp_path / "corpus.jsonl").write_text("llama_suffix_corpus")
+    corpus.chmod(0o644)
+    for mode in (0o644, 0o600):
+        log.chmod(mode)
+        assert make_corpus([log], corpus, max_bytes=1 << 20, prompts=False).path.stat().st_mode & 0o777 == mode
+
+
+def test_a_reply_whose_text_was_not_found_does_not_count(log):
+    empty = {"role": "assistant", "content": ""}
+    chats, summary = read(log, lines({"messages": [user("q"), empty]}))
+    assert (chats[0].replies, list(summary.skipped)) == ([], ["a reply with no text"])
+    with pytest.raises(Failure, match="its replies are in `output`"):
+        read(log, lines({"messages": [user("q"), empty | {"output": [{"type": "message"}]}]}))
+
+
+def test_other_names_for_the_model_and_its_reasoning_are_read(log):
+    reply = {"role": "ai", "content": "a", "reasoningContent": "r"}
+    assert replies(log, lines({"messages": [user("q"), reply]})) == ["<think>\nr\n</think>\n\na"]
