@@ -66,7 +66,7 @@ def rates(machine: Machine, ratio: float, gates: int, launches: int = 8) -> dict
     chance = random.Random(f"{machine.name} {ratio} {launches}")
     counts: Counter[str] = Counter()
     for _ in range(gates):
-        decision, used = simulate_gate(chance, machine, ratio, StoppingRule(launches))
+        decision, used = simulate_gate(chance, machine, ratio, StoppingRule(launches=launches))
         counts[decision.verdict] += 1
         counts["pass by 4"] += decision.verdict == "pass" and used <= 4
         counts["launches"] += used

@@ -54,6 +54,8 @@ class SetupChoice:
     from_swap: str | None = None
     model: str | None = None
     flags: str | None = None
+    candidate: str | None = None
+    yes: bool = False
 
 
 @dataclass(frozen=True)

@@ -99,11 +99,10 @@ def _serving(project: Project) -> list[str]:
         if name := project.config.measure.from_swap:
             entry = SwapConfig.of(project).entry(name)
             serving[entry.id] = f"{entry.id} runs {entry.command(filled=False).program}"
-    for promotion in reversed(in_effect(project)):
-        record = promotion.record
+    for record in reversed(in_effect(project)):
         doubts = " without a passing gate" * record.evidence.gate_skipped + " and not checked" * (not record.finished)
         when = f"promoted on {record.started:%Y-%m-%d %H:%M} UTC{doubts}"
-        serving[record.id] = f"{record.id} runs {record.binary} ({promotion.name}, {when})"
+        serving[record.id] = f"{record.id} runs {record.binary} ({record.folder.name}, {when})"
     return list(serving.values())
 
 

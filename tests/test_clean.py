@@ -8,8 +8,9 @@ from llama_suffix.build import stage
 from llama_suffix.clean import clean
 from llama_suffix.core import fingerprints
 from llama_suffix.core.files import HALF_REMOVED
-from llama_suffix.deploy.promote import PromoteRequest, promote
+from llama_suffix.deploy.promote import promote
 from llama_suffix.deploy.rollback import rollback
+from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.series.apply import apply
 from llama_suffix.swap.promotions import all_promotions
 from llama_suffix.toolchain.build_tools import Toolchain
@@ -186,7 +187,11 @@ def test_a_file_in_the_tree_of_stock_keeps_that_tree(mini, cli):
 
 def test_the_users_files_beside_a_server_that_was_rolled_back_stay(lab):
     lab.swap(watches_config=True)
-    promote(lab.project, PromoteRequest("prod", lab.server("ours"), skip_gate=True, yes=True, workloads="json"))
+    promote(
+        lab.project,
+        MeasureRequest(from_swap="prod", candidate=lab.server("ours"), yes=True, workloads="json"),
+        skip_gate=True,
+    )
     rollback(lab.project)
     folder = all_promotions(lab.project)[0].folder / "server"
     assert list(folder.iterdir())

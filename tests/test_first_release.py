@@ -43,8 +43,8 @@ def test_its_own_report_template_still_renders(root, cli):
 def test_its_fingerprints_still_match(root):
     project = Project.at(root)
     [bench] = all_runs(project, "bench")
-    assert bench.header.subject.flags in resolve_setup(project, SetupChoice()).identities()
-    assert series_hash(read_series(root / "patches")) == bench.header.series_hash
+    assert bench.subject.flags in resolve_setup(project, SetupChoice()).identities()
+    assert series_hash(read_series(root / "patches")) == bench.series_hash
 
 
 def test_its_manifest_profiles_and_tasks_py_open(root):

@@ -6,7 +6,6 @@
 import os
 import re
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -24,7 +23,7 @@ from llama_suffix.llama.server import CPU, Devices, Server, ServerFailure, parse
 from llama_suffix.llama.server_files import SERVER
 from llama_suffix.llama.tiny_model import tiny_model
 from llama_suffix.setups import card_environment, sycl_backend_wanted
-from llama_suffix.swap.reservation import cards_reserved
+from llama_suffix.swap.reservation import cards_reserved, undisturbed
 from llama_suffix.toolchain import libraries
 
 _PROMPT = [1, 300, 400, 500]
@@ -84,16 +83,14 @@ def smoke_test(
 
 def _devices_in_use(server: Server) -> Devices:
     """The log is written by a thread of its own, which may lag behind the server's answers."""
-    deadline = time.monotonic() + _LOG_LAG_SECONDS
-    while "model loaded" not in server.log_text() and time.monotonic() < deadline:
-        time.sleep(0.05)
+    process.wait_until(lambda: "model loaded" in server.log_text(), _LOG_LAG_SECONDS)
     return parse_devices(server.log_text())
 
 
 def _generate(server: Server, prompt: list[int]) -> tuple[list[int], int]:
     """The tokens, and how many were drafted."""
     request = {"n_predict": _TOKENS, "temperature": 0, "ignore_eos": True, "cache_prompt": False, "return_tokens": True}
-    reply = server.post("/completion", {"prompt": prompt, **request})
+    reply = server.ask("/completion", {"prompt": prompt, **request})
     tokens = reply.get("tokens", [])
     if len(tokens) != _TOKENS:
         raise ServerFailure(f"generated {len(tokens)} tokens, not {_TOKENS}", server.log)
@@ -102,7 +99,7 @@ def _generate(server: Server, prompt: list[int]) -> tuple[list[int], int]:
 
 def _accepted_suffix_tokens(server: Server) -> int:
     """From the log, since a reply's timings add MTP's drafts to ours. A later request flushes the earlier lines."""
-    server.post("/completion", {"prompt": _PROMPT, "n_predict": 1})
+    server.ask("/completion", {"prompt": _PROMPT, "n_predict": 1})
     counts = re.findall(r"statistics +suffix:.*#acc tokens = +(\d+)", server.log_text())
     return int(counts[0]) if counts else 0
 
@@ -185,7 +182,7 @@ def _as_it_is(project: Project, folder: Path, *, patched: bool, yes: bool) -> di
         if fitted:
             console.note("A card's first request compiles kernels, which takes a while.")
         try:
-            return reserved_cards.undisturbed(run, lambda _: None)
+            return undisturbed(reserved_cards, run)
         except ServerFailure as failure:
             if started:
                 raise

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -46,6 +46,15 @@ def _find_on_windows(name: str, path: str) -> Path | None:
     names = [name] if name.lower().endswith(extensions) else [name + extension for extension in extensions]
     folders = filter(None, path.replace('"', "").split(os.pathsep))
     return next(filter(os.path.isfile, (Path(folder, each) for folder in folders for each in names)), None)
+
+
+def wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def tail(text: str, lines: int = 20) -> str:

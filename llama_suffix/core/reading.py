@@ -7,11 +7,12 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.files import write_atomic
 from llama_suffix.core.migrations import migrated
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -37,6 +38,20 @@ class Stored(BaseModel):
     """Base of what the tool writes for itself: a key from a later release is ignored."""
 
     model_config = ConfigDict(defer_build=True)
+
+
+class StoredFile(Stored):
+    """A record that knows its file, and is saved at each change."""
+
+    file: Path = Field(default=Path(), exclude=True)
+
+    @classmethod
+    def at(cls, file: Path) -> Self:
+        return load_json(cls, file).model_copy(update={"file": file})
+
+    def update(self, **changes: object) -> None:
+        vars(self).update(changes)
+        write_atomic(self.file, self.model_dump_json(indent=2))
 
 
 class Strict(BaseModel):

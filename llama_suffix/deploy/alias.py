@@ -3,20 +3,20 @@
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from llama_suffix.core import console, templates
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.project import Project
-from llama_suffix.deploy.entry_command import HIDDEN, EntryCommand
+from llama_suffix.deploy.entry_command import HIDDEN, EntryCommand, Outcome, production_entry
 from llama_suffix.llama.flags import ADDRESS, PRODUCTION_FILES, TUNNEL, Flags
 from llama_suffix.llama.server import LOOPBACK
 from llama_suffix.measure import tested_servers
 from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.setups import SetupChoice, resolve_setup
-from llama_suffix.swap.config import Entry, Group, SwapConfig, group_of, places_naming, router_of, section
+from llama_suffix.swap.config import Entry, SwapConfig, group_of, places_naming, router_of, section
 from llama_suffix.swap.config_editor import ConfigFile, quoted, seal
 from llama_suffix.swap.control import Control
 from llama_suffix.swap.reservation import reserved, restore_after_kill
@@ -30,32 +30,13 @@ _DROPPED_ENV = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class AliasRequest:
-    from_swap: str | None = None
-    id: str | None = None
-    candidate: str | None = None
-    flags: str | None = None
-    yes: bool = False
-
-
-@dataclass
-class AliasResult:
-    id: str
-    action: str  # printed, added, updated, unchanged or removed
-    group: str | None = None
-    entry: str | None = None
-    backups: list[str] = field(default_factory=list)
-    reloaded: bool | None = None
-
-
-def alias(project: Project, request: AliasRequest, *, add: bool) -> AliasResult:
+def alias(project: Project, request: SetupChoice, id: str | None = None, *, add: bool) -> Outcome:
     if add:
         restore_after_kill(project)
     config = SwapConfig.of(project)
     production = production_entry(project, config, request.from_swap)
     binary = tested_servers.candidate(project, request.candidate)
-    id = request.id or production.id + _ENDING
+    id = id or production.id + _ENDING
     if config.real_id(id) not in (None, id) or id == production.id:
         raise Failure(f"{id!r} is already a name of {config.real_id(id)!r}.", "Choose another with --id.")
     if id in config.merged("selectors"):
@@ -65,16 +46,16 @@ def alias(project: Project, request: AliasRequest, *, add: bool) -> AliasResult:
     group = group_of(config, production.id).keys
     shown = "models:\n" + textwrap.indent(entry_text(project, id, without_keys), "  ")
     shown += f"# Add {quoted(id)} to the members of the group {quoted(group[-1])}.\n" if group else ""
-    result = AliasResult(id, "printed", group[-1] if group else None, shown)
+    result = Outcome(id, "printed", group[-1] if group else None, shown)
     try:
-        setup = resolve_setup(project, SetupChoice(from_swap=production.id, flags=request.flags), binary.known_flags)
+        setup = resolve_setup(project, replace(request, from_swap=production.id), binary.known_flags)
         gate = gate_standing(project, binary.fingerprint, setup)
     except Failure as failure:  # an entry can be copied although its model cannot be read here
         gate = Standing("none", failure.cause.rstrip("."))
     if not gate.passed:
         advice = f"Run `{PROGRAM} gate --from-swap {production.id}`."
         console.warn(f"This build has not passed the gate for this entry. Gate: {gate.reason}. {advice}")
-    if danger := _danger(config, group_of(config, production.id)):
+    if danger := _danger(config, production.id):
         if add:
             raise Failure(danger, "Nothing was changed. Print the entry without --add, and place it to run alone.")
         console.warn(danger)
@@ -94,10 +75,10 @@ def alias(project: Project, request: AliasRequest, *, add: bool) -> AliasResult:
     return _save(project, list(files.values()), result, {}, yes=request.yes)
 
 
-def remove_alias(project: Project, request: AliasRequest) -> AliasResult:
+def remove_alias(project: Project, request: SetupChoice, id: str | None = None) -> Outcome:
     restore_after_kill(project)
     config = SwapConfig.of(project)
-    id = request.id or production_entry(project, config, request.from_swap).id + _ENDING
+    id = id or production_entry(project, config, request.from_swap).id + _ENDING
     files = {path: ConfigFile.read(path) for path in config.documents}
     if not _take_out(config, files, id):
         raise Failure(f"The llama-swap config has no entry {id!r}.", "Name the entry with --id.")
@@ -110,19 +91,12 @@ def remove_alias(project: Project, request: AliasRequest) -> AliasResult:
     if production in (None, id) and any(each.id == id for each in Control(project, []).running()):
         raise Failure(f"{id!r} is loaded, and the entry to load in its place is unknown.", "Name it with --from-swap.")
     in_order = sorted(files.values(), key=lambda file: file.path == config.file_with("models", id))
-    return _save(project, in_order, AliasResult(id, "removed"), {id: production or id}, yes=request.yes)
+    return _save(project, in_order, Outcome(id, "removed"), {id: production or id}, yes=request.yes)
 
 
-def production_entry(project: Project, config: SwapConfig, named: str | None) -> Entry:
-    if name := named or project.config.measure.from_swap:
-        return config.entry(name)
-    known = ", ".join(config.merged("models")) or "none"
-    raise Failure("You have not said which llama-swap entry is production.", f"Give --from-swap one of: {known}.")
-
-
-def _danger(config: SwapConfig, group: Group) -> str | None:
+def _danger(config: SwapConfig, id: str) -> str | None:
     """Why the new entry might be loaded beside production. Under a matrix, a model in no set runs alone."""
-    router = router_of(config)
+    router, group = router_of(config), group_of(config, id)
     if router not in ("group", "matrix"):
         return f"With the router {router!r} both models might be loaded at once."
     if router == "group" and not group.swap:
@@ -140,8 +114,8 @@ def _take_out(config: SwapConfig, files: dict[Path, ConfigFile], id: str) -> boo
 
 
 def _save(
-    project: Project, files: Sequence[ConfigFile], result: AliasResult, successors: Mapping[str, str], *, yes: bool
-) -> AliasResult:
+    project: Project, files: Sequence[ConfigFile], result: Outcome, successors: Mapping[str, str], *, yes: bool
+) -> Outcome:
     changed = [file for file in files if file.is_changed]
     if not changed:
         result.action = "unchanged"
@@ -150,9 +124,8 @@ def _save(
         file.require_writable()
     plan = "Changing its config can make it reload, which stops every model. They are then loaded again."
     with project.workspace.lock(), reserved(project, plan, yes=yes, stops_all=True) as reservation:
-        backups, result.reloaded = reservation.change_config(changed)
+        result.backups, result.reloaded = reservation.change_config(changed)
         reservation.keep(successors if result.reloaded else {})
-    result.backups = list(map(str, backups))
     return result
 
 

@@ -21,7 +21,7 @@ from llama_suffix.measure.workloads import Workload, prompts_of
 from llama_suffix.setups import Setup
 from llama_suffix.swap.control import Control
 from llama_suffix.swap.processes import ModelServer
-from llama_suffix.swap.reservation import Reservation, ReservedCards
+from llama_suffix.swap.reservation import Reservation, undisturbed
 
 _MIN_ROUNDS = 4
 _SLOWEST = 0.8
@@ -58,11 +58,11 @@ def soak(
                     if reply != own and (fault := fault_in(client, request.prompt, own, reply)):
                         raise _failed(f"it wrote garbage on {request.workload.name}: {fault}")
 
-    with ReservedCards(reservation).watched() as cards:
+    with reservation.using_cards():
         console.note(f"Soaking the candidate for {minutes:g} minutes ...")
-        report, requests = cards.undisturbed(run)
+        report, requests = undisturbed(reservation, run)
         console.note("Having production's binary read the replies ...")
-        cards.undisturbed(judge)
+        undisturbed(reservation, judge)
     return report
 
 

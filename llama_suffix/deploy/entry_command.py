@@ -1,8 +1,8 @@
-"""Production's cmd and env, changed to run our binary with the suffix drafter."""
+"""Production's cmd and env, changed to run our binary with the suffix drafter, and what came of that."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from llama_suffix.llama.flags import DRAFT_MODEL, SECRET, SPEC_TYPE, SUFFIX_KEYS
 from llama_suffix.llama.known_flags import notices, with_replacements
 from llama_suffix.setups import with_inferred_drafter
 from llama_suffix.swap.command import ServerCommand
-from llama_suffix.swap.config import ENV_MACRO, Entry
+from llama_suffix.swap.config import ENV_MACRO, Entry, SwapConfig
 from llama_suffix.swap.processes import working_folder
 
 HIDDEN = "SAME-AS-PRODUCTION"
@@ -28,6 +28,27 @@ _KEY_VARIABLE = re.compile(r"(?i)LLAMA_(API_KEY|ARG_API_KEY_FILE|ARG_SPEC_SUFFIX
 _SECRET_VARIABLE = re.compile(
     r"(?is)(\b\w*(?:KEY|TOKEN|SECRET|PASSW|AUTH|HEADERS|CONNECT_CODE|MCP_SERVERS_JSON|UI_CONFIG)\w*=)(?!\$\{env\.\w+\}$).*"
 )
+
+
+@dataclass
+class Outcome:
+    """What alias, promote and rollback print with --json."""
+
+    id: str
+    action: str  # printed, added, updated or removed; shown, promoted or rolled back; or unchanged
+    group: str | None = None
+    entry: str | None = None
+    change: str = ""
+    record: Path | None = None
+    backups: list[Path] = field(default_factory=list)
+    reloaded: bool | None = None
+
+
+def production_entry(project: Project, config: SwapConfig, named: str | None) -> Entry:
+    if name := named or project.config.measure.from_swap:
+        return config.entry(name)
+    known = ", ".join(config.merged("models")) or "none"
+    raise Failure("You have not said which llama-swap entry is production.", f"Give --from-swap one of: {known}.")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import difflib
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,8 @@ from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import appearing
 from llama_suffix.core.listings import write_listing
 from llama_suffix.core.project import Project
-from llama_suffix.deploy.alias import production_entry
 from llama_suffix.deploy.checks import check_reply, reply_before, soak
-from llama_suffix.deploy.entry_command import EntryCommand
+from llama_suffix.deploy.entry_command import EntryCommand, Outcome, production_entry
 from llama_suffix.llama.flags import ADDRESS, SPEC_TYPE, Flags
 from llama_suffix.llama.server_files import binary_fingerprint, libraries_in
 from llama_suffix.measure import tested_servers
@@ -27,38 +26,18 @@ from llama_suffix.measure.runner import Arm
 from llama_suffix.measure.runs import all_runs
 from llama_suffix.measure.standing import gate_standing
 from llama_suffix.measure.tested_servers import TestedServer
-from llama_suffix.measure.workloads import Workload, load_workloads
-from llama_suffix.setups import Setup, SetupChoice, resolve_setup
+from llama_suffix.setups import Setup, resolve_setup
 from llama_suffix.swap import promotions
 from llama_suffix.swap.config import Entry, SwapConfig
 from llama_suffix.swap.config_editor import ConfigFile, seal
 from llama_suffix.swap.processes import swap_process
-from llama_suffix.swap.promotions import Evidence, Promotion, Record
+from llama_suffix.swap.promotions import Evidence, Promotion
 from llama_suffix.swap.reservation import reserved, restore_after_kill
 
 
-@dataclass(frozen=True)
-class PromoteRequest:
-    from_swap: str | None = None
-    candidate: str | None = None
-    flags: str | None = None
-    skip_gate: bool = False
-    soak: float = 0
-    workloads: str | None = None
-    yes: bool = False
-
-
-@dataclass
-class PromoteResult:
-    id: str
-    action: str  # shown, unchanged, promoted or rolled back
-    change: str = ""
-    record: Path | None = None
-    backups: list[Path] = field(default_factory=list)
-    reloaded: bool | None = None
-
-
-def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> PromoteResult:
+def promote(
+    project: Project, request: MeasureRequest, *, skip_gate: bool = False, soak_minutes: float = 0, dry: bool = False
+) -> Outcome:
     if not dry:
         restore_after_kill(project)
     binary, config = tested_servers.candidate(project, request.candidate), SwapConfig.of(project)
@@ -66,22 +45,22 @@ def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> 
     file, extra = ConfigFile.read(entry.file), Flags.parse(request.flags or "", "--flags", binary.known_flags)
     if moved := ADDRESS & set(extra.names):
         raise Failure(f"With another {min(moved)}, llama-swap would not find the server.", "Take it out of --flags.")
-    setup = resolve_setup(project, SetupChoice(from_swap=entry.id, flags=request.flags), binary.known_flags)
+    setup = resolve_setup(project, replace(request, from_swap=entry.id), binary.known_flags)
     folder = promotions.new_folder(project, binary.fingerprint)
     command = EntryCommand.of(project, entry, folder / "server" / binary.path.name, binary.known_flags)
     command = command.completed(project, entry, entry.id, extra)
     flags_now = Flags.parse(command.production.arguments, known=binary.known_flags)
-    serving = [each.record for each in promotions.all_promotions(project) if each.is_in_effect(config)]
+    serving = [each for each in promotions.all_promotions(project) if each.is_in_effect(config)]
     is_served = any((each.id, each.binary_fingerprint) == (entry.id, binary.fingerprint) for each in serving)
     if is_served and command.flags.identity() == flags_now.identity():
-        return PromoteResult(entry.id, "unchanged")
-    evidence = _evidence(project, binary, setup, skip_gate=request.skip_gate)
+        return Outcome(entry.id, "unchanged")
+    evidence = _evidence(project, binary, setup, skip_gate=skip_gate)
     for warning in command.warnings:
         console.warn(warning)
     fields: dict[str, Any] = {"cmd": command.fields(redirected=True)["cmd"]}
     fields |= {"env": command.env} if command.env != entry.env else {}
     file.set_fields(entry.id, fields)
-    result = PromoteResult(entry.id, "shown", _shown_change(entry, flags_now, command))
+    result = Outcome(entry.id, "shown", change=_shown_change(entry, flags_now, command))
     if dry:
         return result
     file.require_writable()
@@ -90,12 +69,13 @@ def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> 
             "llama-swap runs without -watch-config, so the new entry could be neither checked nor taken back.",
             "Restart it with -watch-config.",
         )
-    workloads = _soak_workloads(project, request) if request.soak else []
+    workloads = request.defined(project, GateDefinition, "gate").load_workloads(project) if soak_minutes else []
     console.note(result.change)
-    soaks = f"soaks the candidate for {request.soak:g} minutes, " * bool(request.soak)
+    soaks = f"soaks the candidate for {soak_minutes:g} minutes, " * bool(soak_minutes)
     plan = f"This unloads them when it is idle, {soaks}changes {entry.id!r} as shown, and loads and checks it."
     with reserved(project, plan, yes=request.yes, stops_all=True) as reservation:
-        record = Record(
+        promotion = Promotion(
+            file=folder / promotions.RECORD,
             id=entry.id,
             started=datetime.now(UTC),
             binary=binary.description,
@@ -111,16 +91,15 @@ def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> 
             evidence=evidence,
             way_back=f"Run `{PROGRAM} rollback`. By hand, copy the entry from the file config-before beside this one.",
         )
-        promotion = Promotion(folder, record)
         promotion.update()
         try:
-            file.copy_to(promotion.config_before)
+            file.write(file.original, promotion.config_before)
             _copy_server(binary, command.server)
             before = reply_before(reservation.control, entry.id)
-            if request.soak:
+            if soak_minutes:
                 flags = setup.runnable(setup.flags if SPEC_TYPE in extra.names else setup.flags.with_suffix())
                 ours = Arm("candidate", replace(binary, path=command.server), flags)
-                evidence.soak = soak(reservation, setup, ours, workloads, request.soak, folder)
+                evidence.soak = soak(reservation, setup, ours, workloads, soak_minutes, folder)
             project.workspace.drafter_caches.mkdir(exist_ok=True)
             result.backups, result.reloaded = reservation.change_config([file])
             reservation.load(entry.id)
@@ -134,7 +113,7 @@ def promote(project: Project, request: PromoteRequest, *, dry: bool = False) -> 
             raise Failure(f"{entry.id!r} was not promoted. {failure.cause}", failure.next_step) from None
         promotion.update(finished=datetime.now(UTC), evidence=evidence, backups=result.backups)
         reservation.keep()
-    return replace(result, action="promoted", record=folder / promotions.RECORD)
+    return replace(result, action="promoted", record=promotion.file)
 
 
 def _evidence(project: Project, binary: TestedServer, setup: Setup, *, skip_gate: bool) -> Evidence:
@@ -143,7 +122,7 @@ def _evidence(project: Project, binary: TestedServer, setup: Setup, *, skip_gate
     evidence = Evidence(gate=gate.reason, gate_skipped=not gate.passed)
     for run in all_runs(project, "bench"):
         with suppress(Failure):
-            if run.header.subject.binary == binary.fingerprint and run.is_of(setup):
+            if run.subject.binary == binary.fingerprint and run.is_of(setup):
                 evidence.bench = f"Run {run.name}: {report_of(saved_result(run, BenchResult)).headline}"
                 break
     return evidence
@@ -180,8 +159,3 @@ def _copy_server(binary: TestedServer, server: Path) -> None:
             write_listing(server.parent, draft)
     if binary_fingerprint(server) != binary.fingerprint:
         raise Failure(f"The copy of {origin} differs from what was gated.", "Run the command again.")
-
-
-def _soak_workloads(project: Project, request: PromoteRequest) -> list[Workload]:
-    gate = MeasureRequest(workloads=request.workloads).defined(project, GateDefinition, "gate")
-    return load_workloads(project, gate.workloads, max_tokens=gate.max_tokens)

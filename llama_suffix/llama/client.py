@@ -2,20 +2,19 @@
 
 import os
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, cast
 
 import requests
-from pydantic import AliasPath, BaseModel, Field, ValidationError
+from pydantic import AliasPath, BaseModel, Field
 
 from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.process import wait_until
 from llama_suffix.llama.server import Server, direct_session
 
-Reply = TypeVar("Reply", bound=BaseModel)
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 # Penalties in the set-up's flags would bend greedy decoding away from the model's own choice.
@@ -85,7 +84,7 @@ class Client:
     completions: int = 0
 
     def __post_init__(self) -> None:
-        props = self._checked(_Props, "/props", self.server.get("/props", self.timeout))
+        props = self.server.ask("/props", None, self.timeout, _Props)
         self.context, self.build, self.renders_tools = props.context, props.build_info, props.renders_tools
         if _FAKED in self.server.log_text():
             raise Failure(
@@ -99,29 +98,18 @@ class Client:
         """What `sampling` leaves open is set by the server's flags."""
         self.completions += 1
         body = {**sampling, "prompt": prompt, "n_predict": max_tokens, "cache_prompt": cached, "return_tokens": True}
-        return self._post(Completion, "/completion", body)
+        return cast(Completion, self.server.ask("/completion", body, self.timeout, Completion))
 
     def drafters(self) -> dict[str, Drafted]:
         """Each drafter that the server runs, with its totals so far."""
-        deadline = time.monotonic() + _LOG_DELAY_SECONDS  # the log is written by a thread of its own
-        while (log := self.server.log_text()).count(_REQUEST_ENDED) < self.completions and time.monotonic() < deadline:
-            time.sleep(0.02)
+        # The log is written by a thread of its own.
+        wait_until(lambda: self.server.log_text().count(_REQUEST_ENDED) >= self.completions, _LOG_DELAY_SECONDS)
+        log = self.server.log_text()
         return {name: Drafted(drafted=int(all), accepted=int(right)) for name, all, right in _DRAFTER.findall(log)}
 
     def tokenize_chat(self, chat: dict[str, Any]) -> list[int]:
-        text = self._post(_Prompt, "/apply-template", chat).prompt
-        return self._post(_Tokens, "/tokenize", {"content": text, "add_special": True}).tokens
-
-    def _post(self, model: type[Reply], route: str, body: dict[str, Any]) -> Reply:
-        return self._checked(model, route, self.server.post(route, body, self.timeout))
-
-    def _checked(self, model: type[Reply], route: str, reply: dict[str, Any]) -> Reply:
-        try:
-            return model.model_validate(reply)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise self.server.failure(f"sent a malformed reply to {route} ({where}: {first['msg']})") from None
+        text = self.server.ask("/apply-template", chat, self.timeout, _Prompt).prompt
+        return list(self.server.ask("/tokenize", {"content": text, "add_special": True}, self.timeout, _Tokens).tokens)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import re
 import socket
 import subprocess
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import requests
+from pydantic import TypeAdapter, ValidationError
 
 from llama_suffix.core import process, reaper
 from llama_suffix.core.errors import Failure
@@ -39,6 +39,7 @@ _IN_TENSOR_SPLIT = re.compile(r": - device \d+: (\S+)(?: \((.*)\))?")
 _OFFLOADED = re.compile(r"offloaded (\d+)/\d+ layers to GPU")
 _SYCL_ROW = re.compile(r"\|\s*(\d+)\|\s*\[(?:ext_oneapi_)?(\w+):(\w+):\d+\]\|")
 _NOT_LEVEL_ZERO = re.compile(r"SYCL GPU device (\d+) does not use Level Zero backend")
+_OnStart = Callable[[int], None]
 
 CPU = "cpu"
 LEVEL_ZERO = "level_zero"
@@ -67,17 +68,20 @@ class Interlock:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._children: set[subprocess.Popen[bytes]] = set()
-        self._reason: str | None = None
-        self.on_start: Callable[[int], None] = lambda pid: None
+        self.arm()
 
-    def trip(self, reason: str) -> None:
+    def arm(self, threat: Callable[[], str | None] = lambda: None, on_start: _OnStart = lambda pid: None) -> None:
+        """Forget any earlier stop. From now on, `threat` tells whether our servers must stop, and why."""
         with self._lock:
-            self._reason = reason
-            for child in self._children:
-                reaper.kill_tree(child.pid)
+            self._threat, self._on_start = threat, on_start
+            self._reason: str | None = threat()
 
-    def reset(self) -> None:
-        self._reason = None
+    def look(self) -> None:
+        with self._lock:
+            if reason := self._threat():
+                self._reason = reason
+                for child in self._children:
+                    reaper.kill_tree(child.pid)
 
     def check(self) -> None:
         if self._reason:
@@ -89,7 +93,7 @@ class Interlock:
             self.check()
             self._children.add(child)
         try:
-            self.on_start(child.pid)
+            self._on_start(child.pid)
             yield
         finally:
             with self._lock:
@@ -113,37 +117,32 @@ class Server:
         interlock.check()  # a server that we stopped is not at fault
         return ServerFailure(what, self.log)
 
-    def get(self, route: str, timeout: float = 60) -> dict[str, Any]:
-        return self._request("GET", route, None, timeout)
-
-    def post(self, route: str, body: Mapping[str, Any], timeout: float = 600) -> dict[str, Any]:
-        return self._request("POST", route, body, timeout)
-
-    def has_page(self, route: str) -> bool:
+    def ask(self, route: str, body: Mapping[str, Any] | None = None, timeout: float = 600, model: Any = dict) -> Any:
+        """A POST if there is a body. The reply must fit the `model`."""
+        if not (response := self.send(route, body, timeout)).ok:
+            raise self.failure(f"answered {route} with {response.status_code}: {response.text[:300]}")
         try:
-            response = self.session.get(self.url + route, timeout=60)
-        except requests.RequestException:
-            raise self.failure(f"did not answer {route}") from None
-        return response.ok and "html" in response.headers.get("Content-Type", "")
+            return TypeAdapter(model).validate_python(response.json())
+        except ValidationError as error:
+            fault = f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg']}"
+        except ValueError:
+            fault = repr(response.text[:300])
+        raise self.failure(f"sent a malformed reply to {route} ({fault})")
 
-    def _request(self, method: str, route: str, body: Mapping[str, Any] | None, timeout: float) -> dict[str, Any]:
+    def send(self, route: str, body: Mapping[str, Any] | None = None, timeout: float = 60) -> requests.Response:
         # If our server has ended, an answer on its port would come from another program.
         if self.child.poll() is not None:
             raise self.failure(f"{self._fate()} before {route}")
         try:
-            response = self.session.request(method, self.url + route, json=body, timeout=timeout)
+            return self.session.request("GET" if body is None else "POST", self.url + route, json=body, timeout=timeout)
         except requests.Timeout:
             raise self.failure(f"did not answer {route} within {timeout:g} s") from None
         except requests.RequestException:
-            with suppress(subprocess.TimeoutExpired):
-                self.child.wait(2)
+            process.wait_until(lambda: self.child.poll() is not None, 2)
             raise self.failure(f"{self._fate()} during {route}") from None
-        if not response.ok:
-            raise self.failure(f"answered {route} with {response.status_code}: {response.text[:300]}")
-        with suppress(ValueError):
-            if isinstance(reply := response.json(), dict):
-                return reply
-        raise self.failure(f"sent a malformed reply to {route}: {response.text[:300]!r}")
+
+    def has_page(self, route: str) -> bool:
+        return (response := self.send(route)).ok and "html" in response.headers.get("Content-Type", "")
 
     def _fate(self) -> str:
         code = self.child.returncode
@@ -152,17 +151,17 @@ class Server:
         return "dropped the connection" if code is None else f"exited with {code}"
 
     def wait_until_ready(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while self.child.poll() is None:
-            with suppress(requests.RequestException):
-                if self.session.get(f"{self.url}/health", timeout=2).ok:
-                    return
-            if time.monotonic() > deadline:
-                raise self.failure(f"was not ready within {timeout:g} s")
-            time.sleep(0.05)
-        # A server that exits at once may lose the end of its log, so this cause is checked and not only read.
-        where = " on a port that another program holds" if self._port_answers() else ""
-        raise self.failure(f"{self._fate()} while starting{where}")
+        if not process.wait_until(lambda: self.child.poll() is not None or self._is_healthy(), timeout):
+            raise self.failure(f"was not ready within {timeout:g} s")
+        if self.child.returncode is not None:
+            # A server that exits at once may lose the end of its log, so this cause is checked and not only read.
+            where = " on a port that another program holds" if self._port_answers() else ""
+            raise self.failure(f"{self._fate()} while starting{where}")
+
+    def _is_healthy(self) -> bool:
+        with suppress(requests.RequestException):
+            return self.session.get(f"{self.url}/health", timeout=2).ok
+        return False
 
     def _port_answers(self) -> bool:
         with suppress(OSError), socket.create_connection((LOOPBACK, int(self.url.rpartition(":")[2])), timeout=1):

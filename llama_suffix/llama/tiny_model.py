@@ -5,12 +5,14 @@ word to a fixed successor. The trunk disturbs that map by context and the MTP he
 right most of the time.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
 from llama_suffix.core.files import appearing, locked
 from llama_suffix.core.project import cache_dir
@@ -18,8 +20,6 @@ from llama_suffix.core.project import cache_dir
 EMBD, FF, HEADS, HEAD, INNER, STATE, WORDS = 256, 512, 4, 64, 128, 32, 1021
 RECURRENT_LAYERS, MTP_LAYER = (0, 1, 2), 4
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *(f"\u2581w{n}" for n in range(WORDS))]
-
-
 _FIXED_TOKENS = len(TOKENS) - WORDS
 
 
@@ -48,7 +48,9 @@ def write_model(path: Path, weights: str, shape: Shape, *, tensors_per_file: int
     out = gguf.GGUFWriter(path, "qwen35", split_max_tensors=tensors_per_file)
     _add_shape(out, shape)
     _add_vocabulary(out, shape.vocabulary - _FIXED_TOKENS)
-    _Weights(out, gguf.GGMLQuantizationType[weights], shape).add_all()
+    for name, values in _tensors(shape):
+        kind = gguf.GGMLQuantizationType[weights if values.ndim == 2 and "conv1d" not in name else "F32"]
+        out.add_tensor(name, gguf.quantize(values.astype(np.float32), kind), raw_dtype=kind)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
@@ -87,64 +89,44 @@ def _add_vocabulary(out: gguf.GGUFWriter, words: int) -> None:
     out.add_eos_token_id(2)
 
 
-class _Weights:
-    def __init__(self, out: gguf.GGUFWriter, matrix_type: gguf.GGMLQuantizationType, shape: Shape) -> None:
-        self.out = out
-        self.shape = shape
-        self.matrix_type = matrix_type
-        self.rng = np.random.default_rng(0)
+def _tensors(shape: Shape) -> Iterator[tuple[str, NDArray[Any]]]:
+    rng, embd = np.random.default_rng(0), shape.embd
 
-    def put(self, name: str, values: ArrayLike) -> None:
-        floats = np.asarray(values, dtype=np.float32)
-        is_matrix = floats.ndim == 2 and "conv1d" not in name
-        kind = self.matrix_type if is_matrix else gguf.GGMLQuantizationType.F32
-        self.out.add_tensor(name, gguf.quantize(floats, kind), raw_dtype=kind)
+    def dense(rows: int, columns: int, scale: float = 1.0) -> Any:
+        return rng.standard_normal((rows, columns)) * scale / np.sqrt(columns)
 
-    def dense(self, name: str, rows: int, columns: int, scale: float = 1.0) -> None:
-        self.put(f"{name}.weight", self.rng.standard_normal((rows, columns)) * scale / np.sqrt(columns))
-
-    def norm(self, name: str, size: int | None = None) -> None:
-        self.put(f"{name}.weight", np.ones(size or self.shape.embd))
-
-    def add_all(self) -> None:
-        embd, ff, words = self.shape.embd, self.shape.ff, self.shape.words
-        used = self.rng.standard_normal((_FIXED_TOKENS + len(words), embd))
-        embeddings, head = np.zeros((2, self.shape.vocabulary, embd), dtype=np.float32)
-        embeddings[[*range(_FIXED_TOKENS), *words]] = used
-        head[words] = self.rng.permutation(used[_FIXED_TOKENS:]) / np.sqrt(embd)
-        self.put("token_embd.weight", embeddings)
-        if not self.shape.tied:
-            self.put("output.weight", head)
-        self.norm("output_norm")
-        for layer in range(MTP_LAYER + 1):
-            at, disturb = f"blk.{layer}", 0.0 if layer == MTP_LAYER else 2.0
-            self.norm(f"{at}.attn_norm")
-            self.norm(f"{at}.post_attention_norm")
-            self.dense(f"{at}.ffn_gate", ff, embd)
-            self.dense(f"{at}.ffn_up", ff, embd)
-            self.dense(f"{at}.ffn_down", embd, ff, disturb)
-            (self.recurrent if layer in RECURRENT_LAYERS else self.attention)(at, disturb)
-        self.put(f"blk.{MTP_LAYER}.nextn.eh_proj.weight", np.eye(embd, 2 * embd))
-        self.norm(f"blk.{MTP_LAYER}.nextn.enorm")
-        self.norm(f"blk.{MTP_LAYER}.nextn.hnorm")
-
-    def recurrent(self, at: str, disturb: float) -> None:
-        embd = self.shape.embd
-        self.dense(f"{at}.attn_qkv", 3 * INNER, embd)
-        self.dense(f"{at}.attn_gate", INNER, embd)
-        self.dense(f"{at}.ssm_conv1d", 3 * INNER, 4)
-        self.put(f"{at}.ssm_dt.bias", np.ones(4))
-        self.put(f"{at}.ssm_a", -np.ones(4))
-        self.dense(f"{at}.ssm_beta", 4, embd)
-        self.dense(f"{at}.ssm_alpha", 4, embd)
-        self.norm(f"{at}.ssm_norm", STATE)
-        self.dense(f"{at}.ssm_out", embd, INNER, disturb)
-
-    def attention(self, at: str, disturb: float) -> None:
-        embd = self.shape.embd
-        self.dense(f"{at}.attn_q", 2 * HEADS * HEAD, embd)
-        self.dense(f"{at}.attn_k", HEADS * HEAD, embd)
-        self.dense(f"{at}.attn_v", HEADS * HEAD, embd)
-        self.norm(f"{at}.attn_q_norm", HEAD)
-        self.norm(f"{at}.attn_k_norm", HEAD)
-        self.dense(f"{at}.attn_output", embd, HEADS * HEAD, disturb)
+    used = rng.standard_normal((_FIXED_TOKENS + len(shape.words), embd))
+    embeddings, head = np.zeros((2, shape.vocabulary, embd), dtype=np.float32)
+    embeddings[[*range(_FIXED_TOKENS), *shape.words]] = used
+    head[shape.words] = rng.permutation(used[_FIXED_TOKENS:]) / np.sqrt(embd)
+    yield "token_embd.weight", embeddings
+    if not shape.tied:
+        yield "output.weight", head
+    yield "output_norm.weight", np.ones(embd)
+    for layer in range(MTP_LAYER + 1):
+        at, disturb = f"blk.{layer}", 0.0 if layer == MTP_LAYER else 2.0
+        yield f"{at}.attn_norm.weight", np.ones(embd)
+        yield f"{at}.post_attention_norm.weight", np.ones(embd)
+        yield f"{at}.ffn_gate.weight", dense(shape.ff, embd)
+        yield f"{at}.ffn_up.weight", dense(shape.ff, embd)
+        yield f"{at}.ffn_down.weight", dense(embd, shape.ff, disturb)
+        if layer in RECURRENT_LAYERS:
+            yield f"{at}.attn_qkv.weight", dense(3 * INNER, embd)
+            yield f"{at}.attn_gate.weight", dense(INNER, embd)
+            yield f"{at}.ssm_conv1d.weight", dense(3 * INNER, 4)
+            yield f"{at}.ssm_dt.bias", np.ones(4)
+            yield f"{at}.ssm_a", -np.ones(4)
+            yield f"{at}.ssm_beta.weight", dense(4, embd)
+            yield f"{at}.ssm_alpha.weight", dense(4, embd)
+            yield f"{at}.ssm_norm.weight", np.ones(STATE)
+            yield f"{at}.ssm_out.weight", dense(embd, INNER, disturb)
+        else:
+            yield f"{at}.attn_q.weight", dense(2 * HEADS * HEAD, embd)
+            yield f"{at}.attn_k.weight", dense(HEADS * HEAD, embd)
+            yield f"{at}.attn_v.weight", dense(HEADS * HEAD, embd)
+            yield f"{at}.attn_q_norm.weight", np.ones(HEAD)
+            yield f"{at}.attn_k_norm.weight", np.ones(HEAD)
+            yield f"{at}.attn_output.weight", dense(embd, HEADS * HEAD, disturb)
+    yield f"blk.{MTP_LAYER}.nextn.eh_proj.weight", np.eye(embd, 2 * embd)
+    yield f"blk.{MTP_LAYER}.nextn.enorm.weight", np.ones(embd)
+    yield f"blk.{MTP_LAYER}.nextn.hnorm.weight", np.ones(embd)

@@ -36,13 +36,13 @@ def compare(before: Run, after: Run) -> Comparison:
     if not changes:
         arms = "; ".join(f"{run.name} has {', '.join(_by_arm(run)) or 'none'}" for run in (before, after))
         raise Failure(f"The runs share no arm with a workload in common ({arms}).", "Compare runs of one kind.")
-    earlier, later = before.header.subject.model_dump(), after.header.subject.model_dump()
+    earlier, later = before.subject.model_dump(), after.subject.model_dump()
     notes += [f"The runs differ in their {part}." for part in earlier if earlier[part] != later[part]]
-    notes += [f"The run {run.name} is not finished." for run in (before, after) if not run.header.finished]
-    notes += [f"The run {run.name} had no passing gate." for run in (before, after) if run.header.outcome == "ungated"]
+    notes += [f"The run {run.name} is not finished." for run in (before, after) if not run.finished]
+    notes += [f"The run {run.name} had no passing gate." for run in (before, after) if run.outcome == "ungated"]
     return Comparison(
         run=f"{before.name} to {after.name}",
-        facts=_facts(before.header.facts, after.header.facts),
+        facts=_facts(before.facts, after.facts),
         notes=list(dict.fromkeys(notes)),
         before=before.name,
         after=after.name,

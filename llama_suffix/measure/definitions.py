@@ -9,7 +9,9 @@ from pydantic import Field
 
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Strict, StrictWithPaths, load_toml, validate
-from llama_suffix.core.settings import Launches, Margin, MaxTokens, Turns
+from llama_suffix.core.settings import Launches, MaxTokens, Turns
+from llama_suffix.measure.stopping_rule import StoppingRule
+from llama_suffix.measure.workloads import Workload, load_workloads
 from llama_suffix.setups import SetupChoice
 
 
@@ -19,12 +21,12 @@ class Definition(StrictWithPaths):
     max_tokens: MaxTokens | None = None
     launches: Launches = 4
 
+    def load_workloads(self, project: Project, logs: Sequence[Path] = ()) -> list[Workload]:
+        return load_workloads(project, self.workloads, logs, getattr(self, "turns", 0), self.max_tokens)
 
-class GateDefinition(Definition):
-    launches: Launches = 8
-    margin: Margin = 0.03
-    detail_margin: Margin = 0.05
-    acceptance_margin: Margin = 0.10
+
+class GateDefinition(StoppingRule, Definition):
+    holds_paths = True
 
 
 class BenchDefinition(Definition):
@@ -63,16 +65,14 @@ Defined = TypeVar("Defined", bound=Definition)
 
 @dataclass(frozen=True, kw_only=True)
 class MeasureRequest(SetupChoice):
-    """The options that gate, bench and tune share."""
+    """The options that gate, bench, tune and a soak share."""
 
-    candidate: str | None = None
     definition: str | None = None
     workloads: str | None = None
     conversations: Sequence[Path] = ()
     turns: int | None = None
     launches: int | None = None
     max_tokens: int | None = None
-    yes: bool = False
     fresh: bool = False
 
     def defined(self, project: Project, model: type[Defined], name: str, **changes: Any) -> Defined:

@@ -25,12 +25,9 @@ _SAME_BINARY = "The baseline and the candidate are the same binary, so this show
 def gate(
     project: Project, request: MeasureRequest, baseline: str | None = None, margin: float | None = None
 ) -> GateResult:
-    settings = project.config.gate
-    definition = request.defined(
-        project, GateDefinition, "gate", launches=settings.launches, margin=margin or settings.margin
-    )
-    rule = StoppingRule(definition.launches, definition.margin, definition.detail_margin, definition.acceptance_margin)
-    plan = RunPlan(project, "gate", request, definition)
+    own = project.config.gate
+    rule = request.defined(project, GateDefinition, "gate", launches=own.launches, margin=margin or own.margin)
+    plan = RunPlan(project, "gate", request, rule)
     stock, given = tested_servers.baseline(project, baseline, plan.setup, plan.binary), plan.setup.flags
     # b10488 lacks that flag, and greedy requests ignore it.
     flags = given.as_stock().without(DRAFT_SAMPLING.__eq__).with_drafters(given.model_drafters or [MTP])
@@ -40,7 +37,7 @@ def gate(
     arms = [Arm(BASELINE, stock, flags, is_checked=False), Arm(CANDIDATE, plan.binary, flags, is_checked=False)]
 
     def extends(run: Run) -> bool:
-        return run.header.outcome == "inconclusive" and run.last_round() < rule.launches
+        return run.outcome == "inconclusive" and run.last_round() < rule.launches
 
     with plan.measuring(arms, facts, extends) as runner:
         result = _run(runner, rule)
@@ -57,7 +54,7 @@ def _run(runner: Runner, rule: StoppingRule) -> GateResult:
         for arm in balanced_order(runner.arms, number):
             done[arm.name].append(runner.launch(arm, number, epilogue=judge if arm.name == BASELINE else None))
         if faults := find_faults(stock, ours):
-            decision = Decision("fail", None, faults)
+            decision = Decision(verdict="fail", bounds=None, reasons=faults)
             break
         if rule.looks_at(number) and (decision := rule.decide(*_launch_metrics(stock, ours))).verdict != "inconclusive":
             break
@@ -107,7 +104,7 @@ def _result(runner: Runner, margin: float, stock: list[Launch], ours: list[Launc
         Side(path=str(arm.binary.path), source=arm.binary.source, build=launches[0].build, devices=launches[0].devices)
         for arm, launches in zip(runner.arms, (stock, ours), strict=True)
     )
-    facts = runner.run.header.facts | {"Devices": baseline.devices}
+    facts = runner.run.facts | {"Devices": baseline.devices}
     for name, side in {"Baseline": baseline, "Candidate": candidate}.items():
         facts[name] += f" ({side.build})" if side.build else ""
     same_binary = len({arm.binary.fingerprint for arm in runner.arms}) == 1
@@ -115,13 +112,10 @@ def _result(runner: Runner, margin: float, stock: list[Launch], ours: list[Launc
         run=runner.run.name,
         facts=facts,
         notes=[*_notes(runner, stock[0]), *[_SAME_BINARY] * same_binary, *runner.notes(), *timed.notes()],
-        verdict=decision.verdict,
-        reasons=decision.reasons,
+        **dict(decision),
         mode=_mode(stock[0]),
         margin=margin,
         launches=len(stock),
-        more_launches=decision.more_launches,
-        bounds=decision.bounds,
         baseline=baseline,
         candidate=candidate,
         same_binary=same_binary,

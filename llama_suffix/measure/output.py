@@ -20,7 +20,7 @@ _WIDTH_OF_A_PIPE = 160
 
 
 def publish(project: Project, run: Run, result: AnyResult, outcome: Outcome) -> None:
-    result.facts["Date"] = f"{run.header.started:%Y-%m-%d %H:%M} UTC"
+    result.facts["Date"] = f"{run.started:%Y-%m-%d %H:%M} UTC"
     write_reports(project, run.folder, result)
     run.finish(outcome)
 

@@ -10,7 +10,7 @@ from llama_suffix.llama.client import Drafted
 from llama_suffix.measure.intervals import Answer, Mean, Ratio
 from llama_suffix.measure.metrics import Cell, SpeedRatios
 from llama_suffix.measure.runs import RESULT, Phase, Run
-from llama_suffix.measure.stopping_rule import Verdict
+from llama_suffix.measure.stopping_rule import Decision
 
 TUNED_STOCK = "tuned-stock"
 FILES = {"json": RESULT, "markdown": "report.md", "html": "report.html"}
@@ -40,15 +40,11 @@ class Difference(BaseModel):
     candidate: str
 
 
-class GateResult(Result):
+class GateResult(Result, Decision):
     kind: Literal["gate"] = "gate"
-    verdict: Verdict
-    reasons: list[str]
     mode: str  # plain, or the type of the model that drafted
     margin: float
     launches: int
-    more_launches: int | None
-    bounds: Ratio | None
     baseline: Side
     candidate: Side
     same_binary: bool
@@ -96,14 +92,12 @@ class TuneResult(Result):
     cells: list[Cell]
 
 
-class Change(BaseModel):
+class Change(SpeedRatios):
     arm: str
     phase: Phase
     workload: str
     before: Mean
     after: Mean
-    decode: Ratio
-    prompt: Ratio
 
 
 class Comparison(Result):
@@ -119,8 +113,8 @@ SAVED_AS: dict[str, type[AnyResult]] = {"gate": GateResult, "bench": BenchResult
 
 
 def saved_result(run: Run, model: type[Saved]) -> Saved:
-    again = f"Run the same `{PROGRAM} {run.header.kind}` again"
-    if not run.header.finished:
+    again = f"Run the same `{PROGRAM} {run.kind}` again"
+    if not run.finished:
         raise Failure(f"The run {run.name} is not finished.", f"{again} to go on.")
     try:
         result = load_json(model, run.folder / RESULT)

@@ -18,24 +18,14 @@ from llama_suffix.llama.client import GREEDY, Client, Completion, Drafted
 from llama_suffix.llama.flags import Flags, drafter_family, is_speculative
 from llama_suffix.llama.known_flags import notices, with_replacements
 from llama_suffix.llama.server import REFUSED_A_FLAG, ServerFailure, parse_devices
+from llama_suffix.measure import runs
 from llama_suffix.measure.definitions import Definition, MeasureRequest
 from llama_suffix.measure.document import OTHER_DEVICES
-from llama_suffix.measure.runs import (
-    STALE,
-    Header,
-    Kind,
-    Launch,
-    Phase,
-    Run,
-    Sample,
-    Subject,
-    all_runs,
-    unreadable_after,
-)
+from llama_suffix.measure.runs import HEADER, STALE, Kind, Launch, Phase, Run, Sample, Subject
 from llama_suffix.measure.tested_servers import PRODUCTION, TestedServer, candidate, production_binary
-from llama_suffix.measure.workloads import Prompts, Workload, load_workload, load_workloads, prompts_of
+from llama_suffix.measure.workloads import Prompts, Workload, load_workload, prompts_of
 from llama_suffix.setups import Setup, resolve_setup
-from llama_suffix.swap.reservation import ReservedCards, cards_reserved, restore_after_kill
+from llama_suffix.swap.reservation import Reservation, cards_reserved, restore_after_kill, undisturbed
 
 _SEEDS = 8
 _NOT_TEXT = "produced output that does not match"  # what the server says to a reply that is not UTF-8
@@ -73,8 +63,7 @@ class RunPlan:
         restore_after_kill(project)
         self.project, self.kind, self.request = project, kind, request
         self.phases: list[Phase] = ["cold", "warm"] if kind == "bench" else ["cold"]
-        logs, turns = request.conversations, getattr(definition, "turns", 0)  # the gate reads no logs
-        self.workloads = load_workloads(project, definition.workloads, logs, turns, definition.max_tokens)
+        self.workloads = definition.load_workloads(project, request.conversations)
         self.binary = candidate(project, request.candidate)
         self.setup = resolve_setup(project, request, self.binary.known_flags)
 
@@ -88,17 +77,17 @@ class RunPlan:
             console.warn(f"In this llama-server, {notice}")
         project = self.project
         with cards_reserved(project, yes=self.request.yes) as cards:
-            header = self._header(arms, facts)
-            run = next((run for run in all_runs(project, self.kind) if run.header.plan == header.plan), None)
+            new = self._new_run(arms, facts)
+            run = next((run for run in runs.all_runs(project, self.kind) if run.plan == new.plan), None)
             is_open = run and not self.request.fresh and run.state(project) != STALE
-            if run and is_open and not unreadable_after(project, run) and (not run.header.finished or extends(run)):
+            if run and is_open and not runs.unreadable_after(project, run) and (not run.finished or extends(run)):
                 console.note(f"Continuing the run {run.name}. Use --fresh to start a new one.")
-                run.update(finished=None, outcome=None, pin=header.pin)
             else:
-                run = Run.create(project, header)
+                run = new
+            run.update(finished=None, outcome=None, pin=new.pin)
             yield Runner(self, arms, run, cards)
 
-    def _header(self, arms: Sequence[Arm], facts: dict[str, str]) -> Header:
+    def _new_run(self, arms: Sequence[Arm], facts: dict[str, str]) -> Run:
         setup = self.setup
         subject = Subject(binary=self.binary.fingerprint, model=setup.facts.fingerprint, flags=setup.identities()[0])
         servers = [(arm.name, arm.binary.fingerprint, arm.flags.identity()) for arm in arms]
@@ -106,7 +95,8 @@ class RunPlan:
         model = setup.model.name + (" (random weights; it shows only that drafting works)" * setup.is_tiny)
         system = f"{platform.system()} {platform.machine()}"
         facts = facts | {"Model": model, "Environment": setup.public_env(), "System": system}
-        return Header(
+        return Run(
+            file=runs.new_folder(self.project, self.kind) / HEADER,
             kind=self.kind,
             started=datetime.now(UTC),
             plan=fingerprints.of_values(subject.model_dump(), env, servers, self.workloads, self.phases),
@@ -120,7 +110,7 @@ class RunPlan:
 class Runner:
     """The gate compares tokens, so it is greedy and keeps the replies. The others sample as flags or logs say."""
 
-    def __init__(self, plan: RunPlan, arms: Sequence[Arm], run: Run, cards: ReservedCards) -> None:
+    def __init__(self, plan: RunPlan, arms: Sequence[Arm], run: Run, cards: Reservation | None) -> None:
         self.plan, self.arms, self.run, self._cards = plan, arms, run, cards
         self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
         self._attempt, self._is_gate = run.last_attempt(), plan.kind == "gate"
@@ -157,7 +147,7 @@ class Runner:
         def void(reason: str) -> None:
             self.run.append(Launch(attempt=self._attempt, arm=arm.name, round=round_number, void=reason))
 
-        launch = self._cards.undisturbed(attempt, void)
+        launch = undisturbed(self._cards, attempt, void)
         self._require_same_devices(arm, launch)
         self.run.append(launch)
         self._done[arm.name, round_number] = launch
@@ -171,7 +161,7 @@ class Runner:
         temperatures = sorted({sample.temperature for launch in self._whole for sample in launch.samples})
         span = " to ".join(dict.fromkeys(f"{each:g}" for each in (temperatures[0], temperatures[-1])))
         devices = {launch.devices: launch.arm for launch in reversed(self._whole)}
-        return self.run.header.facts | {
+        return self.run.facts | {
             "Sampling": f"temperature {span}, with the same seeds in every arm" if temperatures[-1] else "greedy",
             "Devices": "; ".join(f"{each} in {arm}" if len(devices) > 1 else each for each, arm in devices.items()),
         }

@@ -1,17 +1,15 @@
 """Runs on disk. A run is a folder that grows as it is measured, so that nothing is lost when it stops."""
 
 import re
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import Project
-from llama_suffix.core.reading import load_json, read_text
+from llama_suffix.core.reading import StoredFile, read_text
 from llama_suffix.llama.client import Drafted
 from llama_suffix.setups import Setup
 
@@ -72,7 +70,7 @@ class Subject(BaseModel):
     flags: str
 
 
-class Header(BaseModel):
+class Run(StoredFile):
     format_name: ClassVar[str] = "run"
     version: Literal[2] = 2
     kind: Kind
@@ -85,39 +83,22 @@ class Header(BaseModel):
     finished: AwareDatetime | None = None
     outcome: Outcome | None = None
 
-
-@dataclass
-class Run:
-    folder: Path
-    header: Header
-
-    @classmethod
-    def at(cls, folder: Path) -> "Run":
-        return cls(folder, load_json(Header, folder / HEADER))
-
-    @classmethod
-    def create(cls, project: Project, header: Header) -> "Run":
-        number = max(map(_number, runs_folder(project).glob("*")), default=0) + 1
-        run = cls(runs_folder(project) / f"{number:04}-{header.kind}", header)
-        run.update()
-        return run
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
 
     @property
     def name(self) -> str:
         return self.folder.name
 
     def is_of(self, setup: Setup) -> bool:
-        return self.header.subject.model == setup.facts.fingerprint and self.header.subject.flags in setup.identities()
+        return self.subject.model == setup.facts.fingerprint and self.subject.flags in setup.identities()
 
     def state(self, project: Project) -> str:
         """A gate says nothing about another pin, however the pin came to move."""
-        if self.header.kind == "gate" and self.header.pin not in (None, project.pin.name):
+        if self.kind == "gate" and self.pin not in (None, project.pin.name):
             return STALE
-        return "done without a passing gate" if self.header.outcome == "ungated" else self.header.outcome or UNFINISHED
-
-    def update(self, **changes: Any) -> None:
-        self.header = self.header.model_copy(update=changes)
-        write_atomic(self.folder / HEADER, self.header.model_dump_json(indent=2))
+        return "done without a passing gate" if self.outcome == "ungated" else self.outcome or UNFINISHED
 
     def finish(self, outcome: Outcome) -> None:
         self.update(finished=datetime.now(UTC), outcome=outcome)
@@ -162,13 +143,17 @@ def runs_folder(project: Project) -> Path:
     return project.workspace.root / "runs"
 
 
+def new_folder(project: Project, kind: Kind) -> Path:
+    return runs_folder(project) / f"{max(map(_number, runs_folder(project).glob('*')), default=0) + 1:04}-{kind}"
+
+
 def run_folders(project: Project) -> dict[Path, Run | None]:
     """Newest first, with None for a run whose header cannot be read."""
     runs: dict[Path, Run | None] = {}
     for folder in sorted(runs_folder(project).glob("*/"), key=_number, reverse=True):
         if re.fullmatch(r"\d+-(gate|bench|tune)", folder.name) or (folder / HEADER).exists():
             try:
-                runs[folder] = Run.at(folder)
+                runs[folder] = Run.at(folder / HEADER)
             except Failure:
                 runs[folder] = None
     return runs
@@ -176,13 +161,13 @@ def run_folders(project: Project) -> dict[Path, Run | None]:
 
 def all_runs(project: Project, kind: Kind | None = None) -> list[Run]:
     """Those that can be read, newest first."""
-    return [run for run in run_folders(project).values() if run and kind in (None, run.header.kind)]
+    return [run for run in run_folders(project).values() if run and kind in (None, run.kind)]
 
 
 def note_pin(project: Project) -> None:
     """Before the pin moves, tie to it the gates for which an earlier release noted none."""
     for run in all_runs(project, "gate"):
-        if run.header.pin is None:
+        if run.pin is None:
             run.update(pin=project.pin.name)
 
 
@@ -190,7 +175,7 @@ def unreadable_after(project: Project, run: Run) -> Path | None:
     """A run of its kind that cannot be read and may contradict it, since it was started or continued later."""
     for folder, other in run_folders(project).items():
         is_later = _number(folder) > _number(run.folder) or _measured_at(folder) > _measured_at(run.folder)
-        if is_later and not other and folder.name.endswith(run.header.kind):
+        if is_later and not other and folder.name.endswith(run.kind):
             return folder
     return None
 
@@ -199,17 +184,17 @@ def find_run(project: Project, name: str) -> Run:
     """By its folder or a file in it, its name, its number, or a kind for the newest of that kind."""
     for folder in (Path(name), Path(name).parent):
         if (folder / HEADER).is_file() and Path(name).exists():
-            return Run.at(folder.resolve())
+            return Run.at(folder.resolve() / HEADER)
     for folder, run in run_folders(project).items():
-        is_of_kind = name == run.header.kind and run.header.finished if run else folder.name.endswith(f"-{name}")
+        is_of_kind = name == run.kind and run.finished if run else folder.name.endswith(f"-{name}")
         if is_of_kind or name == folder.name or name.zfill(4) == folder.name.split("-")[0]:
-            return Run.at(folder)
+            return Run.at(folder / HEADER)
     raise Failure(f"There is no run {name!r}.", f"List them with `{PROGRAM} runs`.")
 
 
 def latest_markdown(project: Project, kind: Kind, series_hash: str) -> str | None:
     """The newest finished report on a build of that series, without its title, for use in another document."""
-    run = next((e for e in all_runs(project, kind) if e.header.finished and e.header.series_hash == series_hash), None)
+    run = next((e for e in all_runs(project, kind) if e.finished and e.series_hash == series_hash), None)
     if not run or unreadable_after(project, run) or not (run.folder / "report.md").exists():
         return None
     _title, _, body = read_text(run.folder / "report.md").partition("\n")

@@ -37,20 +37,20 @@ class Standing:
 def gate_standing(project: Project, binary: str, setup: Setup | None) -> Standing:
     """The latest gate that counts for this binary and set-up. With no set-up, the worst of those for any."""
     # A gate that is being continued has had a verdict, and still hides those before it.
-    judged = [run for run in all_runs(project, "gate") if run.header.finished or (run.folder / RESULT).exists()]
-    judged.sort(key=lambda run: run.header.finished or run.header.started, reverse=True)
-    of_binary = [run for run in judged if run.header.subject.binary == binary]
+    judged = [run for run in all_runs(project, "gate") if run.finished or (run.folder / RESULT).exists()]
+    judged.sort(key=lambda run: run.finished or run.started, reverse=True)
+    of_binary = [run for run in judged if run.subject.binary == binary]
     if not of_binary:
         return Standing(STALE if judged else "none", "this binary was never gated")
     if setup is None:
-        each = ([run for run in of_binary if run.header.subject == other.header.subject] for other in of_binary)
+        each = ([run for run in of_binary if run.subject == other.subject] for other in of_binary)
         return min((_latest(project, runs) for runs in each), key=lambda standing: _WORST_FIRST.index(standing.state))
     if own := [run for run in of_binary if run.is_of(setup)]:
         return _latest(project, own)
-    other = next((run for run in of_binary if run.header.subject.model == setup.facts.fingerprint), None)
+    other = next((run for run in of_binary if run.subject.model == setup.facts.fingerprint), None)
     if not other:
-        return Standing("none", f"this binary was gated on another model, {of_binary[0].header.facts.get('Model')}")
-    theirs = _flags_and_environment(other.header.facts)
+        return Standing("none", f"this binary was gated on another model, {of_binary[0].facts.get('Model')}")
+    theirs = _flags_and_environment(other.facts)
     ours = _flags_and_environment({"Flags": setup.flags.public(), "Environment": setup.public_env()})
     difference = f"had {theirs}, and this run has {ours}" if theirs != ours else "had other paths or variables"
     return Standing("none", f"the gate in run {other.name} {difference}")
@@ -68,7 +68,7 @@ def _latest(project: Project, runs: Sequence[Run]) -> Standing:
 
 
 def _standing(project: Project, run: Run) -> Standing:
-    facts, state = run.header.facts, run.state(project)
+    facts, state = run.facts, run.state(project)
     where = f"in run {run.name}, on {facts.get('Model')} against {facts.get('Baseline')}"
     if state in (STALE, UNFINISHED):
         moved = f" (it did not run at the pin {project.pin.name})" if state == STALE else ""

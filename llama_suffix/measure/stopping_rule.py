@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from pydantic import BaseModel
+
+from llama_suffix.core.reading import Strict
+from llama_suffix.core.settings import Launches, Margin
 from llama_suffix.measure.intervals import Contrast, Ratio, critical
 
-Verdict = Literal["pass", "fail", "inconclusive"]
 LaunchMetrics = Mapping[str, float]  # of one launch; more is better
 
 DECODE = "overall decode speed"
@@ -22,20 +24,18 @@ _DOUBTS_SHOWN = 2
 _TOO_WIDE = 3  # bounds that are this many times apart tell the user nothing
 
 
-@dataclass(frozen=True)
-class Decision:
-    verdict: Verdict
-    bounds: Ratio | None
+class Decision(BaseModel):
+    verdict: Literal["pass", "fail", "inconclusive"]
     reasons: list[str]
+    bounds: Ratio | None
     more_launches: int | None = None
 
 
-@dataclass(frozen=True)
-class StoppingRule:
-    launches: int = 8
-    margin: float = 0.03
-    detail_margin: float = 0.05
-    acceptance_margin: float = 0.10
+class StoppingRule(Strict):
+    launches: Launches = 8
+    margin: Margin = 0.03
+    detail_margin: Margin = 0.05
+    acceptance_margin: Margin = 0.10
 
     def looks_at(self, launches: int) -> bool:
         return launches in LOOKS or launches == self.launches
@@ -56,7 +56,7 @@ class StoppingRule:
             for name, contrast in contrasts.items()
             if contrast.bounds(tail if name == DECODE else detail_tail)[1] < self._floor(name)
         ]:
-            return Decision("fail", bounds, clearly_worse)
+            return Decision(verdict="fail", bounds=bounds, reasons=clearly_worse)
         doubtful = {name: each.ratio for name, each in contrasts.items() if each.ratio < self._floor(name)}
         worst = sorted(doubtful.keys() - {DECODE}, key=lambda name: (doubtful[name], name))[:_DOUBTS_SHOWN]
         doubts = [f"The {name} is {doubtful[name]:.1%} of the baseline's, which may be noise." for name in worst]
@@ -65,10 +65,11 @@ class StoppingRule:
         # An early pass would hide a detail that the remaining launches might show to be worse.
         if low > floor and (count >= self.launches or not doubts):
             passed = f"The candidate decodes at {low:.1%} of the baseline's speed or more, and {floor:.1%} is required."
-            return Decision("pass", bounds, [passed, *doubts])
+            return Decision(verdict="pass", bounds=bounds, reasons=[passed, *doubts])
         span = f"The candidate decodes at {low:.1%} to {high:.1%} of the baseline's speed, and {floor:.1%} is required."
         unsure = f"{count} launches of each server are too few to tell." if high > _TOO_WIDE * low else span
-        return Decision("inconclusive", bounds, [unsure, *doubts], self._launches_needed(decode, count) - count)
+        more = self._launches_needed(decode, count) - count
+        return Decision(verdict="inconclusive", bounds=bounds, reasons=[unsure, *doubts], more_launches=more)
 
     def _floor(self, name: str) -> float:
         return 1 - {DECODE: self.margin, ACCEPTANCE: self.acceptance_margin}.get(name, self.detail_margin)

@@ -1,6 +1,8 @@
 """The part of llama-swap's HTTP API that we use."""
 
 import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
@@ -33,12 +35,6 @@ class Running:
 
 
 @dataclass(frozen=True)
-class Profiles:
-    active: str | None
-    pins: dict[str, dict[str, str | None]]  # by profile
-
-
-@dataclass(frozen=True)
 class Swap:
     url: str
     key: str | None = field(default=None, repr=False)
@@ -59,13 +55,9 @@ class Swap:
         return cls(settings.url, key or None)
 
     def running(self) -> list[Running]:
-        try:
-            listed = self._request("GET", "/running").json()["running"] or []
-            models = [
-                Running(each["model"], each["state"], each.get("proxy", ""), each.get("cmd", "")) for each in listed
-            ]
-        except (ValueError, KeyError, TypeError):
-            raise self.strange("/running") from None
+        with self._reply("GET", "/running") as reply:
+            listed = reply.json()["running"] or []
+            models = [Running(e["model"], e["state"], e.get("proxy", ""), e.get("cmd", "")) for e in listed]
         return sorted((each for each in models if each.state not in GONE), key=lambda each: each.id)
 
     def unload(self, model: str, timeout: float) -> None:
@@ -74,23 +66,21 @@ class Swap:
     def load(self, name: str, timeout: float) -> bool:
         """Any request loads the model, unless upstream.ignorePaths matches it. Returns whether the model answered."""
         routes = (f"/upstream/{quote(name)}{route}" for route in _ROUTES_THAT_LOAD)
-        return any(self._request("GET", route, timeout, allowed=(409,)).ok for route in routes)
+        return any(self._request("GET", route, timeout, allowed=409).ok for route in routes)
 
-    def profiles(self) -> Profiles:
-        response = self._request("GET", "/api/profiles", allowed=(404,))  # older releases have none
-        try:
-            told = response.json() if response.ok else {}
-            return Profiles(told.get("active"), {each["id"]: each["pins"] or {} for each in told.get("profiles") or []})
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise self.strange("/api/profiles") from None
+    def profiles(self) -> tuple[str | None, dict[str, dict[str, str | None]]]:
+        """The active one, and the pins of each."""
+        with self._reply("GET", "/api/profiles", allowed=404) as reply:  # older releases have none
+            told = reply.json() if reply.ok else {}
+            return told.get("active"), {each["id"]: each["pins"] or {} for each in told.get("profiles") or []}
 
     def activate(self, profile: str | None) -> None:
-        self._request("PUT", "/api/profiles/active", body={"name": profile})
+        self._request("PUT", "/api/profiles/active", json={"name": profile})
 
     def active_pins(self) -> dict[str, str | None]:
         """The model that the active profile sends each name to."""
-        profiles = self.profiles()
-        return profiles.pins.get(profiles.active or "", {})
+        active, pins = self.profiles()
+        return pins.get(active or "", {})
 
     def name_for(self, model: str) -> str | None:
         """A name that reaches the model under the active profile."""
@@ -99,35 +89,29 @@ class Swap:
 
     def chat(self, request: dict[str, Any], timeout: float) -> str:
         """All the text of the reply, asked for as a client would."""
-        try:
-            reply = self._request("POST", "/v1/chat/completions", timeout, body=request).json()
-            message = reply["choices"][0]["message"]
+        with self._reply("POST", "/v1/chat/completions", timeout=timeout, json=request) as reply:
+            message = reply.json()["choices"][0]["message"]
             return str(message.get("content") or message.get("reasoning_content") or "")
+
+    def events(self) -> AbstractContextManager[requests.Response]:
+        return self._reply("GET", "/api/events", timeout=None, stream=True)
+
+    @contextmanager
+    def _reply(self, method: str, route: str, **options: Any) -> Iterator[requests.Response]:
+        """What the block cannot read is not shown: it may hold the commands of the models, and their keys."""
+        try:
+            with self._request(method, route, **options) as response:
+                yield response
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise self.strange("/v1/chat/completions") from None
-
-    def events(self) -> requests.Response:
-        return self._request("GET", "/api/events", None, stream=True)
-
-    def strange(self, route: str) -> Failure:
-        # The reply is not shown: it may hold the commands of the models, and their keys.
-        return Failure(f"{self.url}{route} did not answer as llama-swap does.", "Check swap.url in fork.local.toml.")
+            raise Failure(f"{self.url}{route} did not answer as llama-swap does.", "Check swap.url.") from None
 
     def _request(
-        self,
-        method: str,
-        route: str,
-        timeout: float | None = 10,
-        *,
-        stream: bool = False,
-        body: dict[str, Any] | None = None,
-        allowed: tuple[int, ...] = (),
+        self, method: str, route: str, timeout: float | None = 10, *, allowed: int = 0, **options: Any
     ) -> requests.Response:
         try:
             with direct_session(self.key) as session:
-                response = session.request(
-                    method, self.url + route, json=body, timeout=(10, timeout), stream=stream, allow_redirects=False
-                )
+                url = self.url + route
+                response = session.request(method, url, timeout=(10, timeout), allow_redirects=False, **options)
         except requests.Timeout:
             raise Failure(f"llama-swap did not answer {route} within {timeout or 10:g} s.", "Check its log.") from None
         except requests.exceptions.SSLError:
@@ -141,6 +125,6 @@ class Swap:
             raise Failure(
                 f"llama-swap refused {'the' if self.key else 'a request with no'} key.", f"Set {KEY_VARIABLE}."
             )
-        if response.status_code >= 300 and response.status_code not in allowed:
+        if response.status_code >= 300 and response.status_code != allowed:
             raise Failure(f"llama-swap answered {route} with {response.status_code}.", "Check swap.url and its log.")
         return response

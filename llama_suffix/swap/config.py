@@ -121,10 +121,6 @@ class SwapConfig:
                 "No llama-swap config is known.",
                 'Put its path in fork.local.toml, under [swap], as config = "..." or config_dir = "...".',
             )
-        return cls.read(files)
-
-    @classmethod
-    def read(cls, files: list[Path]) -> "SwapConfig":
         return cls({path: parse(read_text(path, MAX_CONFIG_BYTES), path) for path in files})
 
     def merged(self, *keys: str) -> dict[str, Any]:

@@ -161,17 +161,22 @@ class ConfigFile:
         """Its name is none that llama-swap's -config-dir picks up."""
         target = self.path.resolve()
         backup = target.with_name(f"{target.name}.{datetime.now():%Y%m%d-%H%M%S.%f}.bak")
-        self.copy_to(backup)
+        self.write(self.original, backup)
         return backup
 
-    def copy_to(self, path: Path) -> None:
+    def write(self, content: bytes, to: Path | None = None) -> None:
+        """Whole or not at all, and with this file's owner and permissions, since a config may hold keys."""
+        own = self.path.resolve()
         # One name for all drafts, so that the next write removes what a kill has left.
-        with appearing(path, draft_name=f"{self.path.resolve().name}.partial") as draft:
-            _write_like(self.path, draft, self.original)
-
-    def write(self, content: bytes) -> None:
-        with appearing(self.path.resolve()) as draft:  # a watcher must never see half a file
-            _write_like(self.path, draft, content)
+        with appearing(to or own, draft_name=f"{own.name}.partial") as draft:
+            draft.touch(0o600, exist_ok=False)
+            with draft.open("wb") as stream:
+                stream.write(content)
+                stream.flush()
+                os.fsync(stream.fileno())
+            if hasattr(os, "chown"):
+                os.chown(draft, own.stat().st_uid, own.stat().st_gid)
+            shutil.copymode(own, draft)
 
     @property
     def _newline(self) -> str:
@@ -211,18 +216,6 @@ class ConfigFile:
             f"{self.path} is laid out in a way that cannot be edited safely, so it was left alone.",
             f"Give the entry a plain block that no other shares, or add what `{PROGRAM} alias` prints yourself.",
         )
-
-
-def _write_like(target: Path, new: Path, content: bytes) -> None:
-    """Write a new file with the target's owner and permissions, since a config may hold keys."""
-    new.touch(0o600, exist_ok=False)
-    with new.open("wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    if hasattr(os, "chown"):
-        os.chown(new, target.stat().st_uid, target.stat().st_gid)
-    shutil.copymode(target, new)
 
 
 def quoted(value: object) -> str:

@@ -8,6 +8,7 @@ import psutil
 
 from llama_suffix.core import reaper
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.process import wait_until
 from llama_suffix.core.project import Project
 from llama_suffix.swap.api import READY, Running, Swap, SwapUnreachable
 from llama_suffix.swap.events import Feed
@@ -51,12 +52,9 @@ class Control:
         return [each for each in self.running() if each.id not in self.spared]
 
     def known_models(self) -> set[str]:
-        _wait(lambda: not self.feed.failure, 2)  # it may be a moment behind a llama-swap that answers again
+        wait_until(lambda: not self.feed.failure, 2)  # it may be a moment behind a llama-swap that answers again
         self._await_feed(lambda: self.feed.streams > 0)
         return set(self.feed.models)
-
-    def await_clear_feed(self) -> None:
-        _wait(lambda: set(self.feed.states) <= set(self.spared), 1)
 
     def settled(self) -> dict[str, str]:
         """The state of each model that has a process, once none is starting or stopping."""
@@ -65,7 +63,7 @@ class Control:
             states = {each.id: each.state for each in self.running()}
             if set(states.values()) <= {READY} or time.monotonic() > deadline:
                 return states
-            _wait(lambda: self.feed.states != states, 1)  # noqa: B023
+            wait_until(lambda: self.feed.states != states, 1)  # noqa: B023
             time.sleep(_PAUSE_SECONDS)
 
     def wait_until_idle(self, deadline: float) -> list[Running]:
@@ -75,8 +73,8 @@ class Control:
             servers = [ModelServer(self.project, each) for each in loaded if each.state == READY]
             # llama-swap counts only the routes that it knows, so each server is asked as well.
             before, idle = [server.activity() for server in servers], self.settings.idle_seconds
-            since = time.monotonic()
-            _wait(lambda: min(self.feed.quiet_seconds, time.monotonic() - since) >= idle, max(idle, deadline - since))  # noqa: B023
+            time.sleep(idle)
+            wait_until(lambda: self.feed.quiet_seconds >= self.settings.idle_seconds, deadline - time.monotonic())
             is_calm = len(servers) == len(loaded) and not any(busy for busy, _ in before)
             is_calm = is_calm and before == [server.activity() for server in servers] and self.loaded() == loaded
             if is_calm and self.feed.quiet_seconds >= idle:
@@ -101,7 +99,7 @@ class Control:
     def unload_for_reload(self) -> None:
         """What a failed change has loaded gets no long wait, since the old entry is owed."""
         for each in self.running() if self.may_reload else []:
-            _wait(lambda: not self.feed.asked_for, self.settings.idle_seconds)
+            wait_until(lambda: not self.feed.asked_for, self.settings.idle_seconds)
             self.swap.unload(each.id, self.settings.wait_seconds)
 
     def reload_deadline(self) -> float:
@@ -130,7 +128,7 @@ class Control:
                     with suppress(Failure):
                         self.swap.unload(model, self.settings.wait_seconds)
             time.sleep(_PAUSE_SECONDS)
-        _wait(lambda: not any(map(reaper.is_alive, old)), self.settings.reload_seconds)
+        wait_until(lambda: not any(map(reaper.is_alive, old)), self.settings.reload_seconds)
         return True
 
     def load(self, model: str, name: str) -> None:
@@ -168,7 +166,7 @@ class Control:
 
     def _await_feed(self, has_told: Callable[[], bool]) -> None:
         limit = min(_FIRST_REPORT_SECONDS, max(1, self.settings.wait_seconds))
-        if not _wait(lambda: has_told() or bool(self.feed.failure), limit) or not has_told():
+        if not wait_until(lambda: has_told() or bool(self.feed.failure), limit) or not has_told():
             raise self.feed.failure or Failure(
                 f"llama-swap at {self.swap.url} does not report requests in flight, so unloading might cut one off.",
                 "Update llama-swap, or unload its models yourself first.",
@@ -180,12 +178,3 @@ class Control:
                 f"llama-swap {what} within {self.settings.wait_seconds:g} s.",
                 "Try again when it is quiet, or raise swap.wait_seconds.",
             )
-
-
-def _wait(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_PAUSE_SECONDS)
-    return True

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ import requests
 import urllib3
 
 from llama_suffix.core.errors import Failure
+from llama_suffix.llama.server import interlock
 from llama_suffix.swap.api import GONE, Swap, SwapUnreachable
 
 _RECONNECT_SECONDS = 0.2
@@ -25,7 +26,6 @@ class Feed:
         self.streams = 0
         self.knows_traffic = False
         self.failure: Failure | None = None
-        self.on_change: Callable[[], None] = lambda: None
         self._swap, self._ignored = swap, set(ignored)
         self._requests: dict[str, str] = {}  # the model that each asks for
         self._real_ids: dict[str, str] = {}
@@ -64,10 +64,8 @@ class Feed:
                 self.failure = failure
             except (urllib3.exceptions.HTTPError, OSError):
                 pass
-            except (ValueError, KeyError, TypeError, AttributeError):
-                self.failure = self._swap.strange("/api/events")
             self.knows_traffic = False  # a request may be missed until the next stream
-            self.on_change()
+            interlock.look()
             self._done.wait(5 * _RECONNECT_SECONDS if self.failure else _RECONNECT_SECONDS)
 
     def _read(self, response: requests.Response) -> None:
@@ -83,7 +81,7 @@ class Feed:
                     self._real_ids = {name: each["id"] for each in models for name in each.get("aliases") or []}
                     self.states = {each["id"]: each["state"] for each in models if each.get("state", "") not in GONE}
                     self.streams, self.failure, is_new = self.streams + is_new, None, False
-                    self.on_change()
+                    interlock.look()
 
     def _count(self, report: dict[str, Any]) -> None:
         """Releases report a total, or whole lists, or one list and then changes."""

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -11,9 +10,8 @@ from pydantic import Field
 
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import Project
-from llama_suffix.core.reading import Stored, load_json
+from llama_suffix.core.reading import Stored, StoredFile
 from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.config_editor import ConfigFile
 
@@ -29,7 +27,7 @@ class Evidence(Stored):
     reply: str | None = None
 
 
-class Record(Stored):
+class Promotion(StoredFile):
     version: Literal[1] = 1
     id: str
     started: datetime
@@ -51,15 +49,9 @@ class Record(Stored):
     way_back: str
     backups: list[Path] = Field(default_factory=list)
 
-
-@dataclass
-class Promotion:
-    folder: Path
-    record: Record
-
     @property
-    def name(self) -> str:
-        return self.folder.name
+    def folder(self) -> Path:
+        return self.file.parent
 
     @property
     def config_before(self) -> Path:
@@ -67,23 +59,19 @@ class Promotion:
 
     @property
     def may_serve(self) -> bool:
-        return bool(self.record.finished) and not self.record.rolled_back
-
-    def update(self, **changes: object) -> None:
-        self.record = self.record.model_copy(update=changes)
-        write_atomic(self.folder / RECORD, self.record.model_dump_json(indent=2))
+        return bool(self.finished) and not self.rolled_back
 
     def is_in_effect(self, config: SwapConfig) -> bool:
-        return is_named_in(self.folder, config.expanded(config.merged("models", self.record.id).get("cmd")))
+        return is_named_in(self.folder, config.expanded(config.merged("models", self.id).get("cmd")))
 
     def old_config(self) -> ConfigFile:
         """Half a file would give half a command."""
-        for path in (self.config_before, *self.record.backups):
-            if path.is_file() and fingerprints.of_file(path) == self.record.config_sha256_before:
+        for path in (self.config_before, *self.backups):
+            if path.is_file() and fingerprints.of_file(path) == self.config_sha256_before:
                 return ConfigFile.read(path)
         raise Failure(
             f"{self.config_before} is missing or damaged, and so is its backup.",
-            f"Write the old cmd of {self.record.id!r} into llama-swap's config yourself.",
+            f"Write the old cmd of {self.id!r} into llama-swap's config yourself.",
         )
 
 
@@ -103,7 +91,7 @@ def all_promotions(project: Project, needed_by: SwapConfig | None = None) -> lis
     promotions = []
     for folder in sorted(project.workspace.promotions.glob(_FOLDERS), reverse=True):
         try:
-            promotions.append(Promotion(folder, load_json(Record, folder / RECORD)))
+            promotions.append(Promotion.at(folder / RECORD))
         except Failure as failure:
             is_needed = not needed_by or is_named_in(folder, str(needed_by.documents))
             if is_needed and any(folder.glob("[!.]*")):  # a kill can leave an empty folder

@@ -1,6 +1,5 @@
 """Reserves the cards: ask the user, wait until llama-swap is idle, unload its models, and load them again after."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,28 +8,20 @@ from typing import TypeVar
 from llama_suffix.core import console, reaper
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import locked
+from llama_suffix.core.process import wait_until
 from llama_suffix.core.project import Project
 from llama_suffix.llama.server import Displaced, interlock
 from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.control import Control
-from llama_suffix.swap.restoring import (
-    Ledger,
-    TentativeChange,
-    guarded,
-    load_model,
-    owed_file,
-    put_profile_back,
-    restore,
-)
+from llama_suffix.swap.restoring import Ledger, TentativeChange, guarded, owed_file
 
 Result = TypeVar("Result")
 
 
-class Reservation:
-    """Changes what one llama-swap runs, and keeps a ledger of what must be put back."""
+class Reservation(Ledger):
+    """Changes what one llama-swap runs, and first notes what must be put back."""
 
-    def __init__(self, control: Control) -> None:
-        self.control, self.ledger = control, Ledger(control.swap.url)
+    interruptions = 0
 
     def clear(self) -> None:
         if self.control.loaded() and self.control.waits:
@@ -38,12 +29,11 @@ class Reservation:
         self.control.clear(self._owe)
 
     def _owe(self, unloading: list[str]) -> None:
-        owed = self.ledger.owed
-        if owed.models:
-            self.ledger.note(newcomers=list(dict.fromkeys([*unloading, *owed.newcomers])))
+        if self.owed.models:
+            self.owed.update(newcomers=list(dict.fromkeys([*unloading, *self.owed.newcomers])))
         else:
             # A model that may stay is listed too, since loading another can evict it.
-            self.ledger.note(models=list(dict.fromkeys([*unloading, *self.control.feed.states])))
+            self.owed.update(models=list(dict.fromkeys([*unloading, *self.control.feed.states])))
         console.note(f"Unloading {', '.join(unloading)} ...")
 
     def change_config(self, files: Sequence[ConfigFile]) -> tuple[list[Path], bool]:
@@ -51,88 +41,70 @@ class Reservation:
         control, is_stopped = self.control, self.control.is_stopped()
         if control.may_reload and not is_stopped:
             self.clear()  # a reload starts new servers before the old ones have ended
-            self.ledger.note(profile=control.swap.profiles().active or self.ledger.owed.profile)
+            self.owed.update(profile=control.swap.profiles()[0] or self.owed.profile)
         for file in files:
             file.require_untouched()
         changes = [TentativeChange.of(file) for file in files]
-        self.ledger.note(changes=changes, reload_by=0 if is_stopped else control.reload_deadline())
+        self.owed.update(changes=changes, reload_by=0 if is_stopped else control.reload_deadline())
 
         def write() -> None:
             for file in files:
                 file.write(file.content)
 
         has_reloaded = control.reloads_after(write)
-        self.ledger.note(reload_by=0)
+        self.owed.update(reload_by=0)
         if control.process and control.process.watches_config and not has_reloaded:
             raise Failure("llama-swap did not take the new config, so the old one is put back.", "Read its log.")
         return [each.backup for each in changes], has_reloaded
 
     def load(self, model: str) -> None:
-        put_profile_back(self.control, self.ledger)
+        self.put_profile_back()
         self.control.settled()  # the preload hook goes first
         console.note(f"Loading {model} ...")
-        load_model(self.control, self.ledger, model)
+        self.load_model(model)
 
     def keep(self, renamed: Mapping[str, str] | None = None) -> None:
-        models = [(renamed or {}).get(model, model) for model in self.ledger.owed.models]
-        self.ledger.note(changes=[], models=list(dict.fromkeys(models)))
-
-
-class ReservedCards:
-    """Watches that llama-swap loads nothing while our server uses the cards."""
-
-    def __init__(self, reservation: Reservation | None = None) -> None:
-        self._reservation = reservation
-        self._interruptions = 0
-        self._looking = threading.Lock()
-
-    def undisturbed(self, work: Callable[[], Result], on_void: Callable[[str], None] = lambda reason: None) -> Result:
-        """Run `work`. If llama-swap loads a model meanwhile, discard the result, unload it, and repeat."""
-        while True:
-            try:
-                result = work()
-                self.look()
-                interlock.check()
-                return result
-            except Displaced as displaced:
-                on_void(displaced.cause)
-                self._interruptions += 1
-                if not self._reservation or self._interruptions > self._reservation.control.settings.max_interruptions:
-                    raise
-                console.warn(f"{displaced.cause} That launch is discarded, and will be repeated.")
-                self._reservation.clear()
-                self._start_afresh()
-
-    def look(self) -> None:
-        if self._reservation:
-            with self._looking:
-                feed, spared = self._reservation.control.feed, self._reservation.control.spared
-                if feed.failure:
-                    interlock.trip("llama-swap no longer reports which models it has loaded")
-                elif loaded := [model for model in feed.states if model not in spared]:
-                    interlock.trip(f"llama-swap began to load {', '.join(loaded)}")
-
-    def _start_afresh(self) -> None:
-        """The event of the last unload may still be on its way."""
-        if self._reservation:
-            self._reservation.control.await_clear_feed()
-        with self._looking:
-            interlock.reset()
-        self.look()
+        models = [(renamed or {}).get(model, model) for model in self.owed.models]
+        self.owed.update(changes=[], models=list(dict.fromkeys(models)))
 
     @contextmanager
-    def watched(self) -> Iterator["ReservedCards"]:
-        if reservation := self._reservation:
-            reservation.clear()
-            reservation.control.feed.on_change = self.look
-            interlock.on_start = lambda pid: reservation.ledger.note(server=reaper.identify(pid))
+    def using_cards(self) -> Iterator[None]:
+        """If llama-swap loads a model meanwhile, our servers stop and raise Displaced."""
         try:
-            self._start_afresh()
-            yield self
+            self.take_cards()
+            yield
         finally:
-            with self._looking:
-                self._reservation, interlock.on_start = None, lambda pid: None
-                interlock.reset()
+            interlock.arm()
+
+    def take_cards(self) -> None:
+        self.clear()
+        wait_until(lambda: not self._threat(), 1)  # the event of the last unload may still be on its way
+        interlock.arm(self._threat, lambda pid: self.owed.update(server=reaper.identify(pid)))
+
+    def _threat(self) -> str | None:
+        if self.control.feed.failure:
+            return "llama-swap no longer reports which models it has loaded"
+        loaded = [model for model in self.control.feed.states if model not in self.control.spared]
+        return f"llama-swap began to load {', '.join(loaded)}" if loaded else None
+
+
+def undisturbed(
+    cards: Reservation | None, work: Callable[[], Result], on_void: Callable[[str], None] = lambda reason: None
+) -> Result:
+    """Run `work`. If llama-swap loads a model meanwhile, discard the result, unload it, and repeat."""
+    while True:
+        try:
+            result = work()
+            interlock.look()
+            interlock.check()
+            return result
+        except Displaced as displaced:
+            on_void(displaced.cause)
+            if not cards or cards.interruptions >= cards.control.settings.max_interruptions:
+                raise
+            cards.interruptions += 1
+            console.warn(f"{displaced.cause} That launch is discarded, and will be repeated.")
+            cards.take_cards()
 
 
 @contextmanager
@@ -149,17 +121,17 @@ def reserved(
         reservation = Reservation(control)
         with guarded(project.root, file):
             if not is_urgent:
-                restore(control, reservation.ledger)
+                reservation.restore()
             ask(control, plan, yes=yes)
             try:
                 yield reservation
             except BaseException:
                 try:
-                    restore(control, reservation.ledger)
+                    reservation.restore()
                 except Failure as failure:  # the first error is the one to raise
                     console.warn(f"{failure.cause} {failure.next_step}")
                 raise
-            restore(control, reservation.ledger)
+            reservation.restore()
 
 
 def ask(control: Control, plan: str, *, yes: bool) -> None:
@@ -172,14 +144,14 @@ def ask(control: Control, plan: str, *, yes: bool) -> None:
 
 
 @contextmanager
-def cards_reserved(project: Project, *, yes: bool) -> Iterator[ReservedCards]:
-    """Keep llama-swap's models unloaded. If it loads one meanwhile, our servers stop and raise Displaced."""
+def cards_reserved(project: Project, *, yes: bool) -> Iterator[Reservation | None]:
+    """Keep llama-swap's models unloaded, if there is a llama-swap."""
     if not project.config.swap.configured:
-        yield ReservedCards()
+        yield None
         return
     plan = "This unloads its models whenever it is idle, runs our own server on the cards, and then restores them."
-    with reserved(project, plan, yes=yes) as reservation, ReservedCards(reservation).watched() as cards:
-        yield cards
+    with reserved(project, plan, yes=yes) as reservation, reservation.using_cards():
+        yield reservation
 
 
 def ask_before_sending_to(project: Project, url: str, *, yes: bool) -> None:
@@ -196,5 +168,5 @@ def restore_after_kill(project: Project) -> bool:
         return False
     control = Control(project, [])
     with locked(owed_file(url).with_suffix(".lock"), "llama-swap"), control.feed.followed():
-        restore(control, Ledger(url))
+        Ledger(control).restore()
     return True

@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field
 
 from llama_suffix.core import console, fingerprints, reaper
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.core.files import remove, write_atomic
+from llama_suffix.core.files import remove
 from llama_suffix.core.process import GUARD_GROUP
 from llama_suffix.core.project import cache_dir
-from llama_suffix.core.reading import load_json
+from llama_suffix.core.reading import StoredFile
 from llama_suffix.swap.api import READY
 from llama_suffix.swap.config import SwapConfig, group_of, may_evict
 from llama_suffix.swap.config_editor import ConfigFile
@@ -69,7 +69,7 @@ class TentativeChange(BaseModel):
         return None
 
 
-class Owed(BaseModel):
+class Owed(StoredFile):
     version: Literal[1] = 1
     models: list[str]
     newcomers: list[str] = Field(default_factory=list)  # that traffic loaded meanwhile, and we unloaded
@@ -85,124 +85,118 @@ def owed_file(url: str) -> Path:
 
 
 class Ledger:
-    def __init__(self, url: str) -> None:
-        self.file = owed_file(url)
+    """What is owed to one llama-swap, and the steps that put it back. Hold the lock of its file."""
+
+    def __init__(self, control: Control) -> None:
+        self.control, file = control, owed_file(control.swap.url)
         try:
-            self.owed = load_json(Owed, self.file) if self.file.exists() else Owed(models=[])
+            self.owed = Owed.at(file) if file.exists() else Owed(file=file, models=[])
         except Failure as failure:
             cause = f"What an earlier command still has to put back in llama-swap is unknown. {failure.cause}"
             raise Failure(cause, "Check llama-swap's config and its loaded models, then delete that file.") from None
 
-    def note(self, **changes: object) -> None:
-        self.owed = self.owed.model_copy(update=changes)
-        write_atomic(self.file, self.owed.model_dump_json())
+    def restore(self) -> None:
+        """Raises a Failure unless, at the end, llama-swap runs all that it ran before."""
+        if not self.owed.file.exists():
+            return
+        try:
+            if self.owed.server and reaper.identify(int(self.owed.server[0])) == self.owed.server:
+                reaper.kill_tree(int(self.owed.server[0]))
+            self._undo_changes()
+            if not self.control.is_stopped():
+                self._await_reload()
+                self._load_again()
+        except Failure as failure:
+            raise Failure(
+                f"llama-swap has not loaded {', '.join(self.owed.models) or 'its config'} again. {failure.cause}",
+                f"Check llama-swap, then run `{PROGRAM} restore`. To give up on that, delete {self.owed.file}.",
+            ) from None
+        remove(self.owed.file)
+        self.owed = Owed(file=self.owed.file, models=[])
 
-    def clear(self) -> None:
-        remove(self.file)
-        self.owed = Owed(models=[])
+    def _await_reload(self) -> None:
+        if self.owed.reload_by:
+            self.control.await_reload(self.control.feed.streams, self.owed.reload_by)
 
+    def _undo_changes(self) -> None:
+        stays = list(self.owed.changes)
 
-def restore(control: Control, ledger: Ledger) -> None:
-    """Raises a Failure unless, at the end, llama-swap runs all that it ran before."""
-    if not ledger.file.exists():
-        return
-    try:
-        if ledger.owed.server and reaper.identify(int(ledger.owed.server[0])) == ledger.owed.server:
-            reaper.kill_tree(int(ledger.owed.server[0]))
-        _undo_changes(control, ledger)
-        if control.is_stopped():
-            return ledger.clear()
-        if ledger.owed.reload_by:
-            control.await_reload(control.feed.streams, ledger.owed.reload_by)
-        _load_again(control, ledger)
-    except Failure as failure:
-        raise Failure(
-            f"llama-swap has not loaded {', '.join(ledger.owed.models) or 'its config'} again. {failure.cause}",
-            f"Check llama-swap, then run `{PROGRAM} restore`. To give up on that, delete {ledger.file}.",
-        ) from None
-    return ledger.clear()
+        def write() -> None:
+            for each in reversed(self.owed.changes):
+                if (content := each.undone()) is not None:
+                    ConfigFile.read(each.file).write(content)
+                    stays.remove(each)
 
+        if any(each.undone() is not None for each in stays):
+            say("Putting the config back ...")
+            with suppress(Failure):  # the file goes back even if llama-swap is down
+                self._await_reload()
+                self.control.unload_for_reload()
+            self.owed.update(reload_by=self.control.reload_deadline())
+            self.control.reloads_after(write)
+            self.owed.update(reload_by=0)
+        for each in stays:
+            if not each.has_backup:
+                say(f"The backup {each.backup} is missing or damaged, so any change to {each.file} stays. Check it.")
+            elif each.file.exists() and each.file.read_bytes() != each.backup.read_bytes():
+                say(f"{each.file} was edited meanwhile, so the change to it stays. The old text is in {each.backup}.")
+        self.owed.update(changes=[])
 
-def _undo_changes(control: Control, ledger: Ledger) -> None:
-    stays = list(ledger.owed.changes)
+    def _load_again(self) -> None:
+        owed = self.owed
+        self.put_profile_back()
+        known = self.control.known_models()
+        for gone in set(owed.models) - known:
+            say(f"llama-swap no longer has the model {gone}.")
+        wanted = [model for model in owed.models if model in known]
+        newcomers = [
+            model for model in [*owed.newcomers, *self.control.settled()] if model in known and model not in wanted
+        ]
+        try:
+            config = SwapConfig.of(self.control.project)
+        except Failure:
+            config = SwapConfig({})
+        wanted.sort(key=lambda model: not group_of(config, model).exclusive)
 
-    def write() -> None:
-        for each in reversed(ledger.owed.changes):
-            if (content := each.undone()) is not None:
-                ConfigFile.read(each.file).write(content)
-                stays.remove(each)
+        failures: dict[str, str] = {}
+        # One load may evict another, and so may traffic or the preload hook.
+        for _ in range(len(wanted) + 1):
+            running = self.control.settled()
+            for model in (each for each in wanted if running.get(each) != READY and each not in failures):
+                say(f"Loading {model} ...")
+                try:
+                    self.load_model(model)
+                except Failure as failure:
+                    failures[model] = failure.cause
+        running = self.control.settled()
+        for model in dict.fromkeys(newcomers):
+            if model not in running and not any(may_evict(config, model, each) for each in running):
+                with suppress(Failure):
+                    self.load_model(model)
+                    running = self.control.settled()
+        if missing := [model for model in wanted if running.get(model) != READY]:
+            causes = [failures.get(model, f"{model} does not stay loaded.") for model in missing]
+            raise Failure(" ".join(causes))
 
-    if any(each.undone() is not None for each in stays):
-        say("Putting the config back ...")
-        with suppress(Failure):  # the file goes back even if llama-swap is down
-            if ledger.owed.reload_by:
-                control.await_reload(control.feed.streams, ledger.owed.reload_by)
-            control.unload_for_reload()
-        ledger.note(reload_by=control.reload_deadline())
-        control.reloads_after(write)
-        ledger.note(reload_by=0)
-    for each in stays:
-        if not each.has_backup:
-            say(f"The backup {each.backup} is missing or damaged, so any change to {each.file} stays. Check that file.")
-        elif each.file.exists() and each.file.read_bytes() != each.backup.read_bytes():
-            say(f"{each.file} was edited meanwhile, so the change to it stays. The old text is in {each.backup}.")
-    ledger.note(changes=[])
+    def put_profile_back(self) -> None:
+        """A reload clears it."""
+        if wanted := self.owed.profile:
+            active, known = self.control.swap.profiles()
+            if not active and wanted in known:
+                self.control.swap.activate(wanted)
 
-
-def _load_again(control: Control, ledger: Ledger) -> None:
-    owed = ledger.owed
-    put_profile_back(control, ledger)
-    known = control.known_models()
-    for gone in set(owed.models) - known:
-        say(f"llama-swap no longer has the model {gone}.")
-    wanted = [model for model in owed.models if model in known]
-    newcomers = [model for model in [*owed.newcomers, *control.settled()] if model in known and model not in wanted]
-    try:
-        config = SwapConfig.of(control.project)
-    except Failure:
-        config = SwapConfig({})
-    wanted.sort(key=lambda model: not group_of(config, model).exclusive)
-
-    failures: dict[str, str] = {}
-    # One load may evict another, and so may traffic or the preload hook.
-    for _ in range(len(wanted) + 1):
-        running = control.settled()
-        for model in (each for each in wanted if running.get(each) != READY and each not in failures):
-            say(f"Loading {model} ...")
-            try:
-                load_model(control, ledger, model)
-            except Failure as failure:
-                failures[model] = failure.cause
-    running = control.settled()
-    for model in dict.fromkeys(newcomers):
-        if model not in running and not any(may_evict(config, model, each) for each in running):
-            with suppress(Failure):
-                load_model(control, ledger, model)
-                running = control.settled()
-    if missing := [model for model in wanted if running.get(model) != READY]:
-        causes = [failures.get(model, f"{model} does not stay loaded.") for model in missing]
-        raise Failure(" ".join(causes))
-
-
-def put_profile_back(control: Control, ledger: Ledger) -> None:
-    """A reload clears it."""
-    wanted = ledger.owed.profile
-    if wanted and not (profiles := control.swap.profiles()).active and wanted in profiles.pins:
-        control.swap.activate(wanted)
-
-
-def load_model(control: Control, ledger: Ledger, model: str) -> None:
-    swap = control.swap
-    if name := swap.name_for(model):
-        return control.load(model, name)
-    # The active profile redirects every name of the model.
-    profile = swap.profiles().active
-    ledger.note(profile=profile)
-    swap.activate(None)
-    try:
-        return control.load(model, model)
-    finally:
-        swap.activate(profile)
+    def load_model(self, model: str) -> None:
+        swap = self.control.swap
+        if name := swap.name_for(model):
+            return self.control.load(model, name)
+        # The active profile redirects every name of the model.
+        profile, _ = swap.profiles()
+        self.owed.update(profile=profile)
+        swap.activate(None)
+        try:
+            return self.control.load(model, model)
+        finally:
+            swap.activate(profile)
 
 
 def say(message: str) -> None:

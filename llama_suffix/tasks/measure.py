@@ -1,8 +1,9 @@
 """gate, bench, tune and live, and the commands that read the saved runs."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from invoke.exceptions import Exit
 
@@ -12,8 +13,9 @@ from llama_suffix.tasks.arguments import REQUIRED, find_project, flag, number
 from llama_suffix.tasks.command import command
 
 if TYPE_CHECKING:
-    from llama_suffix.measure.definitions import MeasureRequest
+    from llama_suffix.measure.results import AnyResult
 
+Shown = TypeVar("Shown", bound="AnyResult")
 # 1 is "could not run", as for every command and for a mistyped option.
 GATE_EXIT_CODES = {"pass": 0, "inconclusive": 2, "fail": 3}
 _UNSEEN = "Both groups run on this build with its memory settings, so only `bench` sees what those cost."
@@ -33,15 +35,20 @@ class MeasureFlags:
     yes: bool = flag("Unload llama-swap's models for the run without asking.", False)
     fresh: bool = flag("Start a new run, even if an earlier one could be continued.", False)
 
-    def request(self) -> "MeasureRequest":
+    def measure(self, step: Callable[..., Shown], *arguments: object, **options: object) -> Shown:
+        """Run the step under the lock, and show its result."""
         from llama_suffix.core.settings import Launches, MaxTokens, Turns
         from llama_suffix.measure.definitions import MeasureRequest
+        from llama_suffix.measure.output import show
 
         given = asdict(self)
         for name, allowed in {"launches": Launches, "max_tokens": MaxTokens, "turns": Turns}.items():
             given[name] = number(f"--{name.replace('_', '-')}", given.get(name), allowed)
         given["conversations"] = list(map(Path, given.get("conversations") or []))
-        return MeasureRequest(**given)
+        with find_project().locked() as project:
+            result = step(project, MeasureRequest(**given), *arguments, **options)
+        show(result)
+        return result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,12 +68,8 @@ def gate(
     """Check that your build is as fast as a baseline. Exits 0 pass, 1 could not run, 2 inconclusive, 3 fail."""
     from llama_suffix.core.settings import MAX_LAUNCHES, Margin
     from llama_suffix.measure.gate import gate
-    from llama_suffix.measure.output import show
 
-    request, allowed_loss = shared.request(), number("--margin", margin, Margin)
-    with find_project().locked() as project:
-        result = gate(project, request, baseline, allowed_loss)
-    show(result)
+    result = shared.measure(gate, baseline, number("--margin", margin, Margin))
     if result.more_launches:
         total = result.launches + result.more_launches
         go_on = f", or add --launches {total} to go on with this run" * (total <= MAX_LAUNCHES)
@@ -86,12 +89,8 @@ def bench(
     """Compare no drafter, MTP, ngram-mod and suffix, or any sets of flags, on one binary."""
     from llama_suffix.core.settings import MAX_LAUNCHES
     from llama_suffix.measure.bench import bench
-    from llama_suffix.measure.output import show
 
-    request = shared.request()
-    with find_project().locked() as project:
-        result = bench(project, request, arm or [], skip_gate=skip_gate)
-    show(result)
+    result = shared.measure(bench, arm or [], skip_gate=skip_gate)
     if result.answer and result.answer.more and (total := result.launches + result.answer.more) <= MAX_LAUNCHES:
         console.note(f"next: Run it again with --launches {total} to go on with this run.")
 
@@ -104,13 +103,9 @@ def tune(
     ),
 ) -> None:
     """Try values of server flags, and print the fastest if fresh launches confirm them."""
-    from llama_suffix.measure.output import show
     from llama_suffix.measure.tune import tune
 
-    request = shared.request()
-    with find_project().locked() as project:
-        result = tune(project, request, sweep or [])
-    show(result)
+    result = shared.measure(tune, sweep or [])
     if result.improved:
         console.out.print(f"All flags: {result.flags}")
 
@@ -125,9 +120,9 @@ def runs() -> None:
     listed = [
         {
             "run": folder.name,
-            "started": f"{run.header.started:%Y-%m-%d %H:%M} UTC" if run else "",
+            "started": f"{run.started:%Y-%m-%d %H:%M} UTC" if run else "",
             "state": run.state(project) if run else UNREADABLE,
-            "model": run.header.facts.get("Model", "") if run else "",
+            "model": run.facts.get("Model", "") if run else "",
             "folder": str(folder),
         }
         for folder, run in run_folders(project).items()
@@ -147,7 +142,7 @@ def report(
     from llama_suffix.measure.runs import find_run
 
     found = find_run(find_project(), run)
-    show(saved_result(found, SAVED_AS[found.header.kind]))
+    show(saved_result(found, SAVED_AS[found.kind]))
 
 
 @command(json=True)

@@ -1,7 +1,7 @@
 """The commands that concern llama-swap itself."""
 
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from llama_suffix.core import console
@@ -10,25 +10,31 @@ from llama_suffix.tasks.arguments import find_project, flag, number
 from llama_suffix.tasks.command import command
 
 
+@dataclass(frozen=True, kw_only=True)
+class EntryFlags:
+    from_swap: str | None = flag("The entry that is in production. By default measure.from_swap.")
+    candidate: str | None = flag("The server to run, or its folder. By default the latest stage.")
+    flags: str | None = flag("Server flags to add to production's, such as those that `tune` printed.")
+
+
 @command(json=True, dry_hint="Without --dry, --add and --remove, it only prints the entry.")
 def alias(
-    from_swap: str | None = flag("The entry that is in production. By default measure.from_swap."),
+    shared: EntryFlags,
     id: str | None = flag("The new entry's name. By default the production entry's, followed by -suffix."),
-    candidate: str | None = flag("The server to run, or its folder. By default the latest stage."),
-    flags: str | None = flag("Server flags to add to production's, such as those that `tune` printed."),
     add: bool = flag("Write it into the config, after a backup.", False),
     remove: bool = flag("Take it out of the config again.", False),
     yes: bool = flag("Let llama-swap reload, which stops every model, without asking.", False),
 ) -> None:
     """Copy your llama-swap entry so that the copy runs the new build. It is printed, or written with --add."""
     from llama_suffix.deploy import alias as step
+    from llama_suffix.setups import SetupChoice
 
     if add and remove:
         raise Failure("--add and --remove contradict each other.", "Give one of them.")
-    project, request = find_project(), step.AliasRequest(from_swap, id, candidate, flags, yes)
-    result = step.remove_alias(project, request) if remove else step.alias(project, request, add=add)
+    project, request = find_project(), SetupChoice(**vars(shared), yes=yes)
+    result = step.remove_alias(project, request, id) if remove else step.alias(project, request, id, add=add)
     said = result.entry if result.action == "printed" else f"The entry {result.id!r} is {result.action}."
-    _show((said or "").rstrip("\n"), asdict(result))
+    _show((said or "").rstrip("\n"), vars(result))
     if result.action == "printed":
         console.note("next: Run it again with --add to write this into the config.")
 
@@ -36,9 +42,7 @@ def alias(
 @command(json=True)
 def promote(
     dry: bool,
-    from_swap: str | None = flag("The entry that is in production. By default measure.from_swap."),
-    candidate: str | None = flag("The server to run, or its folder. By default the latest stage."),
-    flags: str | None = flag("Server flags to add to production's, such as those that `tune` printed."),
+    shared: EntryFlags,
     soak: str = flag("First run the workloads on the candidate for this many minutes.", "0"),
     workloads: str | None = flag("The workloads of the soak, with commas between them. By default the gate's."),
     skip_gate: bool = flag("Go ahead without a passing gate. The record says so.", False),
@@ -47,19 +51,19 @@ def promote(
     """Make the new build production under the same id, so that no client changes."""
     from pydantic import Field
 
-    from llama_suffix.deploy import promote as step
+    from llama_suffix.deploy.promote import promote
+    from llama_suffix.measure.definitions import MeasureRequest
 
     minutes = number("--soak", soak, Annotated[float, Field(ge=0, le=24 * 60)])
-    request = step.PromoteRequest(from_swap, candidate, flags, skip_gate, minutes, workloads, yes)
-    found = find_project()
+    found, request = find_project(), MeasureRequest(**vars(shared), workloads=workloads, yes=yes)
     with nullcontext(found) if dry else found.locked() as project:
-        result = step.promote(project, request, dry=dry)
+        result = promote(project, request, skip_gate=skip_gate, soak_minutes=minutes, dry=dry)
     said = {
         "shown": result.change,
         "unchanged": f"{result.id!r} already runs this build with these flags.",
         "promoted": f"{result.id!r} now runs the new build, and has answered. `{PROGRAM} rollback` undoes that.",
     }
-    _show(said[result.action], asdict(result))
+    _show(said[result.action], vars(result))
 
 
 @command(json=True)
@@ -71,7 +75,7 @@ def rollback(
     from llama_suffix.deploy.rollback import rollback
 
     result = rollback(find_project(), now=now, yes=yes)
-    _show(f"{result.id!r} has its entry from before the promotion again.", asdict(result))
+    _show(f"{result.id!r} has its entry from before the promotion again.", vars(result))
 
 
 def _show(text: str, result: dict[str, Any]) -> None:

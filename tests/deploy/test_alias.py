@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from llama_suffix.core import command_line
 from llama_suffix.core.errors import Failure
-from llama_suffix.deploy.alias import AliasRequest, alias, entry_text, remove_alias, sibling_of
+from llama_suffix.deploy.alias import alias, entry_text, remove_alias, sibling_of
 from llama_suffix.llama.flags import Flags
 from llama_suffix.llama.server import free_port
 from llama_suffix.measure.gate import gate
@@ -39,7 +39,7 @@ def with_config(lab, text):
 
 
 def request(lab, **options):
-    return AliasRequest(**{"from_swap": "prod", "candidate": lab.server("ours"), "yes": True} | options)
+    return SetupChoice(**{"from_swap": "prod", "candidate": lab.server("ours"), "yes": True} | options)
 
 
 @pytest.mark.windows
@@ -116,7 +116,7 @@ def test_what_alias_refuses_to_write(lab, text, id, message):
     swap = with_config(lab, text)
     before = swap.config.read_bytes()
     with pytest.raises(Failure, match=message):
-        alias(lab.project, request(lab, id=id), add=True)
+        alias(lab.project, request(lab), id, add=True)
     assert swap.config.read_bytes() == before
 
 
@@ -168,7 +168,7 @@ def test_removing_the_loaded_sibling_loads_production(lab):
     alias(lab.project, request(lab), add=True)
     swap.load("prod-suffix")
     assert swap.states == {"prod-suffix": "ready"}
-    remove_alias(lab.project, AliasRequest(id="prod-suffix", yes=True))
+    remove_alias(lab.project, SetupChoice(yes=True), "prod-suffix")
     assert (swap.states, lab.most_at_once(), restore_after_kill(lab.project)) == ({"prod": "ready"}, 1, False)
 
 

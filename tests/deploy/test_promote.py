@@ -11,14 +11,16 @@ from llama_suffix.clean import clean
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
-from llama_suffix.deploy.alias import AliasRequest, alias, remove_alias
-from llama_suffix.deploy.promote import PromoteRequest, promote
+from llama_suffix.core.reading import read_text
+from llama_suffix.deploy.alias import alias, remove_alias
+from llama_suffix.deploy.promote import promote
 from llama_suffix.deploy.rollback import rollback
 from llama_suffix.llama.flags import Flags
+from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.measure.gate import gate
 from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.swap.api import Swap
-from llama_suffix.swap.config import SwapConfig
+from llama_suffix.swap.config import SwapConfig, parse
 from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.promotions import all_promotions
 from llama_suffix.swap.reservation import reserved
@@ -36,9 +38,10 @@ def no_retries(monkeypatch):
     monkeypatch.setattr("llama_suffix.swap.control._RETRY_SECONDS", ())
 
 
-def run_promote(lab, name="ours", script=None, **options):
-    options = {"skip_gate": True, "yes": True, "workloads": "json"} | options
-    return promote(lab.project, PromoteRequest("prod", lab.server(name, **script or {}), **options))
+def run_promote(lab, name="ours", script=None, skip_gate=True, soak=0, **options):
+    options = {"from_swap": "prod", "yes": True, "workloads": "json"} | options
+    request = MeasureRequest(candidate=lab.server(name, **script or {}), **options)
+    return promote(lab.project, request, skip_gate=skip_gate, soak_minutes=soak)
 
 
 def answers(swap):
@@ -109,7 +112,7 @@ def test_promotions_are_undone_one_by_one_and_clean_leaves_what_they_need(lab):
     for name in ("first", "second"):
         run_promote(lab, name)
         remove(lab.root / name)
-    assert all_promotions(lab.project)[0].record.evidence.gate_skipped
+    assert all_promotions(lab.project)[0].evidence.gate_skipped
     assert clean(lab.project, everything=True, cache=True) == []
     rollback(lab.project)
     assert [path.parent.name[:4] for path in clean(lab.project, everything=True, cache=True)] == ["0002"] * 2
@@ -157,7 +160,7 @@ def test_any_failure_puts_the_old_entry_back_and_loads_it(lab, script, cause):
         run_promote(lab, script=script)
     assert (swap.states, swap.profile, swap.config.read_bytes()) == ({"prod": "ready"}, "work", original)
     assert (answers(swap), lab.most_at_once()) == ("production", 1)
-    assert all_promotions(lab.project)[0].record.failure
+    assert all_promotions(lab.project)[0].failure
 
 
 @pytest.mark.quick
@@ -237,7 +240,7 @@ def test_a_key_that_only_the_server_wants_is_sent_and_no_secret_is_shown(lab):
 def test_a_failed_rollback_is_never_taken_for_a_finished_one(lab):
     swap = lab.swap(watches_config=True)
     name = run_promote(lab).record.parent.name
-    all_promotions(lab.project)[0].update(rollback_started=all_promotions(lab.project)[0].record.started)
+    all_promotions(lab.project)[0].update(rollback_started=all_promotions(lab.project)[0].started)
     swap.config.write_text(swap.config.read_text().replace(name, "by-hand"))
     with pytest.raises(Failure, match="nothing to roll back"):
         rollback(lab.project)
@@ -245,11 +248,11 @@ def test_a_failed_rollback_is_never_taken_for_a_finished_one(lab):
 
 def test_a_loaded_copy_is_not_removed_until_its_successor_is_known(lab):
     swap = lab.swap(watches_config=True)
-    alias(lab.project, AliasRequest("prod", "trial", lab.server("ours"), yes=True), add=True)
+    alias(lab.project, SetupChoice(from_swap="prod", candidate=lab.server("ours"), yes=True), "trial", add=True)
     swap.load("trial")
     with pytest.raises(Failure, match="to load in its place is unknown"):
-        remove_alias(lab.project, AliasRequest(id="trial", yes=True))
-    remove_alias(lab.project, AliasRequest("prod", "trial", yes=True))
+        remove_alias(lab.project, SetupChoice(yes=True), "trial")
+    remove_alias(lab.project, SetupChoice(from_swap="prod", yes=True), "trial")
     assert swap.states == {"prod": "ready"}
 
 
@@ -279,7 +282,7 @@ def test_a_soak_finds_what_goes_wrong_with_time(lab, script, cause):
         assert (swap.history, answers(swap)) == (["unload prod", "load prod"], "production")
     else:
         run_promote(lab, soak=0.02)
-        soak = all_promotions(lab.project)[0].record.evidence.soak
+        soak = all_promotions(lab.project)[0].evidence.soak
         assert (soak["minutes"] >= 0.02, soak["speed_kept"], answers(swap)) == (True, 1, "ours")
     assert lab.most_at_once() == 1
 
@@ -310,9 +313,10 @@ def test_a_client_is_served_during_a_soak_which_then_starts_again(lab):
 def test_a_model_that_a_client_starts_just_before_the_reload_is_unloaded(lab, monkeypatch):
     swap, write = lab.swap(watches_config=True), ConfigFile.write
 
-    def with_a_client(file, content):
-        swap.load("org/sandbox")
-        write(file, content)
+    def with_a_client(file, content, to=None):
+        if not to:
+            swap.load("org/sandbox")
+        write(file, content, to)
 
     monkeypatch.setattr(ConfigFile, "write", with_a_client)
     run_promote(lab)
@@ -372,7 +376,7 @@ def test_only_the_entrys_own_lines_change_and_they_come_back_to_the_byte(tmp_pat
     before, file = ConfigFile.read(path), ConfigFile.read(path)
     file.set_fields("prod", fields)
     file.write(file.content)
-    assert SwapConfig.read([path]).entry("prod").fields.items() >= fields.items()
+    assert SwapConfig({path: parse(read_text(path), path)}).entry("prod").fields.items() >= fields.items()
     assert ("# about ttl" in file.text) == ("# about ttl" in layout)
     file.take_fields("prod", list(fields), before)
     assert file.content == before.original
@@ -398,7 +402,7 @@ def test_a_failed_change_stays_if_the_user_has_edited_that_very_field(lab, capsy
 def test_a_promotion_cannot_move_the_server_away_from_llama_swap(lab):
     lab.swap(watches_config=True, loaded=())
     with pytest.raises(Failure, match="With another --port"):
-        promote(lab.project, PromoteRequest("prod", lab.server("ours"), "--port 9000", skip_gate=True), dry=True)
+        run_promote(lab, flags="--port 9000")
 
 
 @pytest.mark.parametrize("is_stage", [True, False])

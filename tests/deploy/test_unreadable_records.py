@@ -3,8 +3,9 @@
 import pytest
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.deploy.promote import PromoteRequest, promote
+from llama_suffix.deploy.promote import promote
 from llama_suffix.deploy.rollback import rollback
+from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.measure.gate import gate
 from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.reservation import reserved
@@ -17,7 +18,12 @@ pytestmark = pytest.mark.thorough
 
 
 def run_promote(lab, name="ours", skip_gate=True, dry=False):
-    return promote(lab.project, PromoteRequest("prod", lab.server(name), skip_gate=skip_gate, yes=True), dry=dry)
+    return promote(
+        lab.project,
+        MeasureRequest(from_swap="prod", candidate=lab.server(name), yes=True),
+        skip_gate=skip_gate,
+        dry=dry,
+    )
 
 
 @pytest.mark.quick

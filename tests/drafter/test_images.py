@@ -21,7 +21,7 @@ def seeing(start, tmp_path_factory):
 
 
 def prompt_for(server):
-    return {"prompt_string": f"w1 {server.get('/props')['media_marker']} w2", "multimodal_data": [IMAGE]}
+    return {"prompt_string": f"w1 {server.ask('/props')['media_marker']} w2", "multimodal_data": [IMAGE]}
 
 
 @pytest.fixture(scope="module")

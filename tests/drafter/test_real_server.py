@@ -322,7 +322,7 @@ def test_a_server_wakes_although_its_files_are_gone(start, counter, tmp_path):
         folder / "s",
     )
     with start(*SUFFIX, *files, "--sleep-idle-seconds", 1, model=counter) as server:
-        wait_for(lambda: server.get("/props")["is_sleeping"])
+        wait_for(lambda: server.ask("/props")["is_sleeping"])
         remove(folder)
         assert complete(server, ring(0, 1), 20)["tokens"] == ring(1, 20)
         wait_for(lambda: "c.bin': it cannot be read" in server.log_text())

@@ -134,7 +134,7 @@ def test_it_is_read_from_a_separate_mtp_file_and_again_after_sleep(start, model,
         *SHORT, "-md", shutil.copy(path, tmp_path / "mtp.gguf"), "--sleep-idle-seconds", 1, model=path
     ) as server:
         first = complete(server, prompt(COMMON), 60)
-        wait_for(lambda: server.get("/props")["is_sleeping"])
+        wait_for(lambda: server.ask("/props")["is_sleeping"])
         again = complete(server, prompt(COMMON), 60)
     assert len(re.findall(r"short draft head: \d+ MiB on CPU", server.log_text())) == 2
     assert first["tokens"] == again["tokens"]

@@ -6,13 +6,14 @@ import sys
 import pytest
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.deploy.alias import AliasRequest, alias
-from llama_suffix.deploy.promote import PromoteRequest, promote
+from llama_suffix.deploy.alias import alias
+from llama_suffix.deploy.promote import promote
 from llama_suffix.llama.flags import DRAFT_SAMPLING, Flags
 from llama_suffix.measure.bench import bench
+from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.measure.gate import gate
 from llama_suffix.measure.tune import tune
-from llama_suffix.setups import flags_removed_at_pin
+from llama_suffix.setups import SetupChoice, flags_removed_at_pin
 from llama_suffix.swap.config import SwapConfig
 
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
@@ -53,9 +54,9 @@ def test_tunnels_tools_and_their_secrets_reach_no_measured_server_and_no_report(
     expected = {"--model", "--ctx-size", "--spec-type", "--log-verbosity", "--host", "--port"}
     assert {name for call in lab.calls() for name in Flags.parse(call["argv"]).names} == expected
     assert {name for call in lab.calls() for name in call["env"] if "LLAMA" in name} == {"LLAMA_ARG_TOP_K"}
-    sibling = alias(lab.project, AliasRequest("prod", candidate=ours), add=False).entry
+    sibling = alias(lab.project, SetupChoice(from_swap="prod", candidate=ours), add=False).entry
     assert ("--tools all" in sibling, "connect" in sibling.lower(), "SLOT_SAVE" in sibling) == (True, False, False)
-    change = promote(lab.project, PromoteRequest("prod", ours), dry=True).change
+    change = promote(lab.project, MeasureRequest(from_swap="prod", candidate=ours), dry=True).change
     assert "--connect_code SAME-AS-PRODUCTION" in change
     saved = [path.read_bytes() for path in lab.project.workspace.root.rglob("*") if path.is_file()]
     assert saved
@@ -85,13 +86,14 @@ def test_a_removed_flag_is_named_and_replaced_for_the_newer_server_alone(lab, ca
 def test_new_entries_get_the_replacement_of_a_removed_flag(lab, capsys):
     lab.swap(flags="-c 4096 --no-mmap", entries={"prod": "env: [LLAMA_ARG_DIO=1]"}, watches_config=True)
     assert (
-        "--no-mmap" in alias(lab.project, AliasRequest("prod", candidate=lab.server("old", help=OLD)), add=False).entry
+        "--no-mmap"
+        in alias(lab.project, SetupChoice(from_swap="prod", candidate=lab.server("old", help=OLD)), add=False).entry
     )
     assert "is gone" not in capsys.readouterr().err
     ours = lab.server("ours", help=NEW)
-    sibling = alias(lab.project, AliasRequest("prod", candidate=ours), add=False).entry
+    sibling = alias(lab.project, SetupChoice(from_swap="prod", candidate=ours), add=False).entry
     assert "set LLAMA_ARG_LOAD_MODE=dio" in " ".join(capsys.readouterr().err.split())
-    promote(lab.project, PromoteRequest("prod", ours, skip_gate=True, yes=True))
+    promote(lab.project, MeasureRequest(from_swap="prod", candidate=ours, yes=True), skip_gate=True)
     for cmd in (sibling, SwapConfig.of(lab.project).entry("prod").cmd):
         assert ("--load-mode none" in cmd, "--no-mmap" in cmd) == (True, False)
 

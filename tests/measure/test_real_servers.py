@@ -13,8 +13,8 @@ import pytest
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.settings import GateSettings
-from llama_suffix.deploy.alias import AliasRequest, alias
-from llama_suffix.deploy.promote import PromoteRequest, promote
+from llama_suffix.deploy.alias import alias
+from llama_suffix.deploy.promote import promote
 from llama_suffix.deploy.rollback import rollback
 from llama_suffix.llama.client import Client
 from llama_suffix.llama.flags import Flags
@@ -25,6 +25,7 @@ from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.measure.gate import gate
 from llama_suffix.measure.live import live_from_swap
 from llama_suffix.measure.workloads import load_workloads, prompts_of
+from llama_suffix.setups import SetupChoice
 
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
 
@@ -144,7 +145,7 @@ def test_bench_sees_which_drafters_ran(real, staged_server):
 
 def test_the_alias_serves_with_the_suffix_drafter(real, staged_server, tiny_model):
     swap = real.swap(staged_server, tiny_model, "-c 4096 -np 1 -t 1", watches_config=True)
-    request = AliasRequest("prod", candidate=str(staged_server), flags="--spec-suffix-policy fixed", yes=True)
+    request = SetupChoice(from_swap="prod", candidate=str(staged_server), flags="--spec-suffix-policy fixed", yes=True)
     assert alias(real.project, request, add=True).reloaded
     body = {"prompt": [1, 300, 400], "n_predict": 64, "temperature": 0}
     production = swap.ask("prod", "/completion", body)
@@ -157,8 +158,10 @@ def test_a_promotion_serves_compares_and_is_rolled_back(real, staged_server, tin
     swap = real.swap(staged_server, tiny_model, "-c 4096 -np 1 -t 1 --spec-type draft-mtp", watches_config=True)
     config, body = swap.config.read_bytes(), {"prompt": [1, 300, 400], "n_predict": 64, "temperature": 0}
     before = swap.ask("prod", "/completion", body)["content"]
-    options = {"skip_gate": True, "yes": True, "flags": "--spec-suffix-compare 0.5"}
-    assert promote(real.project, PromoteRequest("prod", str(staged_server), **options)).action == "promoted"
+    request = MeasureRequest(
+        from_swap="prod", candidate=str(staged_server), flags="--spec-suffix-compare 0.5", yes=True
+    )
+    assert promote(real.project, request, skip_gate=True).action == "promoted"
     assert swap.ask("prod", "/completion", body)["content"] == before
     live = live_from_swap(real.project, "prod")
     assert (live.is_saved, live.suffix.tokens + live.stock.tokens >= 63) == (True, True)
@@ -195,7 +198,7 @@ def test_logged_tool_calls_go_through_the_models_own_template(real, checkout, st
     template = checkout.workspace.tree / "models" / "templates" / "Qwen3.5-4B.jinja"
     flags = ["-c", "4096", "-np", "1", "--chat-template-file", str(template)]
     with serve(staged_server, tiny_model, flags, real.root / "server.log") as server:
-        text = server.post("/detokenize", {"tokens": prompts_of(workload, Client(server, 60))[2]}, 60)["content"]
+        text = server.ask("/detokenize", {"tokens": prompts_of(workload, Client(server, 60))[2]}, 60)["content"]
     for part in ("Finds weather", "I must ask.", "<parameter=city>\nTartu\n</parameter>", "<tool_response>\nSnow"):
         assert part in text.replace("\u2581", " ")  # the tiny vocabulary spells spaces so
 

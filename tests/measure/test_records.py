@@ -94,13 +94,13 @@ def test_an_unreadable_run_is_listed_and_keeps_an_earlier_pass_out_of_other_docu
 def test_a_run_that_was_continued_after_a_pass_hides_it_when_it_is_killed_or_damaged(lab):
     first = run_gate(lab, "other", noise=0.1)
     second = run_gate(lab)
-    assert (first.header.outcome, standing(lab).passed) == ("inconclusive", True)
+    assert (first.outcome, standing(lab).passed) == ("inconclusive", True)
     assert run_gate(lab, "other", launches=4, noise=0.1).name == first.name
     os.utime(second.folder / "launches.jsonl", (1e9, 1e9))  # a file system's clock may be coarse
     damage(first.folder / "run.json", "empty")
     assert standing(lab).state == "unreadable"
 
-    assert run_gate(lab, "other", noise=0.1).header.outcome == "inconclusive"
+    assert run_gate(lab, "other", noise=0.1).outcome == "inconclusive"
     with pytest.raises(Failure, match="exited with 139"):
         run_gate(lab, "other", launches=4, fault="crash")
     assert standing(lab).state == "unfinished"
@@ -120,7 +120,7 @@ def test_a_run_that_has_lost_samples_is_not_continued(lab):
         run_gate(lab, launches=4)
     assert "--fresh" in refusal.value.next_step
     damage(run.folder / "launches.jsonl", "missing")
-    assert run_gate(lab, launches=4).header.outcome == "pass"
+    assert run_gate(lab, launches=4).outcome == "pass"
 
 
 def test_a_gate_counts_only_at_its_own_pin_and_is_not_continued_at_another(lab):
@@ -138,7 +138,7 @@ def test_a_gate_counts_only_at_its_own_pin_and_is_not_continued_at_another(lab):
 def test_the_second_releases_gates_count_as_they_did_until_the_pin_moves(lab):
     def states():
         gates = reversed(all_runs(lab.project, "gate"))
-        return [gate_standing(lab.project, run.header.subject.binary, None).state for run in gates]
+        return [gate_standing(lab.project, run.subject.binary, None).state for run in gates]
 
     second_release_runs(lab.root)
     assert states() == ["stale", "pass", "none", "pass"]
@@ -152,7 +152,7 @@ def test_the_second_releases_gates_count_as_they_did_until_the_pin_moves(lab):
 def test_the_second_releases_results_open_whole_and_stay_as_they_are(lab):
     second_release_runs(lab.root)
     before = {path: path.read_bytes() for path in lab.root.glob(".work/runs/*/*")}
-    results = {run.name: saved_result(run, SAVED_AS[run.header.kind]) for run in all_runs(lab.project)}
+    results = {run.name: saved_result(run, SAVED_AS[run.kind]) for run in all_runs(lab.project)}
     assert len(results) == 6
     for result in results.values():
         stored = json.loads(Path(result.files["json"]).read_text())
@@ -167,7 +167,7 @@ def test_the_second_releases_results_open_whole_and_stay_as_they_are(lab):
 def test_the_first_releases_runs_get_their_fields_and_an_answer(tmp_path):
     project = Project.at(first_release(tmp_path))
     gated, benched = (saved_result(find_run(project, name), SAVED_AS[name]) for name in ("gate", "bench"))
-    assert (gated.same_binary, find_run(project, "gate").header.pin) == (True, "b10488")
+    assert (gated.same_binary, find_run(project, "gate").pin) == (True, "b10488")
     best = max(cell.speedup.ratio for cell in benched.cells if cell.speedup and cell.phase == "cold")
     assert (benched.answer.over, benched.answer.speedup.ratio) == (benched.reference, best)
     assert benched.answer.of in report_of(benched).headline

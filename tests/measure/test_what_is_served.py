@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.deploy.alias import AliasRequest, alias
+from llama_suffix.deploy.alias import alias
 from llama_suffix.llama.client import Client
 from llama_suffix.llama.flags import Flags
 from llama_suffix.llama.known_flags import synonyms_in
@@ -18,6 +18,7 @@ from llama_suffix.measure.gate import gate
 from llama_suffix.measure.intervals import Answer, Contrast
 from llama_suffix.measure.standing import gate_standing
 from llama_suffix.measure.tune import tune
+from llama_suffix.setups import SetupChoice
 
 from support.lab import lab_fixture  # noqa: F401
 from support.sycl_log import sycl_log
@@ -80,7 +81,7 @@ def test_production_is_the_reference_with_its_own_binary_and_draft_model(lab):
     stock, ours = flags["stock", "draft-simple"], flags["ours", "suffix", "draft-simple"]
     assert [stock.values(name) for name in ("--spec-draft-model", "--threads", "--temp")] == [[draft.name], [], ["0.6"]]
     assert ours.values("--spec-draft-model") == [draft.name]
-    entry = alias(lab.project, AliasRequest("prod", candidate=lab.server("ours")), add=False).entry
+    entry = alias(lab.project, SetupChoice(from_swap="prod", candidate=lab.server("ours")), add=False).entry
     assert "--spec-type suffix,draft-simple" in entry
 
 
@@ -141,7 +142,7 @@ def test_one_rule_says_whether_the_gate_is_passed(lab, capsys):
     lab.swap(flags="-c 4096")
 
     def judged():
-        printed = AliasRequest("prod", candidate=ours)
+        printed = SetupChoice(from_swap="prod", candidate=ours)
         capsys.readouterr()
         alias(lab.project, printed, add=False)
         warning = " ".join(capsys.readouterr().err.split())

@@ -11,7 +11,7 @@ FLAGS = ("-c", "512", "-np", "1", "-ngl", "99", "-lv", "4", "--fit", "off", "--c
 
 def complete(server, prompt, count, **options):
     request = {"n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
-    return server.post("/completion", {"prompt": prompt, **request, **options})
+    return server.ask("/completion", {"prompt": prompt, **request, **options})
 
 
 def assert_suffix_beside_mtp_decodes_as_plain_decoding_does(start, tmp_path, weights):

@@ -20,7 +20,7 @@ def has_flag(server_program, flag):
 
 def complete(server, prompt, count, **options):
     request = {"prompt": prompt, "n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
-    reply = server.post("/completion", request | options, timeout=120)
+    reply = server.ask("/completion", request | options, timeout=120)
     timings = reply["timings"]
     return reply | {"drafted": timings.get("draft_n", 0), "accepted": timings.get("draft_n_accepted", 0)}
 

@@ -1,6 +1,7 @@
 """llama-swap configs for tests that read or edit one."""
 
-from llama_suffix.swap.config import SwapConfig
+from llama_suffix.core.reading import read_text
+from llama_suffix.swap.config import SwapConfig, parse
 
 WINDOWS_CONFIG = r"""
 apiKeys: [${env.SWAP_KEY}]
@@ -27,4 +28,4 @@ models:
 def config_of(lab, text):
     path = lab.root / "config.yaml"
     path.write_bytes(text.encode())
-    return SwapConfig.read([path])
+    return SwapConfig({path: parse(read_text(path), path)})

@@ -14,7 +14,7 @@ from llama_suffix.core.reaper import identify, kill_tree
 from llama_suffix.llama.server import Displaced, interlock, serve
 from llama_suffix.measure import runs
 from llama_suffix.measure.gate import gate
-from llama_suffix.swap.reservation import cards_reserved, restore_after_kill
+from llama_suffix.swap.reservation import cards_reserved, restore_after_kill, undisturbed
 from llama_suffix.swap.restoring import owed_file
 
 from support import ctrl_c
@@ -33,7 +33,7 @@ def reserve(lab, yes=True):
 @pytest.mark.quick
 def test_nothing_happens_without_a_configured_llama_swap(lab):
     with cards_reserved(lab.project, yes=False) as cards:
-        assert cards.undisturbed(lambda: "done", pytest.fail) == "done"
+        assert undisturbed(cards, lambda: "done", pytest.fail) == "done"
 
 
 @pytest.mark.parametrize("command", [["gate"], ["bench", "--skip-gate"], ["tune", "--sweep", "kv"], ["alias", "--add"]])
@@ -129,7 +129,7 @@ def test_silence_is_not_taken_for_free_cards_unless_allowed(lab):
         reserve(lab)
     lab.configure(swap={"allow_stopped": True})
     with cards_reserved(lab.project, yes=True) as cards:
-        assert cards.undisturbed(lambda: "done", pytest.fail) == "done"
+        assert undisturbed(cards, lambda: "done", pytest.fail) == "done"
 
 
 @pytest.mark.quick
@@ -228,7 +228,7 @@ def test_traffic_stops_our_server(lab):
     ):
         swap.load("org/sandbox")
         server.child.wait(120)
-        server.get("/props")
+        server.ask("/props")
     assert swap.states == {"prod": "ready"}
 
 
@@ -241,7 +241,7 @@ def test_our_server_stops_when_llama_swap_can_no_longer_be_watched(lab):
         swap.config.write_text(text)
         wait_for(lambda: swap.request("GET", "/running").ok)
         with pytest.raises(Displaced, match="no longer reports"):
-            server.get("/props")
+            server.ask("/props")
     assert swap.states == {"prod": "ready"}
 
 
@@ -317,7 +317,7 @@ def test_work_that_ends_well_is_void_if_a_model_was_loaded_meanwhile(lab):
         return True
 
     with cards_reserved(lab.project, yes=True) as cards, pytest.raises(Displaced, match="org/sandbox"):
-        cards.undisturbed(lambda: (swap.load("org/sandbox"), wait_for(is_noticed)))
+        undisturbed(cards, lambda: (swap.load("org/sandbox"), wait_for(is_noticed)))
 
 
 @pytest.mark.quick
