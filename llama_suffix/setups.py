@@ -15,18 +15,8 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import load_toml, read_text
 from llama_suffix.core.settings import SetupSettings
-from llama_suffix.llama.environment import Wrapper, inherited_environment
-from llama_suffix.llama.flags import (
-    DRAFT_MODEL,
-    MTP,
-    SPEC_TYPE,
-    Flags,
-    KnownFlags,
-    is_sampling,
-    is_speculative,
-    is_variable_for_measuring,
-    without_folder,
-)
+from llama_suffix.llama.environment import Wrapper, inherited_environment, is_for_measuring
+from llama_suffix.llama.flags import DRAFT_MODEL, MTP, SAMPLER, SPEC_TYPE, Flags, KnownFlags, is_speculative
 from llama_suffix.llama.known_flags import notices
 from llama_suffix.llama.model_facts import ModelFacts, model_facts
 from llama_suffix.llama.server import LEVEL_ZERO, OPENCL, Server, serve
@@ -39,7 +29,6 @@ DEFAULT_CONTEXT = 36864  # room for the longest workload
 _REMOTE = ("--hf-repo", "--model-url", "--hf-file", "-hff")
 _SAYS_WHERE_A_KIT_IS = re.compile(r"(?!GGML_).*_(ROOT|HOME|PATH\w*|VERSION|SDK)")
 _FOR_THE_CARDS = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|VK)_")
-_SAFE_TO_SHOW = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|OMP|KMP|LLAMA_ARG)_(?!.*(KEY|TOKEN$|SECRET|PASSW))")
 
 
 class SetupFile(SetupSettings):
@@ -89,8 +78,8 @@ class Setup:
 
     def production_flags(self, production: Production) -> Flags:
         """Its own, but sampling as the other servers do."""
-        own = production.flags.for_measuring().without(_REMOTE.__contains__).without(is_sampling)
-        return with_inferred_drafter(own, self.folder.joinpath).overridden_by(self.flags.only(is_sampling))
+        own = production.flags.for_measuring().without(_REMOTE.__contains__).without(SAMPLER.match)
+        return with_inferred_drafter(own, self.folder.joinpath).overridden_by(self.flags.only(SAMPLER.match))
 
     def sampling(self, asked: Mapping[str, float]) -> dict[str, float]:
         """What is left of a request's settings after the filters of the llama-swap entry."""
@@ -108,10 +97,6 @@ class Setup:
             env["LD_LIBRARY_PATH"] = f"{binary.parent}{os.pathsep}{env['LD_LIBRARY_PATH']}"
         words = flags.words
         return serve(binary, self.model, words, log, env=env, cwd=start, wrapper=self.wrapper, startup_timeout=timeout)
-
-    def public_env(self) -> str:
-        shown = {name: without_folder(value) for name, value in self.env.items() if _SAFE_TO_SHOW.match(name)}
-        return " ".join(f"{name}={shown.get(name, '(set)')}" for name in self.env)
 
     def runnable(self, flags: Flags) -> Flags:
         """`flags` without MTP if the model has none, and without a draft model unless a drafter is to use it."""
@@ -136,7 +121,7 @@ class _Layers:
         if types := env.pop("LLAMA_ARG_SPEC_TYPE", None):
             flags = flags.plus((SPEC_TYPE, types))
         self.flags = self.flags.overridden_by(flags.without("--model".__eq__))
-        self.env |= {name: value for name, value in env.items() if is_variable_for_measuring(name)}
+        self.env |= {name: value for name, value in env.items() if is_for_measuring(name)}
 
     def add_entry(self, project: Project, name: str) -> Production:
         config = SwapConfig.of(project)
@@ -160,7 +145,10 @@ def resolve_setup(project: Project, choice: SetupChoice, known: KnownFlags | Non
         raise Failure("The set-up names no local model file with -m.", "Name the file with --model.")
     if layers.model is None and (choice.setup or project.config.measure.setup):
         raise Failure("That set-up names no model.", "Name the file with --model, or as measure.model.")
-    model = layers.model or _tiny_model()
+    if not (model := layers.model):
+        from llama_suffix.llama.tiny_model import tiny_model  # slow to load
+
+        model = tiny_model()
     facts, flags = model_facts(model), layers.flags.for_measuring().without(_REMOTE.__contains__)
     if production:
         folder = production.start / production.command.folder
@@ -230,12 +218,6 @@ def _default_flags(facts: ModelFacts, env: dict[str, str]) -> Flags:
     context = str(min(facts.context or DEFAULT_CONTEXT, DEFAULT_CONTEXT))
     defaults = {"LLAMA_ARG_CTX_SIZE": ("-c", context), "LLAMA_ARG_N_PARALLEL": ("-np", "1")}
     return Flags(tuple(group for variable, group in defaults.items() if variable not in env))
-
-
-def _tiny_model() -> Path:
-    from llama_suffix.llama.tiny_model import tiny_model
-
-    return tiny_model()
 
 
 def with_inferred_drafter(flags: Flags, find: Callable[[str], Path]) -> Flags:

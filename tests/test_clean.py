@@ -8,8 +8,7 @@ from llama_suffix.build import stage
 from llama_suffix.clean import clean
 from llama_suffix.core import fingerprints
 from llama_suffix.core.files import HALF_REMOVED
-from llama_suffix.deploy.promote import promote
-from llama_suffix.deploy.rollback import rollback
+from llama_suffix.deploy.promote import promote, rollback
 from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.series.apply import apply
 from llama_suffix.swap.promotions import all_promotions

@@ -30,6 +30,9 @@ class Drafted(BaseModel):
     drafted: int
     accepted: int
 
+    def plus(self, other: "Drafted", times: int = 1) -> "Drafted":
+        return Drafted(drafted=self.drafted + times * other.drafted, accepted=self.accepted + times * other.accepted)
+
 
 class Timings(BaseModel):
     prompt_n: int = Field(ge=0)
@@ -100,12 +103,13 @@ class Client:
         body = {**sampling, "prompt": prompt, "n_predict": max_tokens, "cache_prompt": cached, "return_tokens": True}
         return cast(Completion, self.server.ask("/completion", body, self.timeout, Completion))
 
-    def drafters(self) -> dict[str, Drafted]:
-        """Each drafter that the server runs, with its totals so far."""
+    def drafters(self, since: Mapping[str, Drafted] | None = None) -> dict[str, Drafted]:
+        """Each drafter that the server runs, with its totals, less those of an earlier call."""
         # The log is written by a thread of its own.
         wait_until(lambda: self.server.log_text().count(_REQUEST_ENDED) >= self.completions, _LOG_DELAY_SECONDS)
-        log = self.server.log_text()
-        return {name: Drafted(drafted=int(all), accepted=int(right)) for name, all, right in _DRAFTER.findall(log)}
+        logged = _DRAFTER.findall(self.server.log_text())
+        totals = {name: Drafted(drafted=int(all), accepted=int(right)) for name, all, right in logged}
+        return totals | {name: totals[name].plus(before, -1) for name, before in (since or {}).items()}
 
     def tokenize_chat(self, chat: dict[str, Any]) -> list[int]:
         text = self.server.ask("/apply-template", chat, self.timeout, _Prompt).prompt
@@ -128,7 +132,7 @@ def session_for(url: str) -> Iterator[tuple[str, requests.Session]]:
             raise Failure(f"No answer from {shown} ({type(error).__name__}).", "Check that the server runs.") from None
 
 
-def check_reached(response: requests.Response) -> None:
+def check_reached(response: requests.Response) -> requests.Response:
     if response.status_code in (401, 403):
         raise Failure("The server wants an API key.", f"Put it into the environment variable {KEY_VARIABLE}.")
     if response.status_code == 404:
@@ -136,3 +140,4 @@ def check_reached(response: requests.Response) -> None:
             f"There is nothing at {without_credentials(response.url)}.",
             "Give the address of a llama-server. Behind llama-swap, it ends in /upstream/ID.",
         )
+    return response

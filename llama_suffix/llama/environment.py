@@ -10,7 +10,10 @@ from pathlib import Path, PureWindowsPath
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.host.vendor_scripts import without_prompt_variables
+from llama_suffix.llama.flags import NOT_FOR_MEASURING, without_folder
 
+_LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "OCL_ICD_FILENAMES", "GGML_BACKEND_PATH")
+_SAFE_TO_SHOW = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|OMP|KMP|LLAMA_ARG)_(?!.*(KEY|TOKEN$|SECRET|PASSW))")
 _LIBRARIES = "LD_LIBRARY_PATH="
 _SET_FOR_THE_SERVER = re.compile(rf"""(?<![^\s;&]){_LIBRARIES}(?P<empty>(?:""|'')?\s)?(?=(?:[^;&|\n]|(?<=\\)\n)*\Z)""")
 _REST_IF_ANY = '"${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"'  # llama-swap does not take this form for a macro
@@ -21,9 +24,6 @@ def inherited_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY"))}
 
 
-_LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "OCL_ICD_FILENAMES", "GGML_BACKEND_PATH")
-
-
 def bare_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     """What a service would start the server with: no toolchain, whose libraries could hide a gap in the stage."""
     env = without_prompt_variables({**inherited_environment(), **(extra or {})})
@@ -31,6 +31,18 @@ def bare_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     path = rf"{windows}\System32;{windows}" if sys.platform == "win32" else os.defpath
     kept = {name: value for name, value in env.items() if name not in _LIBRARY_VARIABLES}
     return kept | {"PATH": path, "GGML_NO_BACKTRACE": "1"}
+
+
+def is_for_measuring(name: str) -> bool:
+    """Most variables of llama-server are named after their flags."""
+    name = name.upper()  # as Windows reads it
+    flag = "--" + name.removeprefix("LLAMA_ARG_").lower().replace("_", "-")
+    others = r"LLAMA_API_KEY|HF_TOKEN|LLAMA_(ARG_)?LOG_\w+|LLAMA_ARG_(STATIC_PATH|ENDPOINT_PROPS)"
+    return not (re.fullmatch(others, name) or (name.startswith("LLAMA_ARG_") and flag in NOT_FOR_MEASURING))
+
+
+def public(env: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={without_folder(env[name]) if _SAFE_TO_SHOW.match(name) else '(set)'}" for name in env)
 
 
 def own_libraries_first(server: Path, assignments: Iterable[str]) -> list[str]:

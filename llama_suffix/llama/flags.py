@@ -67,14 +67,14 @@ PRODUCTION_FILES = frozenset(
     {"--log-file", "--log-prompts-dir", "--slot-save-path", "--lookup-cache-dynamic", "--spec-suffix-cache-file"}
 )
 ADDRESS = frozenset({"--host", "--port", "--reuse-port"})
-_NOT_FOR_MEASURING = SECRET | PRODUCTION_FILES | ADDRESS | _OPENS_THE_MACHINE | {
+NOT_FOR_MEASURING = SECRET | PRODUCTION_FILES | ADDRESS | _OPENS_THE_MACHINE | {
     "--alias", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file", "--sleep-idle-seconds",
     "--log-disable", "--log-colors", "--log-jsonl", "--log-verbosity", "--verbose",
     "--spec-suffix-compare", "--spec-suffix-compare-n-max", "--spec-suffix-compare-p-min", SUFFIX_KEYS,
 }  # fmt: skip
 _DFLASH_HEADS = ("draft-dflash2", "draft-dspark", "draft-lilicorr")
 
-_SAMPLING = re.compile(
+SAMPLER = re.compile(
     r"--(temp|top-|min-p|typical|xtc-|dry-|dynatemp-|mirostat|adaptive-|sampl|repeat-|(presence|frequency)-penalty)"
 )
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
@@ -84,7 +84,7 @@ def chief_name(synonyms: Sequence[str]) -> str:
     """The one that this package acts on, if there is one."""
     own = [_LONG_NAME.get(name, name) for name in synonyms if name in _LONG_NAME or name in _SYNONYMS]
     ranked = sorted(
-        synonyms, key=lambda name: (name not in _NOT_FOR_MEASURING, not is_speculative(name), name[1] != "-")
+        synonyms, key=lambda name: (name not in NOT_FOR_MEASURING, not is_speculative(name), name[1] != "-")
     )
     return [*own, *ranked][0]
 
@@ -134,10 +134,10 @@ class Flags:
     def values(self, name: str) -> list[str]:
         return [value for group in self.only(name.__eq__).groups for value in group[1:]]
 
-    def only(self, wanted: Callable[[str], bool]) -> "Flags":
+    def only(self, wanted: Callable[[str], object]) -> "Flags":
         return replace(self, groups=tuple(group for group in self.groups if wanted(self.long_name(group[0]))))
 
-    def without(self, unwanted: Callable[[str], bool]) -> "Flags":
+    def without(self, unwanted: Callable[[str], object]) -> "Flags":
         return self.only(lambda name: not unwanted(name))
 
     def plus(self, *groups: tuple[str, ...]) -> "Flags":
@@ -181,7 +181,7 @@ class Flags:
                 f"With {faking[0]}, the server accepts drafts by chance, so neither its speed nor its text is real.",
                 "Take it out of the flags.",
             )
-        return self.without(_NOT_FOR_MEASURING.__contains__)
+        return self.without(NOT_FOR_MEASURING.__contains__)
 
     def identity(self) -> list[tuple[str, ...]]:
         """The same for any order or spelling of the same flags."""
@@ -199,21 +199,9 @@ def is_speculative(name: str) -> bool:
     return name.startswith(("--spec-", "--no-spec-"))
 
 
-def is_variable_for_measuring(name: str) -> bool:
-    """Most variables of llama-server are named after their flags."""
-    name = name.upper()  # as Windows reads it
-    flag = "--" + name.removeprefix("LLAMA_ARG_").lower().replace("_", "-")
-    others = r"LLAMA_API_KEY|HF_TOKEN|LLAMA_(ARG_)?LOG_\w+|LLAMA_ARG_(STATIC_PATH|ENDPOINT_PROPS)"
-    return not (re.fullmatch(others, name) or (name.startswith("LLAMA_ARG_") and flag in _NOT_FOR_MEASURING))
-
-
 def drafter_family(name: str) -> str:
     """A server that is asked for draft-dflash may report the head that it found in the draft model."""
     return "draft-dflash" if name in _DFLASH_HEADS else name
-
-
-def is_sampling(name: str) -> bool:
-    return bool(_SAMPLING.match(name))
 
 
 def without_folder(value: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
@@ -12,9 +13,8 @@ from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, SUFFIX, Flags, is_spec
 from llama_suffix.measure.definitions import BenchDefinition, MeasureRequest
 from llama_suffix.measure.intervals import Answer
 from llama_suffix.measure.metrics import TimedWorkloads
-from llama_suffix.measure.output import publish
 from llama_suffix.measure.results import TUNED_STOCK, ArmSummary, BenchResult, TuneResult, saved_result
-from llama_suffix.measure.runner import Arm, Runner, RunPlan
+from llama_suffix.measure.runner import Arm, Runner
 from llama_suffix.measure.runs import Launch, all_runs
 from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.measure.tested_servers import PRODUCTION
@@ -28,25 +28,25 @@ def bench(
 ) -> BenchResult:
     """Each of `arms` is `NAME=FLAGS`, or the name of an arm in the definition."""
     definition = request.defined(project, BenchDefinition, "bench")
-    plan = RunPlan(project, "bench", request, definition)
-    chosen = _chosen_arms(plan, definition, arms)
+    runner = Runner(project, "bench", request, definition)
+    chosen = _chosen_arms(runner, definition, arms)
     if definition.reference not in (None, *definition.arms, *chosen):
         raise Failure(f"The reference {definition.reference!r} is not an arm.", "Correct `reference` in ci/bench.toml.")
-    facts = {"Binary": plan.binary.description, "Flags": _shared_flags(list(chosen.values())).public()}
-    facts |= {"Production": chosen[PRODUCTION].binary.description} if plan.setup.production else {}
-    gate = gate_standing(project, plan.binary.fingerprint, plan.setup)
+    facts = {"Binary": runner.binary.description, "Flags": _shared_flags(list(chosen.values())).public()}
+    facts |= {"Production": chosen[PRODUCTION].binary.description} if runner.setup.production else {}
+    gate = gate_standing(project, runner.binary.fingerprint, runner.setup)
     gate.require("A benchmark", skip=skip_gate)
     named = definition.reference or ""
-    preferred = [PRODUCTION] if plan.setup.production else [named, named.replace("mtp", "draft")]
+    preferred = [PRODUCTION] if runner.setup.production else [named, named.replace("mtp", "draft")]
     reference = next(name for name in [*preferred, *chosen] if name in chosen)
-    with plan.measuring(list(chosen.values()), facts, lambda run: run.last_round() < definition.launches) as runner:
+    with runner.measuring(list(chosen.values()), facts, lambda run: run.last_round() < definition.launches):
         result = _result(runner, runner.rounds(runner.arms, definition.launches), reference, gate)
-        publish(project, runner.run, result, "done" if gate.passed else "ungated")
+        runner.publish(result, "done" if gate.passed else "ungated")
     return result
 
 
 def _result(runner: Runner, done: dict[str, list[Launch]], reference: str, gate: Standing) -> BenchResult:
-    setup, notes, cells = runner.plan.setup, runner.notes(), []
+    setup, notes, cells = runner.setup, runner.notes(), []
     every = [launch for launches in done.values() for launch in launches]
     cold = TimedWorkloads(every).required()
     if not setup.has_mtp and not setup.flags.model_drafters:
@@ -92,13 +92,7 @@ def _shared_flags(arms: Sequence[Arm]) -> Flags:
 
 
 def _summary(arm: Arm, shared: Flags, launches: Sequence[Launch], reference: Launch) -> ArmSummary:
-    drafters = {
-        name: Drafted(
-            drafted=sum(launch.drafters[name].drafted for launch in launches),
-            accepted=sum(launch.drafters[name].accepted for launch in launches),
-        )
-        for name in launches[0].drafters
-    }
+    drafters = {name: reduce(Drafted.plus, (each.drafters[name] for each in launches)) for name in launches[0].drafters}
     replies = {(sample.phase, sample.reply_digest) for sample in reference.samples}
     return ArmSummary(
         flags=replace(arm.flags, groups=tuple(each for each in arm.flags.groups if each not in shared.groups)).public(),
@@ -107,15 +101,15 @@ def _summary(arm: Arm, shared: Flags, launches: Sequence[Launch], reference: Lau
     )
 
 
-def _chosen_arms(plan: RunPlan, definition: BenchDefinition, chosen: Sequence[str]) -> dict[str, Arm]:
+def _chosen_arms(runner: Runner, definition: BenchDefinition, chosen: Sequence[str]) -> dict[str, Arm]:
     """Production comes first, whichever arms are chosen."""
-    setup, production = plan.setup, Arm.of_production(plan.setup)
+    setup, production = runner.setup, Arm.of_production(runner.setup)
     known, deployed = _defined_arms(definition, setup), setup.runnable(setup.flags.with_suffix())
     if production and not any(flags.identity() == deployed.identity() for flags in known.values()):
         known["suffix-as-deployed" if SUFFIX in known else SUFFIX] = deployed
-    arms = {name: Arm(name, plan.binary, flags) for name, flags in known.items()}
-    if tuned := _tuned_stock(plan.project, setup):
-        stock = production or Arm(TUNED_STOCK, plan.binary, tuned)
+    arms = {name: Arm(name, runner.binary, flags) for name, flags in known.items()}
+    if tuned := _tuned_stock(runner.project, setup):
+        stock = production or Arm(TUNED_STOCK, runner.binary, tuned)
         if DRAFT_SAMPLING not in stock.binary.known_flags:
             tuned = tuned.without(DRAFT_SAMPLING.__eq__)  # it was tuned on a newer server
         flags = setup.runnable(setup.flags.as_stock().overridden_by(tuned))
@@ -141,7 +135,7 @@ def _chosen_arms(plan: RunPlan, definition: BenchDefinition, chosen: Sequence[st
             )
         if is_new:
             wanted = setup.flags.overridden_by(Flags.parse(text, f"The arm {name}"))
-            picked[name] = Arm(name, plan.binary, setup.runnable(wanted))
+            picked[name] = Arm(name, runner.binary, setup.runnable(wanted))
         elif found:
             picked[found] = arms[found]
     if not 1 <= len(picked) <= MAX_ARMS:

@@ -15,6 +15,7 @@ _ROUNDING = "On quantised weights, rounding can change which of two nearly equal
 OTHER_DEVICES = "The arms ran on different devices, which may be the whole difference between them."
 _TONES = {"pass": "good", "faster": "good", "fail": "bad", "slower": "bad"}
 _MORE_LAUNCHES = "launches of each arm"
+_TITLES = {"gate": "Gate, run {}", "bench": "Benchmark, run {}", "tune": "Tuning, run {}", "compare": "Comparison"}
 _PHASE_TITLES = {"cold": "Cold: text that the server has not seen", "warm": "Warm: the same requests again"}
 
 
@@ -22,9 +23,7 @@ _PHASE_TITLES = {"cold": "Cold: text that the server has not seen", "warm": "War
 class Point:
     row: str
     series: str
-    value: float
-    low: float | None
-    high: float | None
+    estimate: Mean | Ratio
     launches: Sequence[float] = ()
 
 
@@ -61,9 +60,9 @@ class Report:
 
 
 def report_of(result: AnyResult) -> Report:
-    title, fill = _KINDS[result.kind]
-    report = Report(title.format(result.run), result.facts, list(result.notes))
-    fill(report, result)
+    kinds: dict[str, Callable[[Report, Any], None]] = {"gate": _gate, "bench": _bench, "tune": _tune}
+    report = Report(_TITLES[result.kind].format(result.run), result.facts, list(result.notes))
+    kinds.get(result.kind, _comparison)(report, result)
     return report
 
 
@@ -82,8 +81,8 @@ def _gate(report: Report, result: GateResult) -> None:
         sides = [cell for cell in result.cells if cell.workload == name]  # the baseline's comes first
         speeds = [f"{cell.decode_tps.mean:.1f}" for cell in sides]
         accepted = " / ".join(f"{cell.acceptance.mean:.0%}" if cell.acceptance else "-" for cell in sides)
-        rows.append([name, *speeds, _ratio(each.decode), _ratio(each.prompt), accepted])
-        points += [_point(name, "decode", each.decode), _point(name, "prompt", each.prompt)]
+        rows.append([name, *speeds, _text(each.decode), _text(each.prompt), accepted])
+        points += [Point(name, "decode", each.decode), Point(name, "prompt", each.prompt)]
     plot = Plot("the candidate's speed divided by the baseline's", points, floor=1 - result.margin)
     columns = ["Workload", "Baseline t/s", "Candidate t/s", "Decode ratio", "Prompt ratio", "Accepted"]
     report.add_table("Candidate against baseline", columns, rows, plot, _speeds(result.cells))
@@ -110,7 +109,7 @@ def _bench(report: Report, result: BenchResult) -> None:
         shown = workloads if len(workloads) > 2 else [OVERALL]
         cells = [cell for name in shown for cell in result.cells if (cell.phase, cell.workload) == (phase, name)]
         _add_cells(report, title, cells, result.reference)
-        if gains := ", ".join(f"{c.arm} {_ratio(c.speedup)}" for c in cells if c.workload == OVERALL and c.speedup):
+        if gains := ", ".join(f"{c.arm} {_text(c.speedup)}" for c in cells if c.workload == OVERALL and c.speedup):
             report.lines.append(f"{phase.capitalize()}, decode speed relative to {result.reference}: {gains}.")
     rows = []
     for name, arm in result.arms.items():
@@ -128,12 +127,12 @@ def _tune(report: Report, result: TuneResult) -> None:
         opening = "On fresh launches" if result.improved else "Nothing beat the current flags: on fresh launches"
         report.headline = result.answer.sentence(opening, "launches of each")
     if result.confirmation:
-        decodes = f"The fastest set decodes at {_ratio(result.confirmation.decode)} times the current speed"
-        report.lines.append(f"{decodes}, and reads prompts at {_ratio(result.confirmation.prompt)} times.")
+        decodes = f"The fastest set decodes at {_text(result.confirmation.decode)} times the current speed"
+        report.lines.append(f"{decodes}, and reads prompts at {_text(result.confirmation.prompt)} times.")
     if stock := " ".join(result.stock_flags or []):
         report.lines.append(f"The best stock flags are {stock}, and bench shows them as {TUNED_STOCK}.")
-    rows = [[each.flags, str(each.launches), _ratio(each.speedup), each.fate] for each in result.trials]
-    plot = Plot("speed over current", [_point(t.flags, "decode", t.speedup) for t in result.trials if t.speedup])
+    rows = [[each.flags, str(each.launches), _text(each.speedup), each.fate] for each in result.trials]
+    plot = Plot("speed over current", [Point(t.flags, "decode", t.speedup) for t in result.trials if t.speedup])
     report.add_table("Sets of flags", ["Flags", "Launches", "Over current", "Outcome"], rows, plot)
     _add_cells(report, "Confirmation", result.cells, "current")
     report.notes.append(f"{_INTERVALS} The fastest set may have been lucky, so judge it by the fresh launches.")
@@ -144,55 +143,40 @@ def _comparison(report: Report, result: Comparison) -> None:
     columns = ["Workload", "Arm", "Before t/s", "After t/s", "Decode ratio", "Prompt ratio"]
     for phase, title in _PHASE_TITLES.items():
         own = [change for change in result.changes if change.phase == phase]
-        rows = [[c.workload, c.arm, _mean(c.before), _mean(c.after), _ratio(c.decode), _ratio(c.prompt)] for c in own]
-        points = [_point(change.workload, change.arm, change.decode) for change in own]
+        rows = [[c.workload, c.arm, _text(c.before), _text(c.after), _text(c.decode), _text(c.prompt)] for c in own]
+        points = [Point(change.workload, change.arm, change.decode) for change in own]
         report.add_table(title, columns, rows, Plot("the second run's decode speed divided by the first's", points))
     for each in (each for each in result.changes if each.workload == OVERALL):
         is_faster, is_slower = (each.decode.low or 0) > 1, (each.decode.high or 1) < 1
         direction = "faster" if is_faster else "slower" if is_slower else "no clear change"
-        report.lines.append(f"{each.arm}, {each.phase}: {direction}, {_ratio(each.decode)}.")
+        report.lines.append(f"{each.arm}, {each.phase}: {direction}, {_text(each.decode)}.")
     report.notes.append(_INTERVALS)
-
-
-_KINDS: dict[str, tuple[str, Callable[[Report, Any], None]]] = {
-    "gate": ("Gate, run {}", _gate),
-    "bench": ("Benchmark, run {}", _bench),
-    "tune": ("Tuning, run {}", _tune),
-    "compare": ("Comparison", _comparison),
-}
 
 
 def _add_cells(report: Report, title: str, cells: Sequence[Cell], reference: str) -> None:
     rows = []
     for cell in cells:
-        speed = [_mean(cell.decode_tps), _ratio(cell.speedup)]
-        times = [_mean(cell.prompt_ms, ".0f"), _mean(cell.wall_ms, ".0f")]
-        rows.append([cell.workload, cell.arm, *speed, *times, _mean(cell.acceptance, ".0%")])
+        speed = [_text(cell.decode_tps), _text(cell.speedup)]
+        times = [_text(cell.prompt_ms, ".0f"), _text(cell.wall_ms, ".0f")]
+        rows.append([cell.workload, cell.arm, *speed, *times, _text(cell.acceptance, ".0%")])
     columns = ["Workload", "Arm", "Decode t/s", f"Over {reference}", "Prompt ms", "Wall ms", "Accepted"]
     report.add_table(title, columns, rows, _speeds(cells))
 
 
 def _speeds(cells: Sequence[Cell]) -> Plot:
-    points = [
-        Point(c.workload, c.arm, c.decode_tps.mean, c.decode_tps.low, c.decode_tps.high, c.decode_tps_by_launch)
-        for c in cells
-    ]
+    points = [Point(cell.workload, cell.arm, cell.decode_tps, cell.decode_tps_by_launch) for cell in cells]
     return Plot("decode speed in t/s; each tick is a launch", points, is_ratio=False)
 
 
-def _point(row: str, series: str, ratio: Ratio) -> Point:
-    return Point(row, series, ratio.ratio, ratio.low, ratio.high)
+def value_of(estimate: Mean | Ratio) -> float:
+    return estimate.mean if isinstance(estimate, Mean) else estimate.ratio
 
 
-def _with_interval(value: float, low: float | None, high: float | None, form: str) -> str:
+def _text(estimate: Mean | Ratio | None, form: str = "") -> str:
+    if not estimate:
+        return "-"
+    value, low, high = value_of(estimate), estimate.low, estimate.high
+    form = form or (".1f" if isinstance(estimate, Mean) else ".3f")
     if low is None or high is None or f"{low:{form}}" == f"{high:{form}}":
         return f"{value:{form}}"
     return f"{value:{form}} [{'wide' if high > _WIDEST * value else f'{low:{form}}, {high:{form}}'}]"
-
-
-def _ratio(ratio: Ratio | None) -> str:
-    return _with_interval(ratio.ratio, ratio.low, ratio.high, ".3f") if ratio else "-"
-
-
-def _mean(mean: Mean | None, form: str = ".1f") -> str:
-    return _with_interval(mean.mean, mean.low, mean.high, form) if mean else "-"

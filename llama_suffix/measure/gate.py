@@ -9,10 +9,9 @@ from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, drafter_family
 from llama_suffix.measure import tested_servers
 from llama_suffix.measure.definitions import GateDefinition, MeasureRequest
 from llama_suffix.measure.metrics import TimedWorkloads, acceptance, decode_speed, prompt_speed
-from llama_suffix.measure.output import publish
 from llama_suffix.measure.reply_check import first_differences, judge_replies
 from llama_suffix.measure.results import GateResult, Side
-from llama_suffix.measure.runner import Arm, Runner, RunPlan, balanced_order
+from llama_suffix.measure.runner import Arm, Runner, balanced_order
 from llama_suffix.measure.runs import OVERALL, Launch, Run
 from llama_suffix.measure.stopping_rule import ACCEPTANCE, DECODE, Decision, LaunchMetrics, StoppingRule
 
@@ -27,28 +26,28 @@ def gate(
 ) -> GateResult:
     own = project.config.gate
     rule = request.defined(project, GateDefinition, "gate", launches=own.launches, margin=margin or own.margin)
-    plan = RunPlan(project, "gate", request, rule)
-    stock, given = tested_servers.baseline(project, baseline, plan.setup, plan.binary), plan.setup.flags
+    runner = Runner(project, "gate", request, rule)
+    stock, given = tested_servers.baseline(project, baseline, runner.setup, runner.binary), runner.setup.flags
     # b10488 lacks that flag, and greedy requests ignore it.
     flags = given.as_stock().without(DRAFT_SAMPLING.__eq__).with_drafters(given.model_drafters or [MTP])
-    flags = plan.setup.runnable(flags)
-    facts = {"Baseline": stock.description, "Candidate": plan.binary.description, "Flags": flags.public()}
+    flags = runner.setup.runnable(flags)
+    facts = {"Baseline": stock.description, "Candidate": runner.binary.description, "Flags": flags.public()}
     # A drafter that does not run is for the verdict, and no reason to stop.
-    arms = [Arm(BASELINE, stock, flags, is_checked=False), Arm(CANDIDATE, plan.binary, flags, is_checked=False)]
+    arms = [Arm(BASELINE, stock, flags, is_checked=False), Arm(CANDIDATE, runner.binary, flags, is_checked=False)]
 
     def extends(run: Run) -> bool:
         return run.outcome == "inconclusive" and run.last_round() < rule.launches
 
-    with plan.measuring(arms, facts, extends) as runner:
+    with runner.measuring(arms, facts, extends):
         result = _run(runner, rule)
-        publish(project, runner.run, result, result.verdict)
+        runner.publish(result, result.verdict)
     return result
 
 
 def _run(runner: Runner, rule: StoppingRule) -> GateResult:
     done: dict[str, list[Launch]] = {BASELINE: [], CANDIDATE: []}
     stock, ours = done.values()
-    judge = partial(judge_replies, earlier=stock, candidates=ours, workloads=runner.plan.workloads)
+    judge = partial(judge_replies, earlier=stock, candidates=ours, workloads=runner.workloads)
     for number in range(1, rule.launches + 1):
         # A verdict always follows a launch of the baseline, which has by then checked all the candidate's replies.
         for arm in balanced_order(runner.arms, number):
@@ -128,15 +127,15 @@ def _result(runner: Runner, margin: float, stock: list[Launch], ours: list[Launc
 
 def _notes(runner: Runner, stock: Launch) -> list[str]:
     notes = []
-    if own := [name for name in runner.plan.setup.flags.model_drafters if name != MTP]:
+    if own := [name for name in runner.setup.flags.model_drafters if name != MTP]:
         notes.append(f"Both servers ran the set-up's {', '.join(own)}.")
-    elif not runner.plan.setup.has_mtp:
+    elif not runner.setup.has_mtp:
         notes.append("The model has no MTP head, so it was gated on plain decoding.")
     elif _mode(stock) == _PLAIN:
         notes.append("The baseline did not draft with the model's MTP head, so this compares plain decoding.")
     # Of these, nothing but the version tells what they are.
     is_taken_for_stock = runner.arms[0].binary.source in ("user", "llama-swap") and not runner.arms[0].binary.profile
-    tag, pin = tested_servers.baseline_tag(runner.plan.project), runner.plan.project.pin
+    tag, pin = tested_servers.baseline_tag(runner.project), runner.project.pin
     number, _, commit = stock.build.partition("-")
     is_as_expected = number == tag if tag else bool(commit) and (pin.commit or "").startswith(commit)
     if is_taken_for_stock and not is_as_expected:

@@ -110,13 +110,12 @@ class Answer(BaseModel):
 
     @classmethod
     def from_contrast(cls, of: str, over: str, contrast: Contrast, count: int) -> "Answer":
-        low, high = contrast.bounds(TAIL_95)
-        known = {"of": of, "over": over, "speedup": contrast.interval()}
+        (low, high), speedup = contrast.bounds(TAIL_95), contrast.interval()
         if low > 1 or high < 1:
-            return cls.model_validate(known | {"verdict": "faster" if low > 1 else "slower"})
+            return cls(of=of, over=over, speedup=speedup, verdict="faster" if low > 1 else "slower")
         if low > 1 - SAME_WITHIN and high < 1 + SAME_WITHIN:
-            return cls.model_validate(known | {"verdict": "same"})
-        return cls.model_validate(known | {"verdict": "unknown", "more": _needed(contrast, count) - count})
+            return cls(of=of, over=over, speedup=speedup, verdict="same")
+        return cls(of=of, over=over, speedup=speedup, verdict="unknown", more=_needed(contrast, count) - count)
 
     def sentence(self, opening: str, more_of: str) -> str:
         ratio = self.speedup

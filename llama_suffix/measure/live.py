@@ -100,13 +100,7 @@ def live_at(url: str) -> LiveResult:
                 session.headers["Authorization"] = f"Bearer {key}"
             swap = api.Swap(swap_url, str(session.headers.get("Authorization", "")).removeprefix("Bearer ") or None)
             _loaded(swap, swap.active_pins().get(unquote(name)) or unquote(name))
-
-        def ask(route: str) -> Any:
-            response = session.get(root + route, timeout=_TIMEOUT)
-            check_reached(response)
-            return response.json()
-
-        return _read(ask)
+        return _read(lambda route: check_reached(session.get(root + route, timeout=_TIMEOUT)).json())
 
 
 def live_from_swap(project: Project, name: str) -> LiveResult:

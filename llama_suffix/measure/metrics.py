@@ -10,6 +10,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.measure.intervals import Contrast, Mean, Ratio, geometric_mean, mean_share
 from llama_suffix.measure.runs import OVERALL, Launch, Phase, Sample
 
+Launches = Sequence[Launch]
 Samples = Sequence[Sample]
 Metric = Callable[[Sequence[Samples]], float]  # of one launch's samples, grouped by workload
 
@@ -54,7 +55,7 @@ def acceptance(groups: Sequence[Samples]) -> float:
 class TimedWorkloads:
     """The workloads of one phase that all the launches timed, so that "overall" means the same for each."""
 
-    def __init__(self, launches: Sequence[Launch], phase: Phase = "cold") -> None:
+    def __init__(self, launches: Launches, phase: Phase = "cold") -> None:
         self.phase = phase
         seen = dict.fromkeys(sample.workload for launch in launches for sample in launch.samples)
         self.workloads = [name for name in seen if all(_is_timed(self._samples(each, name)) for each in launches)]
@@ -64,7 +65,7 @@ class TimedWorkloads:
     def rows(self) -> list[str]:
         return [*self.workloads, OVERALL] if self.workloads else []
 
-    def values(self, metric: Metric, launches: Sequence[Launch], workload: str = OVERALL) -> list[float]:
+    def values(self, metric: Metric, launches: Launches, workload: str = OVERALL) -> list[float]:
         names = self.workloads if workload == OVERALL else [workload]
         return [metric([self._samples(launch, name) for name in names]) for launch in launches]
 
@@ -73,16 +74,12 @@ class TimedWorkloads:
             raise Failure("Every reply ended at once, so there is nothing to time.", "Check the chat template.")
         return self
 
-    def ratios(self, reference: Sequence[Launch], other: Sequence[Launch], workload: str = OVERALL) -> SpeedRatios:
+    def ratios(self, reference: Launches, other: Launches, workload: str = OVERALL) -> SpeedRatios:
         decode, prompt = (self.contrast(reference, other, workload, metric) for metric in (decode_speed, prompt_speed))
         return SpeedRatios(decode=decode.interval(), prompt=prompt.interval())
 
     def contrast(
-        self,
-        reference: Sequence[Launch],
-        other: Sequence[Launch],
-        workload: str = OVERALL,
-        metric: Metric = decode_speed,
+        self, reference: Launches, other: Launches, workload: str = OVERALL, metric: Metric = decode_speed
     ) -> Contrast:
         """Sampled text differs from round to round, but is drawn alike for the launches of one round."""
         is_sampled = any(sample.temperature for launch in [*reference, *other] for sample in launch.samples)
@@ -90,7 +87,7 @@ class TimedWorkloads:
         values = self.values(metric, reference, workload), self.values(metric, other, workload)
         return Contrast.of_pairs(*values) if is_paired else Contrast.of(*values)
 
-    def cells(self, launches: Sequence[Launch], reference: Sequence[Launch] | None = None) -> list[Cell]:
+    def cells(self, launches: Launches, reference: Launches | None = None) -> list[Cell]:
         return [self._cell(launches, reference, workload) for workload in self.rows]
 
     def notes(self) -> list[str]:
@@ -98,7 +95,7 @@ class TimedWorkloads:
             f"Left out {name} ({self.phase}): in some launch the reply was too short to time." for name in self.untimed
         ]
 
-    def _cell(self, launches: Sequence[Launch], reference: Sequence[Launch] | None, workload: str) -> Cell:
+    def _cell(self, launches: Launches, reference: Launches | None, workload: str) -> Cell:
         speeds = self.values(decode_speed, launches, workload)
         shares = [share for share in self.values(acceptance, launches, workload) if not math.isnan(share)]
         return Cell(

@@ -13,16 +13,9 @@ from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import Project
 from llama_suffix.measure.document import report_of
 from llama_suffix.measure.results import FILES, AnyResult
-from llama_suffix.measure.runs import Outcome, Run
 
 _STYLES = {"good": "bold green", "bad": "bold red", "neutral": "bold"}
 _WIDTH_OF_A_PIPE = 160
-
-
-def publish(project: Project, run: Run, result: AnyResult, outcome: Outcome) -> None:
-    result.facts["Date"] = f"{run.started:%Y-%m-%d %H:%M} UTC"
-    write_reports(project, run.folder, result)
-    run.finish(outcome)
 
 
 def write_reports(project: Project, folder: Path, result: AnyResult) -> None:

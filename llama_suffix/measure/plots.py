@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
-from llama_suffix.measure.document import Plot
+from llama_suffix.measure.document import Plot, value_of
 
 # Okabe and Ito's colours, which stay distinct with colour blindness.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000")
@@ -36,20 +36,21 @@ def _figure(plot: Plot) -> Figure:
         index = series.index(point.series)
         colour = _COLOURS[index % len(_COLOURS)]
         y = rows.index(point.row) + (index - (len(series) - 1) / 2) * height
+        value, low, high = value_of(point.estimate), point.estimate.low, point.estimate.high
         if plot.is_ratio:
-            (handles[point.series],) = axes.plot(point.value, y, "o", color=colour, markersize=5)
+            (handles[point.series],) = axes.plot(value, y, "o", color=colour, markersize=5)
         else:
-            handles[point.series] = axes.barh(y, point.value, height * 0.9, color=colour, alpha=0.55)[0]
+            handles[point.series] = axes.barh(y, value, height * 0.9, color=colour, alpha=0.55)[0]
             axes.plot(point.launches, [y] * len(point.launches), "|", color="#222222", markersize=5)
-        if point.low is not None and point.high is not None:
-            axes.hlines(y, point.low, point.high, color=colour if plot.is_ratio else "#222222", linewidth=1)
+        if low is not None and high is not None:
+            axes.hlines(y, low, high, color=colour if plot.is_ratio else "#222222", linewidth=1)
     if plot.is_ratio:
         axes.axvline(1, color="#555555", linewidth=0.8)
     if plot.floor:
         handles[f"required overall: {plot.floor:g}"] = axes.axvline(plot.floor, color="#b00020", ls="--", lw=0.8)
     # The wide interval of a short run must not squeeze everything else into a corner.
     left, right = axes.get_xlim()
-    axes.set_xlim(max(left, 0), min(right, 2 * max(1, *(point.value for point in plot.points))))
+    axes.set_xlim(max(left, 0), min(right, 2 * max(1, *(value_of(point.estimate) for point in plot.points))))
     axes.set_yticks(range(len(rows)), rows)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlabel(plot.axis)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from llama_suffix.llama.client import GREEDY, Client
+from llama_suffix.measure.metrics import Launches
 from llama_suffix.measure.results import Difference
 from llama_suffix.measure.runs import Launch, Sample
 from llama_suffix.measure.workloads import Workload, prompts_of
@@ -17,28 +18,18 @@ _EXCERPT = 40
 
 
 def first_differences(baseline: Launch, candidate: Launch) -> list[Difference]:
+    """In each workload."""
     differences: dict[str, Difference] = {}
     for stock, ours in _pairs(baseline, [candidate]):
-        start = common_length(stock.text, ours.text)
-        differences.setdefault(
-            ours.workload,
-            Difference(
-                workload=ours.workload,
-                turn=ours.turn,
-                token=common_length(stock.tokens, ours.tokens),
-                baseline=stock.text[start : start + _EXCERPT],
-                candidate=ours.text[start : start + _EXCERPT],
-            ),
-        )
+        if ours.workload not in differences:
+            start, token = common_length(stock.text, ours.text), common_length(stock.tokens, ours.tokens)
+            theirs, mine = (each.text[start : start + _EXCERPT] for each in (stock, ours))
+            differences[ours.workload] = Difference(ours.workload, ours.turn, token, theirs, mine)
     return list(differences.values())
 
 
 def judge_replies(
-    client: Client,
-    baseline: Launch,
-    earlier: Sequence[Launch],
-    candidates: Sequence[Launch],
-    workloads: Sequence[Workload],
+    client: Client, baseline: Launch, earlier: Launches, candidates: Launches, workloads: Sequence[Workload]
 ) -> None:
     """Have the running baseline read each new reply that differs from its own. This works in any language."""
     known = {reply for launch in earlier for reply in launch.judged}
@@ -50,7 +41,7 @@ def judge_replies(
             baseline.judged[ours.reply_digest] = fault and f"{where}: {fault}."
 
 
-def _pairs(baseline: Launch, candidates: Sequence[Launch]) -> list[tuple[Sample, Sample]]:
+def _pairs(baseline: Launch, candidates: Launches) -> list[tuple[Sample, Sample]]:
     """The replies that differ, each with the baseline's reply to the same prompt."""
     stock = {(sample.workload, sample.turn): sample for sample in baseline.samples}
     ours = [sample for launch in candidates for sample in launch.samples if (sample.workload, sample.turn) in stock]

@@ -1,5 +1,6 @@
 """What the commands report: result.json and `--json`."""
 
+from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field
@@ -32,7 +33,8 @@ class Side(BaseModel):
     devices: str
 
 
-class Difference(BaseModel):
+@dataclass
+class Difference:
     workload: str
     turn: int
     token: int  # how many tokens are the same before it

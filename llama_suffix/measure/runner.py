@@ -14,18 +14,21 @@ from typing import TypeVar
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.llama.client import GREEDY, Client, Completion, Drafted
+from llama_suffix.llama import environment
+from llama_suffix.llama.client import GREEDY, Client, Completion
 from llama_suffix.llama.flags import Flags, drafter_family, is_speculative
 from llama_suffix.llama.known_flags import notices, with_replacements
 from llama_suffix.llama.server import REFUSED_A_FLAG, ServerFailure, parse_devices
 from llama_suffix.measure import runs
 from llama_suffix.measure.definitions import Definition, MeasureRequest
 from llama_suffix.measure.document import OTHER_DEVICES
-from llama_suffix.measure.runs import HEADER, STALE, Kind, Launch, Phase, Run, Sample, Subject
+from llama_suffix.measure.output import write_reports
+from llama_suffix.measure.results import AnyResult
+from llama_suffix.measure.runs import HEADER, STALE, Kind, Launch, Outcome, Phase, Run, Sample, Subject
 from llama_suffix.measure.tested_servers import PRODUCTION, TestedServer, candidate, production_binary
 from llama_suffix.measure.workloads import Prompts, Workload, load_workload, prompts_of
 from llama_suffix.setups import Setup, resolve_setup
-from llama_suffix.swap.reservation import Reservation, cards_reserved, restore_after_kill, undisturbed
+from llama_suffix.swap.reservation import cards_reserved, restore_after_kill, undisturbed
 
 _SEEDS = 8
 _NOT_TEXT = "produced output that does not match"  # what the server says to a reply that is not UTF-8
@@ -56,27 +59,29 @@ class Arm:
             yield Client(server, settings.request_timeout)
 
 
-class RunPlan:
-    """What gate, bench and tune all start from. Making it checks the user's input, and launches nothing."""
+class Runner:
+    """What gate, bench and tune all run on. Making it checks the user's input, and launches nothing.
+
+    The gate compares tokens, so it is greedy and keeps the replies. The others sample as flags or logs say.
+    """
 
     def __init__(self, project: Project, kind: Kind, request: MeasureRequest, definition: Definition) -> None:
         restore_after_kill(project)
-        self.project, self.kind, self.request = project, kind, request
+        self.project, self.kind, self.request, self._is_gate = project, kind, request, kind == "gate"
         self.phases: list[Phase] = ["cold", "warm"] if kind == "bench" else ["cold"]
         self.workloads = definition.load_workloads(project, request.conversations)
+        self._warm_up = load_workload(project.resource("ci") / "warm-up.toml")
         self.binary = candidate(project, request.candidate)
         self.setup = resolve_setup(project, request, self.binary.known_flags)
 
     @contextmanager
-    def measuring(
-        self, arms: Sequence[Arm], facts: dict[str, str], extends: Callable[[Run], bool]
-    ) -> Iterator["Runner"]:
+    def measuring(self, arms: Sequence[Arm], facts: dict[str, str], extends: Callable[[Run], bool]) -> Iterator[None]:
         """Go on with the newest run of this plan if it is unfinished or `extends` accepts it, else start a new one."""
         gone = (notice for arm in arms for notice in notices(arm.flags, self.setup.env, arm.binary.known_flags))
         for notice in dict.fromkeys(gone):
             console.warn(f"In this llama-server, {notice}")
         project = self.project
-        with cards_reserved(project, yes=self.request.yes) as cards:
+        with cards_reserved(project, yes=self.request.yes) as self._cards:
             new = self._new_run(arms, facts)
             run = next((run for run in runs.all_runs(project, self.kind) if run.plan == new.plan), None)
             is_open = run and not self.request.fresh and run.state(project) != STALE
@@ -85,7 +90,14 @@ class RunPlan:
             else:
                 run = new
             run.update(finished=None, outcome=None, pin=new.pin)
-            yield Runner(self, arms, run, cards)
+            self.arms, self.run, self._attempt = arms, run, run.last_attempt()
+            self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
+            yield
+
+    def publish(self, result: AnyResult, outcome: Outcome) -> None:
+        result.facts["Date"] = f"{self.run.started:%Y-%m-%d %H:%M} UTC"
+        write_reports(self.project, self.run.folder, result)
+        self.run.finish(outcome)
 
     def _new_run(self, arms: Sequence[Arm], facts: dict[str, str]) -> Run:
         setup = self.setup
@@ -94,7 +106,7 @@ class RunPlan:
         env = [*sorted(setup.env.items()), *setup.sampling({}).items()]
         model = setup.model.name + (" (random weights; it shows only that drafting works)" * setup.is_tiny)
         system = f"{platform.system()} {platform.machine()}"
-        facts = facts | {"Model": model, "Environment": setup.public_env(), "System": system}
+        facts = facts | {"Model": model, "Environment": environment.public(setup.env), "System": system}
         return Run(
             file=runs.new_folder(self.project, self.kind) / HEADER,
             kind=self.kind,
@@ -105,16 +117,6 @@ class RunPlan:
             series_hash=self.binary.series_hash,
             facts={name: value for name, value in facts.items() if value},
         )
-
-
-class Runner:
-    """The gate compares tokens, so it is greedy and keeps the replies. The others sample as flags or logs say."""
-
-    def __init__(self, plan: RunPlan, arms: Sequence[Arm], run: Run, cards: Reservation | None) -> None:
-        self.plan, self.arms, self.run, self._cards = plan, arms, run, cards
-        self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
-        self._attempt, self._is_gate = run.last_attempt(), plan.kind == "gate"
-        self._warm_up = load_workload(plan.project.resource("ci") / "warm-up.toml")
 
     def rounds(self, arms: Sequence[Arm], count: int, *, after: int = 0) -> dict[str, list[Launch]]:
         """The launches of one round have the same seed, which pairs them."""
@@ -189,30 +191,30 @@ class Runner:
 
     def _explained(self, arm: Arm, failure: ServerFailure) -> Failure:
         cause, advice = f"{arm.name}: {failure.cause}", failure.next_step
-        if self.plan.setup.facts.has_mtp is None:
-            cause += f"\nThe model {self.plan.setup.model} looks damaged."
-        if self._is_gate and arm.binary != self.plan.binary and failure.why == REFUSED_A_FLAG:
+        if self.setup.facts.has_mtp is None:
+            cause += f"\nThe model {self.setup.model} looks damaged."
+        if self._is_gate and arm.binary != self.binary and failure.why == REFUSED_A_FLAG:
             advice += " If the baseline is too old for that flag, give --baseline pin."
         if arm.binary.source == "release":
             advice += " If the release cannot run here, give --baseline or set gate.download = false."
         return Failure(cause, advice)
 
     def _measure(self, arm: Arm, launch: Launch, epilogue: Epilogue | None, seed: int) -> None:
-        plan, log = self.plan, self.run.folder / "logs" / f"{launch.attempt:03}.log"
+        log = self.run.folder / "logs" / f"{launch.attempt:03}.log"
         # Devices and drafters reach the log only at this level.
-        with replace(arm, flags=arm.flags.plus(("-lv", "4"))).started(plan.project, plan.setup, log) as client:
+        with replace(arm, flags=arm.flags.plus(("-lv", "4"))).started(self.project, self.setup, log) as client:
             for prompt in prompts_of(self._warm_up, client).values():
                 client.complete(prompt, self._warm_up.max_tokens, cached=False)
             before = client.drafters()
-            prompts = [_fitting_prompts(client, workload, launch) for workload in plan.workloads]
+            prompts = [_fitting_prompts(client, workload, launch) for workload in self.workloads]
             # All cold passes come first, since a repeat teaches a learning drafter to draft more boldly.
-            for phase in plan.phases:
-                for workload, turns in zip(plan.workloads, prompts, strict=True):
+            for phase in self.phases:
+                for workload, turns in zip(self.workloads, prompts, strict=True):
                     self._run_pass(client, workload, turns, phase, launch, seed)
             if not launch.samples:
                 raise Failure(f"No workload fits the context of {client.context} tokens.", "Raise -c with --flags.")
             launch.requests = len(launch.samples)
-            launch.drafters = {name: _since(before.get(name), totals) for name, totals in client.drafters().items()}
+            launch.drafters = client.drafters(since=before)
             devices = parse_devices(client.server.log_text())
             launch.build, launch.devices = client.build, str(devices)
             launch.backend = [device.backend for device in devices.devices] or [devices.backend]
@@ -229,7 +231,7 @@ class Runner:
         for position, (turn, prompt) in enumerate(prompts.items()):
             # A repeat gets another seed, as it would in service. Later turns use the prompt cache, as real ones do.
             own_seed = zlib.crc32(f"{seed} {workload.name} {turn} {phase}".encode()) >> 2
-            asked = self.plan.setup.sampling(workload.turns[turn - 1].sampling)
+            asked = self.setup.sampling(workload.turns[turn - 1].sampling)
             tries = [GREEDY] if self._is_gate else [asked | {"seed": own_seed + each} for each in range(_SEEDS)]
             ask = partial(client.complete, prompt, workload.max_tokens, cached=phase == "warm" or position > 0)
             reply, wall_ms = _first_text(ask, tries, launch)
@@ -274,10 +276,6 @@ def _fitting_prompts(client: Client, workload: Workload, launch: Launch) -> Prom
         what = f"{left_out} of the {len(workload.turns)} turns of {workload.name}" if prompts else workload.name
         launch.skipped.append(f"Left out {what}: too long for the context of {client.context} tokens.")
     return prompts
-
-
-def _since(before: Drafted | None, now: Drafted) -> Drafted:
-    return Drafted(drafted=now.drafted - before.drafted, accepted=now.accepted - before.accepted) if before else now
 
 
 def balanced_order(arms: Sequence[Item], round_number: int) -> list[Item]:

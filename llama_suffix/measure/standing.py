@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.project import Project
+from llama_suffix.llama import environment
 from llama_suffix.llama.flags import Flags, is_speculative
 from llama_suffix.measure.results import GateResult, saved_result
 from llama_suffix.measure.runs import HEADER, RESULT, STALE, UNFINISHED, UNREADABLE, Run, all_runs, unreadable_after
@@ -51,7 +52,7 @@ def gate_standing(project: Project, binary: str, setup: Setup | None) -> Standin
     if not other:
         return Standing("none", f"this binary was gated on another model, {of_binary[0].facts.get('Model')}")
     theirs = _flags_and_environment(other.facts)
-    ours = _flags_and_environment({"Flags": setup.flags.public(), "Environment": setup.public_env()})
+    ours = _flags_and_environment({"Flags": setup.flags.public(), "Environment": environment.public(setup.env)})
     difference = f"had {theirs}, and this run has {ours}" if theirs != ours else "had other paths or variables"
     return Standing("none", f"the gate in run {other.name} {difference}")
 

@@ -40,11 +40,9 @@ class TestedServer:
             folder = server_folder(place)
             place = next(folder / name for name in SERVER_NAMES if (folder / name).is_file())
         server = cls(place.resolve(), source, description, binary_fingerprint(place.resolve()))
-        stage = stages.Stage.holding(server.path.parent) if server.path.name == SERVER else None
-        return server._as_stage(stage.manifest) if stage else server
-
-    def _as_stage(self, manifest: stages.Manifest) -> "TestedServer":
-        """A stage says what it is."""
+        if server.path.name != SERVER or not (stage := stages.Stage.holding(server.path.parent)):
+            return server
+        manifest = stage.manifest  # which says what it is
         parts = [f"{manifest.pin_name} {'with the patch series' if manifest.series_hash else 'unpatched'}"]
         if count := len(manifest.carried):
             parts[0] += f" and {count} carried item{'s' * (count > 1)}"
@@ -52,7 +50,7 @@ class TestedServer:
         parts += ["with edits that are not in it"] if manifest.unexported else []
         description = ", ".join([*parts, f"profile {manifest.profile}"])
         series_hash = None if manifest.unexported else manifest.series_hash
-        return replace(self, description=description, profile=manifest.profile, series_hash=series_hash)
+        return replace(server, description=description, profile=manifest.profile, series_hash=series_hash)
 
     @cached_property
     def known_flags(self) -> KnownFlags:

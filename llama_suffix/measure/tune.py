@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from llama_suffix.core import console
@@ -12,9 +12,8 @@ from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, SPEC_TYPE, Flags
 from llama_suffix.measure.definitions import MeasureRequest, StockSearch, TuneDefinition, comma_list
 from llama_suffix.measure.intervals import Answer, Contrast, log_mean
 from llama_suffix.measure.metrics import TimedWorkloads, decode_speed
-from llama_suffix.measure.output import publish
 from llama_suffix.measure.results import Trial, TuneResult
-from llama_suffix.measure.runner import Arm, Runner, RunPlan, balanced_order
+from llama_suffix.measure.runner import Arm, Runner, balanced_order
 from llama_suffix.measure.runs import Launch, Run
 from llama_suffix.measure.standing import gate_standing
 from llama_suffix.setups import Setup
@@ -33,19 +32,19 @@ Axes = Mapping[str, Sequence[object]]
 def tune(project: Project, request: MeasureRequest, sweeps: Sequence[str]) -> TuneResult:
     """Each of `sweeps` is `FLAG=A,B,C`, or the name of a sweep."""
     definition = request.defined(project, TuneDefinition, "tune")
-    plan = RunPlan(project, "tune", request, definition)
+    runner = Runner(project, "tune", request, definition)
     seeks_stock = STOCK in sweeps and STOCK not in definition.sweeps
     if seeks_stock and len(sweeps) > 1:
         raise Failure("The sweep stock cannot be combined with another.", "Run them one after the other.")
-    setup, production = plan.setup, Arm.of_production(plan.setup, CURRENT)
+    setup, production = runner.setup, Arm.of_production(runner.setup, CURRENT)
     if seeks_stock:
         # Tuning is only free on the binary that is served already.
         stock = setup.runnable(setup.flags.as_stock())
-        current = like = replace(production, flags=stock) if production else Arm(CURRENT, plan.binary, stock)
+        current = like = replace(production, flags=stock) if production else Arm(CURRENT, runner.binary, stock)
         flag_sets = stock_model_trials(definition.stock, setup)
     else:
         flag_sets = trial_flags(sweep_axes(definition, sweeps), setup)
-        like = Arm(CURRENT, plan.binary, flag_sets.pop(CURRENT))
+        like = Arm(CURRENT, runner.binary, flag_sets.pop(CURRENT))
         current = production or like
         flag_sets["the flags as given"] = like.flags
     facts = {"Binary": like.binary.description, "Flags": current.flags.public()}
@@ -57,9 +56,9 @@ def tune(project: Project, request: MeasureRequest, sweeps: Sequence[str]) -> Tu
     def extends(run: Run) -> bool:
         return _CONFIRMATION < run.last_round() < _CONFIRMATION + definition.launches
 
-    with plan.measuring([*race.arms.values(), *later], facts, extends) as runner:
+    with runner.measuring([*race.arms.values(), *later], facts, extends):
         result = _run(runner, race, definition, seeks_stock=seeks_stock)
-        publish(project, runner.run, result, "improved" if result.improved else "nothing better")
+        runner.publish(result, "improved" if result.improved else "nothing better")
     return result
 
 
@@ -128,14 +127,13 @@ class Race:
 
 
 def _run(runner: Runner, race: Race, definition: TuneDefinition, *, seeks_stock: bool) -> TuneResult:
-    plan, current = runner.plan, race.arms[CURRENT]
+    current = race.arms[CURRENT]
     best = race.arms[race.run(runner, definition.rounds)] if len(race.arms) > 1 else current
-    parts = [stock_ngram_trials] * seeks_stock
     is_sampled = any(sample.temperature for each in race.done.get(CURRENT, []) for sample in each.samples)
-    if seeks_stock and is_sampled and DRAFT_SAMPLING in current.binary.known_flags:
-        parts.insert(0, stock_sampling_trials)
-    for trials_after in parts:
-        race.enter(trials_after(definition.stock, plan.setup, best.flags), best)
+    parts = [_sampled_drafts] * (is_sampled and DRAFT_SAMPLING in current.binary.known_flags) + [_ngrams_in_front]
+    for part in parts * seeks_stock:
+        trials = map(runner.setup.runnable, part(definition.stock, runner.setup, best.flags))
+        race.enter({drafter_settings(flags).public(): flags for flags in trials}, best)
         best = race.arms[race.run(runner, definition.rounds)]
     if race.fates and list(race.done) == [CURRENT]:
         runner.run.finish("failed")
@@ -146,7 +144,7 @@ def _run(runner: Runner, race: Race, definition: TuneDefinition, *, seeks_stock:
         console.note(f"Confirming {best.name} on fresh launches.")
         old, new = runner.rounds([current, best], definition.launches, after=_CONFIRMATION).values()
         timed = TimedWorkloads([*old, *new])
-        over = "production" if plan.setup.production and not seeks_stock else "the current flags"
+        over = "production" if runner.setup.production and not seeks_stock else "the current flags"
         answer = Answer.from_contrast(best.name, over, timed.contrast(old, new), definition.launches)
         improved = answer.verdict == "faster" and answer.speedup.ratio >= 1 + definition.min_gain
         confirmation, cells = timed.ratios(old, new), timed.cells(old) + timed.cells(new, old)
@@ -155,7 +153,7 @@ def _run(runner: Runner, race: Race, definition: TuneDefinition, *, seeks_stock:
     best_stock = best if answer and answer.speedup.ratio > 1 else current
     return TuneResult(
         run=runner.run.name,
-        facts=runner.facts() | {"Gate": gate_standing(plan.project, plan.binary.fingerprint, plan.setup).reason},
+        facts=runner.facts() | {"Gate": gate_standing(runner.project, runner.binary.fingerprint, runner.setup).reason},
         notes=runner.notes(),
         improved=improved,
         finalist=best.name if answer else None,
@@ -225,25 +223,19 @@ def stock_model_trials(search: StockSearch, setup: Setup) -> dict[str, Flags]:
     return {each.public(): setup.runnable(setup.flags.as_stock().overridden_by(each)) for each in changes}
 
 
-def stock_sampling_trials(search: StockSearch, setup: Setup, best: Flags) -> dict[str, Flags]:
-    """The second part: sampled drafts. They are accepted further, and upstream advises no p-min with them."""
-    drafters = setup.flags.model_drafters or [MTP] * setup.has_mtp
-    changes = [f"{DRAFT_SAMPLING} probabilistic --spec-draft-p-min 0 --spec-draft-n-max {n}" for n in search.n_max]
-    if best.model_drafters:
-        changes.append(f"{DRAFT_SAMPLING} {'greedy' if 'probabilistic' in best.words else 'probabilistic'}")
-    trials = [setup.runnable(best.overridden_by(Flags.parse(text)).with_drafters(drafters)) for text in changes]
-    return {drafter_settings(flags).public(): flags for flags in trials if drafters}
+def _sampled_drafts(search: StockSearch, setup: Setup, best: Flags) -> Iterator[Flags]:
+    """The second part. Sampled drafts are accepted further, and upstream advises no p-min with them."""
+    changes = [f"probabilistic --spec-draft-p-min 0 --spec-draft-n-max {n}" for n in search.n_max]
+    changes += ["greedy" if "probabilistic" in best.words else "probabilistic"] * bool(best.model_drafters)
+    if drafters := setup.flags.model_drafters or [MTP] * setup.has_mtp:
+        yield from (best.overridden_by(Flags.parse(f"{DRAFT_SAMPLING} {c}")).with_drafters(drafters) for c in changes)
 
 
-def stock_ngram_trials(search: StockSearch, setup: Setup, best: Flags) -> dict[str, Flags]:
+def _ngrams_in_front(search: StockSearch, setup: Setup, best: Flags) -> Iterator[Flags]:
     """The last part: each n-gram drafter in front of the best so far."""
-    trials = {}
-    for text in search.ngram:
-        change = Flags.parse(text, "stock.ngram")
+    for change in (Flags.parse(text, "stock.ngram") for text in search.ngram):
         flags = best.without(lambda name: name.startswith("--spec-ngram-")).overridden_by(change)
-        flags = setup.runnable(flags.with_drafters([*change.drafters, *best.model_drafters]))
-        trials[drafter_settings(flags).public()] = flags
-    return trials
+        yield flags.with_drafters([*change.drafters, *best.model_drafters])
 
 
 def drafter_settings(flags: Flags) -> Flags:

@@ -1,23 +1,28 @@
-"""The part of llama-swap's HTTP API that we use."""
+"""The part of llama-swap's HTTP API that we use: its requests, and its stream of events."""
 
+import json
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import threading
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
 import requests
+import urllib3
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.llama.server import direct_session
+from llama_suffix.llama.server import direct_session, interlock
 from llama_suffix.swap.config import SwapConfig
 
 KEY_VARIABLE = "LLAMA_SWAP_API_KEY"
 READY = "ready"
 GONE = ("stopped", "shutdown", "")
 _ROUTES_THAT_LOAD = ("/health", "/v1/models", "/props", "/llama-suffix")
+_RECONNECT_SECONDS = 0.2
 
 
 class SwapUnreachable(Failure):
@@ -55,7 +60,7 @@ class Swap:
         return cls(settings.url, key or None)
 
     def running(self) -> list[Running]:
-        with self._reply("GET", "/running") as reply:
+        with self.reply("GET", "/running") as reply:
             listed = reply.json()["running"] or []
             models = [Running(e["model"], e["state"], e.get("proxy", ""), e.get("cmd", "")) for e in listed]
         return sorted((each for each in models if each.state not in GONE), key=lambda each: each.id)
@@ -70,7 +75,7 @@ class Swap:
 
     def profiles(self) -> tuple[str | None, dict[str, dict[str, str | None]]]:
         """The active one, and the pins of each."""
-        with self._reply("GET", "/api/profiles", allowed=404) as reply:  # older releases have none
+        with self.reply("GET", "/api/profiles", allowed=404) as reply:  # older releases have none
             told = reply.json() if reply.ok else {}
             return told.get("active"), {each["id"]: each["pins"] or {} for each in told.get("profiles") or []}
 
@@ -89,15 +94,12 @@ class Swap:
 
     def chat(self, request: dict[str, Any], timeout: float) -> str:
         """All the text of the reply, asked for as a client would."""
-        with self._reply("POST", "/v1/chat/completions", timeout=timeout, json=request) as reply:
+        with self.reply("POST", "/v1/chat/completions", timeout=timeout, json=request) as reply:
             message = reply.json()["choices"][0]["message"]
             return str(message.get("content") or message.get("reasoning_content") or "")
 
-    def events(self) -> AbstractContextManager[requests.Response]:
-        return self._reply("GET", "/api/events", timeout=None, stream=True)
-
     @contextmanager
-    def _reply(self, method: str, route: str, **options: Any) -> Iterator[requests.Response]:
+    def reply(self, method: str, route: str, **options: Any) -> Iterator[requests.Response]:
         """What the block cannot read is not shown: it may hold the commands of the models, and their keys."""
         try:
             with self._request(method, route, **options) as response:
@@ -128,3 +130,89 @@ class Swap:
         if response.status_code >= 300 and response.status_code != allowed:
             raise Failure(f"llama-swap answered {route} with {response.status_code}.", "Check swap.url and its log.")
         return response
+
+
+class Feed:
+    """What the stream, which ends at each reload, has said so far. Polling would flush llama-swap's log."""
+
+    def __init__(self, swap: Swap, ignored: Collection[str]) -> None:
+        self.states: dict[str, str] = {}  # of the models that have a process
+        self.models: list[str] = []
+        self.streams = 0
+        self.knows_traffic = False
+        self.failure: Failure | None = None
+        self._swap, self._ignored = swap, set(ignored)
+        self._requests: dict[str, str] = {}  # the model that each asks for
+        self._real_ids: dict[str, str] = {}
+        self._last_traffic = time.monotonic()
+        self._done = threading.Event()
+        self._response: requests.Response | None = None
+
+    @property
+    def asked_for(self) -> set[str]:
+        return {self._real_ids.get(name, name) for name in list(self._requests.values())} - self._ignored
+
+    @property
+    def quiet_seconds(self) -> float:
+        return 0 if self.asked_for or not self.knows_traffic else time.monotonic() - self._last_traffic
+
+    @contextmanager
+    def followed(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._follow, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._done.set()
+            with suppress(OSError, ValueError, RuntimeError):
+                if response := self._response:
+                    response.raw.shutdown()
+
+    def _follow(self) -> None:
+        while not self._done.is_set():
+            try:
+                with self._swap.reply("GET", "/api/events", timeout=None, stream=True) as self._response:
+                    self._read(self._response)
+            except SwapUnreachable:
+                self.states, self.failure = {}, None  # while it is down it loads nothing
+            except Failure as failure:
+                self.failure = failure
+            except (urllib3.exceptions.HTTPError, OSError):
+                pass
+            self.knows_traffic = False  # a request may be missed until the next stream
+            interlock.look()
+            self._done.wait(5 * _RECONNECT_SECONDS if self.failure else _RECONNECT_SECONDS)
+
+    def _read(self, response: requests.Response) -> None:
+        pending, is_new = b"", True
+        while not self._done.is_set() and (chunk := response.raw.read1(1 << 16, decode_content=True)):
+            *lines, pending = (pending + chunk).split(b"\n")
+            for event in (json.loads(line[5:]) for line in lines if line.startswith(b"data:")):
+                if event["type"] == "inflight":
+                    self._count(_payload(event))
+                elif event["type"] == "modelStatus":
+                    models = _payload(event)
+                    self.models = [each["id"] for each in models]
+                    self._real_ids = {name: each["id"] for each in models for name in each.get("aliases") or []}
+                    self.states = {each["id"]: each["state"] for each in models if each.get("state", "") not in GONE}
+                    self.streams, self.failure, is_new = self.streams + is_new, None, False
+                    interlock.look()
+
+    def _count(self, report: dict[str, Any]) -> None:
+        """Releases report a total, or whole lists, or one list and then changes."""
+        was_quiet = self.knows_traffic and not self.asked_for
+        if report.get("operation") == "upsert":
+            self._requests[report["request"]["id"]] = report["request"].get("model", "")
+        elif report.get("operation") == "remove":
+            self._requests.pop(report["id"], None)
+        elif "total" in report and not report.get("requests"):
+            self._requests = {"all": ""} if report["total"] else {}
+        else:
+            self._requests = {each["id"]: each.get("model", "") for each in report.get("requests") or []}
+        if not was_quiet:
+            self._last_traffic = time.monotonic()
+        self.knows_traffic = True
+
+
+def _payload(event: dict[str, Any]) -> Any:
+    return json.loads(event["data"]) if isinstance(event["data"], str) else event["data"]

@@ -10,8 +10,7 @@ from llama_suffix.core import reaper
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.process import wait_until
 from llama_suffix.core.project import Project
-from llama_suffix.swap.api import READY, Running, Swap, SwapUnreachable
-from llama_suffix.swap.events import Feed
+from llama_suffix.swap.api import READY, Feed, Running, Swap, SwapUnreachable
 from llama_suffix.swap.processes import ModelServer, swap_process
 
 _PAUSE_SECONDS = 0.05

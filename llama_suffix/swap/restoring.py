@@ -143,15 +143,12 @@ class Ledger:
         self.owed.update(changes=[])
 
     def _load_again(self) -> None:
-        owed = self.owed
         self.put_profile_back()
         known = self.control.known_models()
-        for gone in set(owed.models) - known:
+        for gone in set(self.owed.models) - known:
             say(f"llama-swap no longer has the model {gone}.")
-        wanted = [model for model in owed.models if model in known]
-        newcomers = [
-            model for model in [*owed.newcomers, *self.control.settled()] if model in known and model not in wanted
-        ]
+        wanted = [model for model in self.owed.models if model in known]
+        newcomers = dict.fromkeys([*self.owed.newcomers, *self.control.settled()])
         try:
             config = SwapConfig.of(self.control.project)
         except Failure:
@@ -169,7 +166,7 @@ class Ledger:
                 except Failure as failure:
                     failures[model] = failure.cause
         running = self.control.settled()
-        for model in dict.fromkeys(newcomers):
+        for model in (each for each in newcomers if each in known and each not in wanted):
             if model not in running and not any(may_evict(config, model, each) for each in running):
                 with suppress(Failure):
                     self.load_model(model)

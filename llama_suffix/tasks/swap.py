@@ -72,7 +72,7 @@ def rollback(
     yes: bool = flag("Also undo your own edits to the promoted command, without asking.", False),
 ) -> None:
     """Undo the last promotion."""
-    from llama_suffix.deploy.rollback import rollback
+    from llama_suffix.deploy.promote import rollback
 
     result = rollback(find_project(), now=now, yes=yes)
     _show(f"{result.id!r} has its entry from before the promotion again.", vars(result))

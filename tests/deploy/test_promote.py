@@ -13,8 +13,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
 from llama_suffix.core.reading import read_text
 from llama_suffix.deploy.alias import alias, remove_alias
-from llama_suffix.deploy.promote import promote
-from llama_suffix.deploy.rollback import rollback
+from llama_suffix.deploy.promote import promote, rollback
 from llama_suffix.llama.flags import Flags
 from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.measure.gate import gate

@@ -3,8 +3,7 @@
 import pytest
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.deploy.promote import promote
-from llama_suffix.deploy.rollback import rollback
+from llama_suffix.deploy.promote import promote, rollback
 from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.measure.gate import gate
 from llama_suffix.swap.config_editor import ConfigFile

@@ -14,8 +14,7 @@ import pytest
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.settings import GateSettings
 from llama_suffix.deploy.alias import alias
-from llama_suffix.deploy.promote import promote
-from llama_suffix.deploy.rollback import rollback
+from llama_suffix.deploy.promote import promote, rollback
 from llama_suffix.llama.client import Client
 from llama_suffix.llama.flags import Flags
 from llama_suffix.llama.known_flags import flags_of
