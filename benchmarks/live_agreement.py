@@ -47,7 +47,7 @@ def main() -> None:
                     client.complete(prompt, MAX_TOKENS, cached=True, sampling=sampling)
                 live = live_at(server.url)
             remove(cache)  # as in a benchmark, each start forgets the replies
-    print(f"live, {live.suffix.requests + live.stock.requests} requests: {live.summary}", flush=True)
+    print(f"live, {live.suffix['requests'] + live.stock['requests']} requests: {live.summary}", flush=True)
 
     request = MeasureRequest(
         model=options.model,

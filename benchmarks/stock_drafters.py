@@ -47,7 +47,7 @@ def launch(options: argparse.Namespace, arms: Arms, workload: Workload, temperat
             request |= {"temperature": temperature, "seed": 100 * seed + turn}
             first = (seed + turn) % len(order)
             for name in order[first:] + order[:first]:
-                reply = servers[name].ask("/completion", request, 600, Completion)
+                reply = servers[name].ask("/completion", request, 600, Completion.model_validate)
                 tokens[name] += len(reply.tokens)
                 ms[name] += reply.timings.predicted_ms
     return [1000 * tokens[name] / ms[name] for name in arms]

@@ -4,10 +4,9 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import psutil
 
@@ -148,11 +147,7 @@ def check_reply(control: Control, id: str, before: Completion | None) -> str:
 
 
 def _reply(server: ModelServer) -> Completion:
-    ask = partial(server.ask, timeout=server.project.config.measure.request_timeout)
-    try:
-        text = ask("/apply-template", {"messages": _MESSAGES})["prompt"]
-        prompt = ask("/tokenize", {"content": text, "add_special": True})["tokens"]
-        asked = {"prompt": prompt, "n_predict": _TOKENS, "return_tokens": True}
-        return Completion.model_validate(ask("/completion", PROBING | asked))
-    except (LookupError, TypeError, ValueError):
-        raise Failure(f"The server of {server.model.id!r} sent a malformed reply.", _READ_ITS_LOG) from None
+    timeout = server.project.config.measure.request_timeout
+    prompt = server.tokenize_chat({"messages": _MESSAGES}, timeout)
+    asked = PROBING | {"prompt": prompt, "n_predict": _TOKENS, "return_tokens": True}
+    return cast(Completion, server.ask("/completion", asked, timeout, Completion.model_validate))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, cast
 
 import requests
-from pydantic import AliasPath, BaseModel, Field
+from pydantic import AliasPath, BaseModel, BeforeValidator, Field
 
 from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import Failure
@@ -43,13 +43,12 @@ class Timings(BaseModel):
     draft_n_accepted: int = Field(default=0, ge=0)
 
 
-class _Choice(BaseModel):
-    id: int
-    logprob: float | None
+def _chances(places: Any) -> list[dict[int, float]]:
+    likeliest = (place.get("top_logprobs") or [] for place in places)
+    return [{each["id"]: each["logprob"] for each in place if each["logprob"] is not None} for place in likeliest]
 
 
-class _Place(BaseModel):
-    top_logprobs: list[_Choice] = Field(default_factory=list)
+_Chances = Annotated[list[dict[int, float]], BeforeValidator(_chances)]
 
 
 class Completion(BaseModel):
@@ -57,21 +56,8 @@ class Completion(BaseModel):
     content: str
     tokens: list[int]
     timings: Timings
-    completion_probabilities: list[_Place] = Field(default_factory=list)
-
-    @property
-    def chances(self) -> list[dict[int, float]]:
-        """With `n_probs`, the log probabilities of the likeliest tokens at each place."""
-        places = (place.top_logprobs for place in self.completion_probabilities)
-        return [{each.id: each.logprob for each in place if each.logprob is not None} for place in places]
-
-
-class _Prompt(BaseModel):
-    prompt: str
-
-
-class _Tokens(BaseModel):
-    tokens: list[int]
+    # With `n_probs`, the log probabilities of the likeliest tokens at each place.
+    chances: _Chances = Field(default_factory=list, validation_alias="completion_probabilities")
 
 
 class _Props(BaseModel):
@@ -87,7 +73,7 @@ class Client:
     completions: int = 0
 
     def __post_init__(self) -> None:
-        props = self.server.ask("/props", None, self.timeout, _Props)
+        props = self.server.ask("/props", None, self.timeout, _Props.model_validate)
         self.context, self.build, self.renders_tools = props.context, props.build_info, props.renders_tools
         if _FAKED in self.server.log_text():
             raise Failure(
@@ -101,7 +87,7 @@ class Client:
         """What `sampling` leaves open is set by the server's flags."""
         self.completions += 1
         body = {**sampling, "prompt": prompt, "n_predict": max_tokens, "cache_prompt": cached, "return_tokens": True}
-        return cast(Completion, self.server.ask("/completion", body, self.timeout, Completion))
+        return cast(Completion, self.server.ask("/completion", body, self.timeout, Completion.model_validate))
 
     def drafters(self, since: Mapping[str, Drafted] | None = None) -> dict[str, Drafted]:
         """Each drafter that the server runs, with its totals, less those of an earlier call."""
@@ -110,10 +96,6 @@ class Client:
         logged = _DRAFTER.findall(self.server.log_text())
         totals = {name: Drafted(drafted=int(all), accepted=int(right)) for name, all, right in logged}
         return totals | {name: totals[name].plus(before, -1) for name, before in (since or {}).items()}
-
-    def tokenize_chat(self, chat: dict[str, Any]) -> list[int]:
-        text = self.server.ask("/apply-template", chat, self.timeout, _Prompt).prompt
-        return list(self.server.ask("/tokenize", {"content": text, "add_special": True}, self.timeout, _Tokens).tokens)
 
 
 @contextmanager

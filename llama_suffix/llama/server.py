@@ -4,14 +4,16 @@ import re
 import socket
 import subprocess
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import requests
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from llama_suffix.core import process, reaper
 from llama_suffix.core.errors import Failure
@@ -39,6 +41,7 @@ _IN_TENSOR_SPLIT = re.compile(r": - device \d+: (\S+)(?: \((.*)\))?")
 _OFFLOADED = re.compile(r"offloaded (\d+)/\d+ layers to GPU")
 _SYCL_ROW = re.compile(r"\|\s*(\d+)\|\s*\[(?:ext_oneapi_)?(\w+):(\w+):\d+\]\|")
 _NOT_LEVEL_ZERO = re.compile(r"SYCL GPU device (\d+) does not use Level Zero backend")
+Body = Mapping[str, Any] | None
 _OnStart = Callable[[int], None]
 
 CPU = "cpu"
@@ -103,8 +106,35 @@ class Interlock:
 interlock = Interlock()
 
 
+class Endpoint(ABC):
+    """The routes of a llama-server, whoever started it."""
+
+    @abstractmethod
+    def send(self, route: str, body: Body, timeout: float) -> requests.Response:
+        """A POST if there is a body."""
+
+    @abstractmethod
+    def failure(self, what: str, reply: str = "") -> Failure: ...
+
+    def ask(self, route: str, body: Body = None, timeout: float = 600, read: Callable[[Any], Any] = dict) -> Any:
+        """What `read` makes of the reply. If it cannot, the server is at fault."""
+        if not (response := self.send(route, body, timeout)).ok:
+            raise self.failure(f"answered {route} with {response.status_code}", response.text)
+        try:
+            return read(response.json())
+        except ValidationError as error:
+            fault = f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg']}"
+            raise self.failure(f"sent a malformed reply to {route} ({fault})") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self.failure(f"sent a malformed reply to {route}", response.text) from None
+
+    def tokenize_chat(self, chat: Body, timeout: float) -> list[int]:
+        text = self.ask("/apply-template", chat, timeout, itemgetter("prompt"))
+        return list(self.ask("/tokenize", {"content": text, "add_special": True}, timeout, itemgetter("tokens")))
+
+
 @dataclass(frozen=True)
-class Server:
+class Server(Endpoint):
     url: str
     log: Path
     child: "subprocess.Popen[bytes]"
@@ -113,23 +143,11 @@ class Server:
     def log_text(self) -> str:
         return self.log.read_text(encoding="utf-8", errors="replace")
 
-    def failure(self, what: str) -> ServerFailure:
+    def failure(self, what: str, reply: str = "") -> ServerFailure:
         interlock.check()  # a server that we stopped is not at fault
-        return ServerFailure(what, self.log)
+        return ServerFailure(f"{what}: {reply[:300]}" if reply else what, self.log)
 
-    def ask(self, route: str, body: Mapping[str, Any] | None = None, timeout: float = 600, model: Any = dict) -> Any:
-        """A POST if there is a body. The reply must fit the `model`."""
-        if not (response := self.send(route, body, timeout)).ok:
-            raise self.failure(f"answered {route} with {response.status_code}: {response.text[:300]}")
-        try:
-            return TypeAdapter(model).validate_python(response.json())
-        except ValidationError as error:
-            fault = f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg']}"
-        except ValueError:
-            fault = repr(response.text[:300])
-        raise self.failure(f"sent a malformed reply to {route} ({fault})")
-
-    def send(self, route: str, body: Mapping[str, Any] | None = None, timeout: float = 60) -> requests.Response:
+    def send(self, route: str, body: Body = None, timeout: float = 60) -> requests.Response:
         # If our server has ended, an answer on its port would come from another program.
         if self.child.poll() is not None:
             raise self.failure(f"{self._fate()} before {route}")

@@ -46,8 +46,7 @@ def tiny_model(weights: str = "F32") -> Path:
 
 def write_model(path: Path, weights: str, shape: Shape, *, tensors_per_file: int = 0) -> None:
     out = gguf.GGUFWriter(path, "qwen35", split_max_tensors=tensors_per_file)
-    _add_shape(out, shape)
-    _add_vocabulary(out, shape.vocabulary - _FIXED_TOKENS)
+    _add_metadata(out, shape)
     for name, values in _tensors(shape):
         kind = gguf.GGMLQuantizationType[weights if values.ndim == 2 and "conv1d" not in name else "F32"]
         out.add_tensor(name, gguf.quantize(values.astype(np.float32), kind), raw_dtype=kind)
@@ -57,7 +56,7 @@ def write_model(path: Path, weights: str, shape: Shape, *, tensors_per_file: int
     out.close()
 
 
-def _add_shape(out: gguf.GGUFWriter, shape: Shape) -> None:
+def _add_metadata(out: gguf.GGUFWriter, shape: Shape) -> None:
     out.add_name("tiny-mtp")
     out.add_context_length(8192)
     out.add_embedding_length(shape.embd)
@@ -76,10 +75,7 @@ def _add_shape(out: gguf.GGUFWriter, shape: Shape) -> None:
     out.add_ssm_inner_size(INNER)
     out.add_ssm_time_step_rank(4)
     out.add_ssm_group_count(4)
-
-
-def _add_vocabulary(out: gguf.GGUFWriter, words: int) -> None:
-    kind = gguf.TokenType
+    kind, words = gguf.TokenType, shape.vocabulary - _FIXED_TOKENS
     out.add_tokenizer_model("llama")
     out.add_token_list([*TOKENS[:_FIXED_TOKENS], *(f"\u2581w{n}" for n in range(words))])
     out.add_token_scores([0.0] * (_FIXED_TOKENS + words))

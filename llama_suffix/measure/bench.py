@@ -12,7 +12,7 @@ from llama_suffix.llama.client import Drafted
 from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, SUFFIX, Flags, is_speculative
 from llama_suffix.measure.definitions import BenchDefinition, MeasureRequest
 from llama_suffix.measure.intervals import Answer
-from llama_suffix.measure.metrics import TimedWorkloads
+from llama_suffix.measure.metrics import Cell, TimedWorkloads
 from llama_suffix.measure.results import TUNED_STOCK, ArmSummary, BenchResult, TuneResult, saved_result
 from llama_suffix.measure.runner import Arm, Runner
 from llama_suffix.measure.runs import Launch, all_runs
@@ -46,7 +46,7 @@ def bench(
 
 
 def _result(runner: Runner, done: dict[str, list[Launch]], reference: str, gate: Standing) -> BenchResult:
-    setup, notes, cells = runner.setup, runner.notes(), []
+    setup, notes, cells = runner.setup, runner.notes(), list[Cell]()
     every = [launch for launches in done.values() for launch in launches]
     cold = TimedWorkloads(every).required()
     if not setup.has_mtp and not setup.flags.model_drafters:

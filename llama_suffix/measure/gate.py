@@ -121,7 +121,7 @@ def _result(runner: Runner, margin: float, stock: list[Launch], ours: list[Launc
         overall=ratios.pop(OVERALL, None),
         workloads=ratios,
         differences=first_differences(stock[0], ours[0]),
-        cells=timed.cells(stock) + timed.cells(ours, stock),
+        cells=[*timed.cells(stock), *timed.cells(ours, stock)],
     )
 
 

@@ -34,6 +34,11 @@ class Group(BaseModel):
     def sums(self) -> list[tuple[int, int]]:
         return [pair for pair in zip(self.tokens, self.microseconds, strict=True) if all(pair)]
 
+    def totals(self) -> dict[str, Any]:
+        tokens, seconds = sum(self.tokens), sum(self.microseconds) / 1e6
+        speed = tokens / seconds if seconds else None
+        return {"requests": self.requests, "tokens": tokens, "seconds": seconds, "tokens_per_second": speed}
+
 
 def contrast_of(reference: Group, other: Group) -> Contrast | None:
     """Compares all tokens over all time. There is none until both groups have enough spells."""
@@ -66,30 +71,13 @@ class _Counts(BaseModel):
     stock: Group
 
 
-class Totals(BaseModel):
-    requests: int
-    tokens: int
-    seconds: float
-    tokens_per_second: float | None
-
-    @classmethod
-    def of(cls, group: Group) -> "Totals":
-        tokens, seconds = sum(group.tokens), sum(group.microseconds) / 1e6
-        speed = tokens / seconds if seconds else None
-        return cls(requests=group.requests, tokens=tokens, seconds=seconds, tokens_per_second=speed)
-
-    def row(self, name: str) -> list[str]:
-        speed = f"{self.tokens_per_second or 0:.1f}"
-        return [name, f"{self.requests:,}", f"{self.tokens:,}", f"{self.seconds:,.1f}", speed]
-
-
 class LiveResult(BaseModel):
     summary: str
     answer: Answer | None
     share: float
     is_saved: bool
-    suffix: Totals
-    stock: Totals
+    suffix: dict[str, Any]  # as `Group.totals` gives them
+    stock: dict[str, Any]
 
 
 def live_at(url: str) -> LiveResult:
@@ -107,7 +95,7 @@ def live_from_swap(project: Project, name: str) -> LiveResult:
     settings = project.config.swap
     id = SwapConfig.of(project).entry(name).id if settings.config or settings.config_dir else name
     server = ModelServer(project, _loaded(api.Swap.of(project), id))
-    return _read(lambda route: server.ask(route, timeout=_TIMEOUT))
+    return _read(lambda route: server.ask(route, None, _TIMEOUT, lambda reply: reply))
 
 
 def _loaded(swap: api.Swap, id: str) -> api.Running:
@@ -152,7 +140,5 @@ def _result(counts: _Counts) -> LiveResult:
         spells = max((MIN_SPELLS - len(group.sums)) / share for group, share in groups)
         more = math.ceil(spells * max(served, 1) / max(counts.suffix.spells + counts.stock.spells, 1))
         summary = f"There is no answer yet: about {more:,} more requests should give a first interval."
-    suffix, stock = Totals.of(counts.suffix), Totals.of(counts.stock)
-    return LiveResult(
-        summary=summary, answer=answer, share=counts.share, is_saved=counts.is_saved, suffix=suffix, stock=stock
-    )
+    totals = {"suffix": counts.suffix.totals(), "stock": counts.stock.totals()}
+    return LiveResult(summary=summary, answer=answer, share=counts.share, is_saved=counts.is_saved, **totals)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from pydantic import BaseModel
 
@@ -87,29 +87,27 @@ class TimedWorkloads:
         values = self.values(metric, reference, workload), self.values(metric, other, workload)
         return Contrast.of_pairs(*values) if is_paired else Contrast.of(*values)
 
-    def cells(self, launches: Launches, reference: Launches | None = None) -> list[Cell]:
-        return [self._cell(launches, reference, workload) for workload in self.rows]
-
     def notes(self) -> list[str]:
         return [
             f"Left out {name} ({self.phase}): in some launch the reply was too short to time." for name in self.untimed
         ]
 
-    def _cell(self, launches: Launches, reference: Launches | None, workload: str) -> Cell:
-        speeds = self.values(decode_speed, launches, workload)
-        shares = [share for share in self.values(acceptance, launches, workload) if not math.isnan(share)]
-        return Cell(
-            arm=launches[0].arm,
-            phase=self.phase,
-            workload=workload,
-            decode_tps=geometric_mean(speeds),
-            prompt_tps=geometric_mean(self.values(prompt_speed, launches, workload)),
-            prompt_ms=geometric_mean(self.values(total("prompt_ms"), launches, workload)),
-            wall_ms=geometric_mean(self.values(total("wall_ms"), launches, workload)),
-            acceptance=mean_share(shares) if shares else None,
-            speedup=self.contrast(reference, launches, workload).interval() if reference else None,
-            decode_tps_by_launch=speeds,
-        )
+    def cells(self, launches: Launches, reference: Launches | None = None) -> Iterator[Cell]:
+        for workload in self.rows:
+            speeds = self.values(decode_speed, launches, workload)
+            shares = [share for share in self.values(acceptance, launches, workload) if not math.isnan(share)]
+            yield Cell(
+                arm=launches[0].arm,
+                phase=self.phase,
+                workload=workload,
+                decode_tps=geometric_mean(speeds),
+                prompt_tps=geometric_mean(self.values(prompt_speed, launches, workload)),
+                prompt_ms=geometric_mean(self.values(total("prompt_ms"), launches, workload)),
+                wall_ms=geometric_mean(self.values(total("wall_ms"), launches, workload)),
+                acceptance=mean_share(shares) if shares else None,
+                speedup=self.contrast(reference, launches, workload).interval() if reference else None,
+                decode_tps_by_launch=speeds,
+            )
 
     def _samples(self, launch: Launch, workload: str) -> list[Sample]:
         return [each for each in launch.samples if each.workload == workload and each.phase == self.phase]

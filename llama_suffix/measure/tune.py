@@ -147,7 +147,7 @@ def _run(runner: Runner, race: Race, definition: TuneDefinition, *, seeks_stock:
         over = "production" if runner.setup.production and not seeks_stock else "the current flags"
         answer = Answer.from_contrast(best.name, over, timed.contrast(old, new), definition.launches)
         improved = answer.verdict == "faster" and answer.speedup.ratio >= 1 + definition.min_gain
-        confirmation, cells = timed.ratios(old, new), timed.cells(old) + timed.cells(new, old)
+        confirmation, cells = timed.ratios(old, new), [*timed.cells(old), *timed.cells(new, old)]
         race.fates[best.name] = "confirmed" if improved else "not confirmed"
     # The fork is held to the best guess at tuned stock, even where that is not yet proven to be faster.
     best_stock = best if answer and answer.speedup.ratio > 1 else current

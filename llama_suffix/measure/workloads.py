@@ -118,11 +118,6 @@ def _turns(conversation: Conversation) -> Iterator[tuple[int, Turn]]:
             yield depth, Turn(tuple(messages[:end]), conversation.sampling, conversation.tools)
 
 
-def filled(turn: Turn, lines: int) -> Turn:
-    messages = (replace(each, content=each.content.replace(FILLER, _filler(lines))) for each in turn.messages)
-    return replace(turn, messages=tuple(messages))
-
-
 def _filler(lines: int) -> str:
     """A service log: the same on every machine, and no two lines alike."""
     chance = random.Random(0)
@@ -145,25 +140,26 @@ def prompts_of(workload: Workload, client: Client) -> Prompts:
     """The tokens of each turn that fits the context together with its reply."""
     if workload.fill_to + workload.max_tokens > client.context:
         return {}
-    lines = _filler_lines(workload, client) if workload.fill_to else 0
-    turns = (filled(turn, lines) if workload.fill_to else turn for turn in workload.turns)
-    prompts = {number: _tokens(turn, client) for number, turn in enumerate(turns, 1)}
+    lines = _filler_lines(workload, client) if workload.fill_to else None
+    prompts = {number: _tokens(turn, client, lines) for number, turn in enumerate(workload.turns, 1)}
     return {turn: tokens for turn, tokens in prompts.items() if len(tokens) + workload.max_tokens < client.context}
 
 
 def _filler_lines(workload: Workload, client: Client) -> int:
-    bare, lines = len(_tokens(filled(workload.turns[0], 0), client)), 100
+    bare, lines = len(_tokens(workload.turns[0], client, 0)), 100
     for _ in range(2):
-        per_line = max(len(_tokens(filled(workload.turns[0], lines), client)) - bare, 1) / lines
+        per_line = max(len(_tokens(workload.turns[0], client, lines)) - bare, 1) / lines
         lines = max(int((workload.fill_to - bare) / max(per_line, 1)), 1)
     return lines
 
 
-def _tokens(turn: Turn, client: Client) -> list[int]:
-    chat: dict[str, Any] = {"messages": template_messages(turn.messages, with_tools=client.renders_tools)}
+def _tokens(turn: Turn, client: Client, filler_lines: int | None) -> list[int]:
+    filler = FILLER if filler_lines is None else _filler(filler_lines)
+    messages = [replace(each, content=each.content.replace(FILLER, filler)) for each in turn.messages]
+    chat: dict[str, Any] = {"messages": template_messages(messages, with_tools=client.renders_tools)}
     if turn.tools and client.renders_tools:
         chat["tools"] = json.loads(turn.tools)
-    return client.tokenize_chat(chat)
+    return client.server.tokenize_chat(chat, client.timeout)
 
 
 def template_messages(messages: Sequence[Message], *, with_tools: bool) -> list[dict[str, Any]]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote, urlsplit
 
 import psutil
@@ -16,7 +15,7 @@ from llama_suffix.core import command_line
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import read_text
-from llama_suffix.llama.server import direct_session
+from llama_suffix.llama.server import Body, Endpoint, direct_session
 from llama_suffix.swap.api import Running, Swap
 from llama_suffix.swap.config import SwapConfig
 
@@ -51,27 +50,27 @@ def working_folder(project: Project, config_file: Path) -> Path:
 
 
 @dataclass(frozen=True)
-class ModelServer:
+class ModelServer(Endpoint):
     project: Project
     model: Running
 
-    def ask(self, route: str, body: dict[str, Any] | None = None, timeout: float = 10) -> Any:
-        """Raises a Failure unless it answers with JSON."""
+    def send(self, route: str, body: Body, timeout: float) -> requests.Response:
         url, key = self._address
         try:
             with direct_session(key) as session:
-                response = session.request("GET" if body is None else "POST", url + route, json=body, timeout=timeout)
-                if response.ok:
-                    return response.json()
-                what = f"answered {route} with {response.status_code}"
+                return session.request("GET" if body is None else "POST", url + route, json=body, timeout=timeout)
         except (requests.RequestException, ValueError) as error:
-            what = f"gave no proper answer to {route} ({type(error).__name__})"
-        raise Failure(f"The server of {self.model.id!r} {what}.", "Read its log in llama-swap.")
+            raise self.failure(f"gave no proper answer to {route} ({type(error).__name__})") from None
+
+    def failure(self, what: str, reply: str = "") -> Failure:
+        """Without the reply, which may come from another program and hold a key."""
+        return Failure(f"The server of {self.model.id!r} {what}.", "Read its log in llama-swap.")
 
     def activity(self) -> tuple[bool, list[object]]:
         """Whether it works on a request, and a value that changes with each. Another program counts as idle."""
         with suppress(Failure, AttributeError, TypeError):
-            slots = [] if self.ask("/props").get("is_sleeping") else self.ask("/slots")  # which would wake it
+            is_asleep = self.ask("/props", None, 10).get("is_sleeping")  # then /slots would wake it
+            slots = [] if is_asleep else self.ask("/slots", None, 10, list)
             return any(slot.get("is_processing") for slot in slots), [slot.get("id_task") for slot in slots]
         return False, []
 

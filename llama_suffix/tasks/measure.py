@@ -137,12 +137,10 @@ def report(
     run: str = flag("A run's number, name or folder, or gate, bench or tune for the newest.", REQUIRED),
 ) -> None:
     """Show a saved run again."""
-    from llama_suffix.measure.output import show
-    from llama_suffix.measure.results import SAVED_AS, saved_result
-    from llama_suffix.measure.runs import find_run
+    from llama_suffix.measure import output, results, runs
 
-    found = find_run(find_project(), run)
-    show(saved_result(found, SAVED_AS[found.kind]))
+    found = runs.find_run(find_project(), run)
+    output.show(results.saved_result(found, results.SAVED_AS[found.kind]))
 
 
 @command(json=True)
@@ -151,14 +149,13 @@ def compare(
     after: str = flag("The run to compare with it.", REQUIRED),
 ) -> None:
     """Compare two saved runs."""
-    from llama_suffix.measure import compare as step
-    from llama_suffix.measure.output import show, write_reports
-    from llama_suffix.measure.runs import find_run, runs_folder
+    from llama_suffix.measure import compare, output, runs
 
     project = find_project()
-    result = step.compare(find_run(project, before), find_run(project, after))
-    write_reports(project, runs_folder(project) / "comparisons" / f"{result.before}-to-{result.after}", result)
-    show(result)
+    result = compare.compare(runs.find_run(project, before), runs.find_run(project, after))
+    folder = runs.runs_folder(project) / "comparisons" / f"{result.before}-to-{result.after}"
+    output.write_reports(project, folder, result)
+    output.show(result)
 
 
 @command(json=True, only_reads=True)
@@ -180,7 +177,8 @@ def live(
             raise Failure("There is no server to read.", "Name it with --url or --from-swap.")
         result = live_from_swap(project, name)
     console.result(result.summary, result.model_dump())
-    rows = [result.suffix.row("suffix"), result.stock.row("stock's drafting")]
+    groups = {"suffix": result.suffix, "stock's drafting": result.stock}
+    rows = [[name, *(f"{round(value or 0, 1):,}" for value in totals.values())] for name, totals in groups.items()]
     print_table("Since the comparison began", ["Group", "Requests", "Tokens", "Seconds", "Tokens/s"], rows)
     console.out.print(_UNSEEN)
     if not result.is_saved:

@@ -28,7 +28,7 @@ def stock_requests_after_one_more(server, saved):
     before = saved.exists() and saved.read_bytes()
     complete(server, PROMPTS[0], 20)
     wait_for(lambda: saved.exists() and saved.read_bytes() != before)
-    return live_at(server.url).stock.requests
+    return live_at(server.url).stock["requests"]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_beside_a_draft_model_the_stock_group_drafts_as_stock_and_no_token_chang
         for _ in range(8):
             assert [complete(server, prompt, 40)["tokens"] for prompt in PROMPTS] == [each[:40] for each in plain]
         result = live_at(server.url)
-    assert min(result.suffix.requests, result.stock.requests) > 0
+    assert min(result.suffix["requests"], result.stock["requests"]) > 0
 
 
 @pytest.mark.parametrize("n_slots", [1, 3])
@@ -70,8 +70,11 @@ def test_changing_groups_changes_no_token(start, plain, n_slots):
         for _ in range(24):
             assert [reply["tokens"] for reply in complete_all(server, PROMPTS, 40)] == [each[:40] for each in plain]
         result = live_at(server.url)
-    assert min(result.suffix.requests, result.stock.requests) > 0
-    assert (result.suffix.requests + result.stock.requests, result.suffix.tokens + result.stock.tokens) == (72, 72 * 39)
+    assert min(result.suffix["requests"], result.stock["requests"]) > 0
+    assert (result.suffix["requests"] + result.stock["requests"], result.suffix["tokens"] + result.stock["tokens"]) == (
+        72,
+        72 * 39,
+    )
 
 
 def test_the_counts_are_the_servers_own_timings_by_group(start, counter):
@@ -79,8 +82,8 @@ def test_the_counts_are_the_servers_own_timings_by_group(start, counter):
         replies = [complete(server, ring(0, CYCLE + 10), 100) for _ in range(30)]
         result = live_at(server.url)
     undrafted = [reply for reply in replies if not reply["drafted"]]
-    assert (result.stock.requests, result.stock.tokens) == (len(undrafted), 99 * len(undrafted))
-    assert 0 < result.stock.seconds < 1.5 * sum(reply["timings"]["predicted_ms"] for reply in undrafted) / 1000
+    assert (result.stock["requests"], result.stock["tokens"]) == (len(undrafted), 99 * len(undrafted))
+    assert 0 < result.stock["seconds"] < 1.5 * sum(reply["timings"]["predicted_ms"] for reply in undrafted) / 1000
 
 
 def test_the_counts_go_on_after_a_restart_with_the_same_flags(start, tmp_path):

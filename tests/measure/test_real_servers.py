@@ -163,7 +163,7 @@ def test_a_promotion_serves_compares_and_is_rolled_back(real, staged_server, tin
     assert promote(real.project, request, skip_gate=True).action == "promoted"
     assert swap.ask("prod", "/completion", body)["content"] == before
     live = live_from_swap(real.project, "prod")
-    assert (live.is_saved, live.suffix.tokens + live.stock.tokens >= 63) == (True, True)
+    assert (live.is_saved, live.suffix["tokens"] + live.stock["tokens"] >= 63) == (True, True)
     rollback(real.project)
     assert swap.config.read_bytes() == config
     with pytest.raises(Failure, match="not comparing"):
