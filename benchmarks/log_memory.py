@@ -23,8 +23,8 @@ AS_BENCH = """
 import sys
 from pathlib import Path
 from llama_suffix.core.project import Project
-from llama_suffix.measure import bench
-bench.load_workloads(Project.find(), [], [Path(sys.argv[1])], 24, None)
+from llama_suffix.measure import bench, workloads
+workloads.load_workloads(Project.find(), [], [Path(sys.argv[1])], 24, None)
 """
 
 
