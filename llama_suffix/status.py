@@ -14,7 +14,7 @@ from llama_suffix.llama.known_flags import flags_of
 from llama_suffix.llama.server_files import binary_fingerprint
 from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.series.carried import read_items
-from llama_suffix.series.patch_folder import inputs_hash, read_series
+from llama_suffix.series.patch_folder import inputs_hash
 from llama_suffix.series.worktree import WorkTree
 from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.stack.pull import Pull
@@ -54,7 +54,7 @@ def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
         "commit": project.pin.commit,
         "tested": _tested(project, is_older=is_older),
         "source": applied.source.kind if applied else None,
-        "patches": len(list(patches.glob("*.patch")) if unfinished or pull else read_series(patches)),
+        "patches": len(list(patches.glob("*.patch"))),
         "upgrade_available": is_older,
         "carried": [] if unfinished else [item.name for item in read_items(project)],
         "tree": workspace.tree,

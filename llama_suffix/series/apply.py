@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import PROGRAM, Failure
@@ -13,10 +14,16 @@ from llama_suffix.series.carried import Item
 from llama_suffix.series.compose import DoesNotApply, compose, load_series
 from llama_suffix.series.patch_folder import inputs_hash, series_hash
 from llama_suffix.series.render import AnchorFailure
-from llama_suffix.series.stored import format_stack, read_stack
+from llama_suffix.series.stored import Stack, format_stack, read_stack
 from llama_suffix.series.worktree import Applied, WorkTree
 from llama_suffix.upstream import source_cache
 from llama_suffix.upstream.source import Source
+
+
+class Exported(NamedTuple):
+    head: str  # the user's last commit
+    tip: str  # what it has become
+    stack: Stack
 
 
 def base_in(tree: WorkTree, pin: Pin, kind: SourceKind | None) -> tuple[Repo, Source]:
@@ -31,14 +38,17 @@ def base_in(tree: WorkTree, pin: Pin, kind: SourceKind | None) -> tuple[Repo, So
 
 
 def apply(
-    project: Project, kind: SourceKind | None = None, *, force: bool = False, exported: str | None = None
+    project: Project, kind: SourceKind | None = None, *, force: bool = False, exported: Exported | None = None
 ) -> Applied:
     """Put the series into the work tree, as `WorkTree.switch` does."""
     with project.locked() as project:
         tree, inputs = WorkTree(project.workspace.tree), inputs_hash(project)
         repo, source = base_in(tree, project.pin, kind)
-        tip = compose(repo, source.base, load_series(project, repo))
-        stack = format_stack(project, repo, source.base, tip)
+        if exported and exported.stack == read_stack(project):
+            _, tip, stack = exported
+        else:
+            tip = compose(repo, source.base, load_series(project, repo))
+            stack = format_stack(project, repo, source.base, tip)
         if list(stack.values()) != list(read_stack(project).values()):
             console.warn(
                 f"The patch files differ from what they and the templates give; `{PROGRAM} generate` updates them."
@@ -46,7 +56,7 @@ def apply(
         folders = dict.fromkeys(path.parent for path in stack if path.parent != project.resource("patches"))
         carried = [Item(folder).name for folder in folders]
         applied = Applied(source=source, tip=tip, inputs_hash=inputs, series_hash=series_hash(stack), carried=carried)
-        tree.switch(applied, force=force, exported=exported)
+        tree.switch(applied, force=force, exported=exported.head if exported else None)
         return applied
 
 

@@ -64,7 +64,7 @@ def _entry(line: str) -> tuple[str, str | None, str]:
     return found[1] or found[3].strip(), found[2], found[4] or ""
 
 
-def read_series(folder: Path, *, with_retired: bool = False) -> dict[str, bytes]:
+def read_series(folder: Path) -> dict[str, bytes]:
     order = folder / ORDER
     lines = [line.strip() for line in read_text(order).splitlines()]
     if any(line.startswith(_FORMAT_PREFIX) and line != _HEADER for line in lines):
@@ -79,11 +79,7 @@ def read_series(folder: Path, *, with_retired: bool = False) -> dict[str, bytes]
     ]
     if problems:
         raise Failure(f"{order}: {'; '.join(problems)}.", "List each patch file once, in order.")
-    return {
-        name: retired_patch(template) if template else read_patch(folder / name)
-        for name, template in entries
-        if with_retired or not template
-    }
+    return {name: retired_patch(template) if template else read_patch(folder / name) for name, template in entries}
 
 
 def series_files(folder: Path, patches: Patches) -> dict[Path, bytes | None]:

@@ -21,7 +21,7 @@ def read_stack(project: Project) -> dict[Path, bytes]:
     """In the order in which they are applied."""
     folder = project.resource("patches")
     of_items = {path: read_patch(path) for item in carried.read_items(project) for path in item.patches}
-    return of_items | {folder / name: patch for name, patch in read_series(folder, with_retired=True).items()}
+    return of_items | {folder / name: patch for name, patch in read_series(folder).items()}
 
 
 def format_stack(project: Project, repo: Repo, base: str, tip: str) -> dict[Path, bytes]:

@@ -45,11 +45,8 @@ class Origin:
     @classmethod
     def of_pull_request(cls, project: Project, typed: str, since: str | None) -> "Origin":
         page = re.escape(f"{_public(project.pin.url).removesuffix('.git')}/pull/")
-        if not (
-            found := re.fullmatch(
-                rf"(?:#|{page})?0*([1-9][0-9]{{0,8}})(?:\.patch|\.diff|[/#?].*)?", typed.strip(), re.I
-            )
-        ):
+        pattern = rf"(?:#|{page})?0*([1-9][0-9]{{0,8}})(?:\.patch|\.diff|[/#?].*)?"
+        if not (found := re.fullmatch(pattern, typed.strip(), re.I)):
             raise Failure(
                 f"--pr cannot be {_public(typed)[:80]!r}.",
                 "Give the number or address of one of upstream's pull requests. For another repository, use --from.",

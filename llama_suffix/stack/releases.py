@@ -35,16 +35,12 @@ def installed() -> Release:
 
 
 def earlier_releases() -> dict[str, Release]:
-    return unpack(_BEFORE_RECORDS)
-
-
-def pack(releases: dict[str, Release]) -> bytes:
-    spelt = {key: {name: data.decode("latin-1") for name, data in files.items()} for key, files in releases.items()}
-    return lzma.compress(_Packed(releases=spelt).model_dump_json().encode())
+    return _unpack(_BEFORE_RECORDS)
 
 
 def record_of(release: Release) -> bytes:
-    return pack({"project": release})
+    spelt = {name: data.decode("latin-1") for name, data in release.items()}
+    return lzma.compress(_Packed(releases={"project": spelt}).model_dump_json().encode())
 
 
 def init(folder: Path) -> None:
@@ -64,7 +60,7 @@ def init(folder: Path) -> None:
 
 def release_of(root: Path, newest: Release) -> Release:
     """The one that the project records, or else the one that its files are closest to."""
-    candidates = [*unpack(root / RECORD).values()] if (root / RECORD).exists() else []
+    candidates = [*_unpack(root / RECORD).values()] if (root / RECORD).exists() else []
     if not candidates:
         candidates = [*earlier_releases().values(), newest]
     ours = _lines(files_under(root))
@@ -92,7 +88,7 @@ def _lines(files: Release) -> Counter[tuple[str, bytes]]:
     )
 
 
-def unpack(path: Path) -> dict[str, Release]:
+def _unpack(path: Path) -> dict[str, Release]:
     next_step = "Restore it. If you delete it, the release is worked out from your files."
     try:
         with reading(path):

@@ -59,7 +59,7 @@ class Patch:
 
 def series_in(folder: Path) -> list[Change]:
     with scratch_folder() as nowhere:
-        files = read_series(folder, with_retired=True).items()
+        files = read_series(folder).items()
         changes = [change for name, content in files for change in changes_in(Repo(nowhere), name, content)]
         return [change.identified_by_its_diff(Repo(nowhere)) for change in changes]
 

@@ -21,7 +21,7 @@ from llama_suffix.core.journal import Files, content_of
 from llama_suffix.core.project import Project, Workspace
 from llama_suffix.core.reading import Stored, load_json
 from llama_suffix.core.settings import Pin, SourceKind
-from llama_suffix.series.apply import apply
+from llama_suffix.series.apply import Exported, apply
 from llama_suffix.series.carried import Record, read_items
 from llama_suffix.series.change import describe
 from llama_suffix.series.compose import load_templates
@@ -198,7 +198,9 @@ class Transaction:
         # Templates that were corrected for the new base go back with it.
         earlier = self._edited_templates() if state.old_base else {}
         changed = project.journal.write(state.command, {path: content_of(path) for path in earlier} | files, earlier)
-        update_work_tree(project, moved.source.kind if moved else None, exported)
+        update_work_tree(
+            project, moved.source.kind if moved else None, Exported(exported, tip, stack) if exported else None
+        )
         return changed
 
     def abort(self) -> None:
@@ -302,7 +304,7 @@ def editing(project: Project) -> Iterator[Project]:
         yield project
 
 
-def update_work_tree(project: Project, kind: SourceKind | None = None, exported: str | None = None) -> None:
+def update_work_tree(project: Project, kind: SourceKind | None = None, exported: Exported | None = None) -> None:
     """The files are written by now, so whatever keeps the work tree from following them is no failure."""
     tree = WorkTree(project.workspace.tree)
     try:

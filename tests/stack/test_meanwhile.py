@@ -53,8 +53,7 @@ def while_compiling(mini, monkeypatch):
     return arrange
 
 
-@pytest.mark.windows
-@pytest.mark.parametrize("moment", ["mailinfo", "read-tree -m -u"])
+@pytest.mark.parametrize("moment", ["mailinfo", pytest.param("read-tree -m -u", marks=pytest.mark.windows)])
 @pytest.mark.quick
 def test_files_that_are_saved_or_made_during_an_export_stay(mini, before_git, capsys, moment):
     commit(mini.tree, "mine\n\nWhy.", {"mine.txt": "x\n"})

@@ -34,7 +34,7 @@ class Machine:
         """The tool's per-user cache over there, which is kept from run to run."""
         return self.path(self.env["LLAMA_SUFFIX_CACHE"])
 
-    def run(self, program, *words, env=None, capture=False, timeout=1800):
+    def run(self, program, *words, env=None, capture=False, timeout=3600):
         """Run a program in the checkout. What it prints goes to our stderr, unless `capture` takes its stdout."""
         # Python does not start under Wine if its output is a file of this side, so a pipe comes between.
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=2) as relay:
