@@ -21,7 +21,8 @@ MAX_SOURCE_BYTES = 1 << 20
 
 _LOG_SUFFIXES = (".jsonl", ".ndjson")
 _VERSION = 1
-_LOGGED_REQUEST = re.compile(r'^\{".*"messages\\?"', re.MULTILINE)  # its line may also hold headers and keys
+_LOGGED_MESSAGES = re.compile(r'"messages\\?"\s*:\s*\[')
+_KEY_HEADER = re.compile(r'(authorization|api[-_]?key|cookie)\\?"?\s*:', re.IGNORECASE)
 
 
 @dataclass
@@ -83,12 +84,17 @@ def _texts(path: Path, summary: Summary, max_bytes: int, prompts: bool) -> Itera
         summary.over_limit += 1  # a huge file is never read; only CRLF makes a file larger than its text
     elif "\0" in (text := read_text(path, MAX_LOG_BYTES)):
         raise Failure(f"{path} is not text.", "The server reads a file of token ids as it is; leave it out here.")
-    elif _LOGGED_REQUEST.search(text):
+    elif _may_hold_keys(text):
         raise Failure(
-            f"{path} is a log with other text in it, such as a banner.", "Delete the lines that are not JSON."
+            f"{path} seems to be a log with keys and other text in it, such as a banner.",
+            "Delete all that is not JSON.",
         )
     else:
         yield text
+
+
+def _may_hold_keys(text: str) -> bool:
+    return bool(_LOGGED_MESSAGES.search(text) and _KEY_HEADER.search(text))
 
 
 def _log_texts(path: Path, summary: Summary, prompts: bool) -> Iterator[str]:
@@ -104,7 +110,7 @@ def _folder_texts(folder: Path, summary: Summary, prompts: bool) -> Iterator[str
             yield from _log_texts(path, summary, prompts)
             continue
         with suppress(Failure):
-            if "\0" not in (text := read_text(path, MAX_SOURCE_BYTES)) and not _LOGGED_REQUEST.search(text):
+            if "\0" not in (text := read_text(path, MAX_SOURCE_BYTES)) and not _may_hold_keys(text):
                 yield text
                 continue
         summary.skipped.append(path)

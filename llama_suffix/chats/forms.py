@@ -156,7 +156,7 @@ def _messages(written: dict[str, Any], leave_out: LeaveOut) -> Iterator[Message]
         if written.get("output"):
             raise NoChat("its replies are in `output`, which this release cannot read")
         leave_out("a reply with no text")
-    elif text or not has_results:
+    if text or not has_results:
         yield Message(role, text, _string(reasoning), tuple(calls), str(written.get("tool_call_id") or ""))
 
 

@@ -64,7 +64,10 @@ class Conversation:
     @property
     def replies(self) -> list[int]:
         """The places of the replies that count."""
-        return [place for place in range(self.first_new, len(self.messages)) if self.messages[place].role == ASSISTANT]
+        new = enumerate(self.messages[self.first_new :], self.first_new)
+        return [
+            place for place, each in new if each.role == ASSISTANT and (each.content or each.reasoning or each.calls)
+        ]
 
     @property
     def is_sampled(self) -> bool:

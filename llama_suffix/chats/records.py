@@ -47,9 +47,9 @@ def _values(path: Path, skip: Skip, *, opens_a_list: bool) -> Iterator[tuple[str
                 if is_cut and (more := stream.read(min(_PART + len(text) - done, MIB))):
                     text, done = text[done:] + more, 0
                     continue
-                if gap.end() == len(text):
+                if gap.end() == len(text) and (not in_list or "]" in gap[0]):
                     return
-                if is_cut and number > 1:
+                if number > 1 and (is_cut or not (in_list or "\n" in (text[gap.end() :] + stream.read(MIB)).strip())):
                     return skip(where, "the log ends in the middle of it")
                 reason = complaint(error).partition(": line ")[0].removesuffix(" at")  # that place is not the file's
                 raise Failure(f"{path}, {where}, is not JSON: {reason}.", FORMS) from None

@@ -48,7 +48,7 @@ def _windows_parts(word: str) -> Iterator[str]:
     """Only double quotes group, and backslashes are literal except before a quote."""
     for number, part in enumerate(re.findall(r'(?:\\[\\"]|[^"])*+"|.+', word, re.DOTALL)):  # each up to its quote
         is_doubled = part == '"' and number > 0 and number % 2 == 0  # it opens again what has just been closed
-        yield part if is_doubled else re.sub(r'(\\*)\1(?:\\(")|")', r"\1\2", part)
+        yield part if is_doubled else re.sub(r'(?<!\\)(?=\\*+")(\\*)\1(?:\\(")|")', r"\1\2", part)
 
 
 def for_shell(argv: Iterable[str | Path], *, windows: bool = WINDOWS) -> str:

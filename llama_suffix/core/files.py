@@ -70,8 +70,8 @@ def temporary(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="suffix-", dir=parent, ignore_cleanup_errors=True) as folder:
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="suffix-", ignore_cleanup_errors=True) as folder:
         yield Path(folder).resolve()
 
 

@@ -77,24 +77,12 @@ def _stopped_command_with_steps(state: Document) -> Document:
         for commit in old["pending"]
     ]
     dropped = old.get("retired", []) + [(None, subject) for subject in old["dropped"]]
-    moved = {key: state.get(key) for key in ("source", "commit", "archive_sha256", "described")}
-    progress = {
-        "steps": steps,
-        "dropped": dropped,
-        "in_tree": not steps,
-        "moved": moved if command == "rebase" else None,
-    }
-    records = {
-        name: _item_with_marked_fingerprints(each) | {"version": 2} for name, each in state.get("records", {}).items()
-    }
+    progress = old | {"steps": steps, "dropped": dropped, "in_tree": not steps}
+    if command == "rebase":
+        progress["moved"] = {key: state.get(key) for key in ("source", "commit", "archive_sha256", "described")}
+    records = {name: _item_with_marked_fingerprints(r) | {"version": 2} for name, r in state.get("records", {}).items()}
     read = {"carried/ or patches/": state["series_hash"]}
-    return state | {
-        "command": command,
-        "read": read,
-        "was_continued": True,
-        "progress": old | progress,
-        "records": records,
-    }
+    return state | {"command": command, "read": read, "was_continued": True, "progress": progress, "records": records}
 
 
 # By the format's name and the version that the step reads.

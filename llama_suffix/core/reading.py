@@ -28,7 +28,9 @@ _STRING = re.compile(
     r'|(?:reason = )?(?:"{3}(?s:\\.|[^\\])*?"{3}|"(?:\\.|[^"\n])*+"(?=[ \t]*(?:[,\]}#\n]|\Z))|".*?")'
 )
 # What no path looks like: \\, \" and a line's continuation. Unless they follow C:, also \u00e9, and a lone \n or \t.
-_CLEAR_ESCAPE = re.compile(r'\\"\\n|\\[\\"\n]|(?<!\b[A-Za-z]:)\\(?:u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[nt](?![\w.]))')
+_CLEAR_ESCAPE = re.compile(
+    r'\\"\\n|\\[\\"]|\\ *\n|(?<!\b[A-Za-z]:)\\(?:u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|(?:r\\n|[nt])(?![\w.]|-\d))'
+)
 _ANY_ESCAPE = re.compile(r'\\(?:[\\"btnfr]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})')
 _START_OF_A_PATH = re.compile(r'"(?:[A-Za-z]:|\.\.?|~|\\\\[\w.-]+)\\')
 _DEEP_DOTTED_KEY = re.compile(r"(?:^|[\[{,]) *+(?:[\w\"'-]++ *+\. *+){200}", re.MULTILINE)  # tomllib is quadratic there
@@ -48,6 +50,10 @@ class StoredFile(Stored):
     @classmethod
     def at(cls, file: Path) -> Self:
         return load_json(cls, file).model_copy(update={"file": file})
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
 
     def update(self, **changes: object) -> None:
         vars(self).update(changes)
@@ -139,10 +145,14 @@ def toml_text(path: Path, *, holds_paths: bool) -> str:
         string, escapes = found[0], _CLEAR_ESCAPE if holds_paths else _ANY_ESCAPE
         may_be_a_path = string.startswith('"') if holds_paths else _START_OF_A_PATH.match(string)
         if may_be_a_path and "\\" in escapes.sub("", string[:-1]):
-            return re.sub(r'\\(?!\n|"(?!\Z))', r"\\\\", string)  # an inner quote and a continuation still work
+            if holds_paths and re.search(r"[\w:]\\\\", string) and "\\" not in _ANY_ESCAPE.sub("", string):
+                key = text[: found.start()].rpartition("\n")[2].partition("=")[0].strip() or "a list"
+                cause = f"In {path}, {key} has both single and doubled backslashes, so it can be read in two ways."
+                raise Failure(cause, "Put paths between single quotes, or double every backslash that is meant as one.")
+            return re.sub(r'\\(?! *\n|"(?!\Z))', r"\\\\", string)  # an inner quote and a continuation still work
         return string
 
-    return _STRING.sub(escaped, read_text(path))
+    return _STRING.sub(escaped, text := read_text(path))
 
 
 def validate(

@@ -130,7 +130,8 @@ class Endpoint(ABC):
 
     def tokenize_chat(self, chat: Body, timeout: float) -> list[int]:
         text = self.ask("/apply-template", chat, timeout, itemgetter("prompt"))
-        return list(self.ask("/tokenize", {"content": text, "add_special": True}, timeout, itemgetter("tokens")))
+        body = {"content": text, "add_special": True}
+        return list(self.ask("/tokenize", body, timeout, lambda reply: [int(token) for token in reply["tokens"]]))
 
 
 @dataclass(frozen=True)

@@ -84,10 +84,6 @@ class Run(StoredFile):
     outcome: Outcome | None = None
 
     @property
-    def folder(self) -> Path:
-        return self.file.parent
-
-    @property
     def name(self) -> str:
         return self.folder.name
 

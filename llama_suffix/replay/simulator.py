@@ -47,7 +47,6 @@ class Simulation:
     steps: int
     passes: int  # over the weights
     switches: int  # passes of another shape than the one before
-    own_ms: float  # real time spent simulating and drafting
     flags: str  # of tuned stock
     statistics: dict[str, Any] | None
 

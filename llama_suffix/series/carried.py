@@ -53,10 +53,6 @@ class Item:
         return self.folder.name.partition("-")[2]
 
     @property
-    def number(self) -> int:
-        return int(self.folder.name.partition("-")[0])
-
-    @property
     def patches(self) -> list[Path]:
         return sorted(self.folder.glob("*.patch"), key=lambda path: path.name)
 
@@ -101,7 +97,7 @@ def find_item(project: Project, wanted: str) -> Item:
 
 def folders_for(project: Project, names: Iterable[str]) -> dict[str, Path]:
     """Where the items go, in this order. Each keeps its folder unless that would sort wrongly."""
-    present = {item.name: item.number for item in read_items(project)}
+    present = {item.name: int(item.folder.name[:4]) for item in read_items(project)}
     folders, last = {}, 0
     for name in names:
         last = present[name] if present.get(name, 0) > last else last + _STEP

@@ -1,16 +1,21 @@
-"""All the fork's patches as files: those of the carried items, and then the series."""
+"""The fork as files: the carried items, the series, its groups and the pin. The user's comments in them stay."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import tomlkit
+
 from llama_suffix.core.git import Repo
 from llama_suffix.core.journal import Files
-from llama_suffix.core.project import Project
+from llama_suffix.core.project import CONFIG, LOCAL_CONFIG, Project
+from llama_suffix.core.reading import saved_like, toml_text
+from llama_suffix.core.settings import Pin
 from llama_suffix.series import carried, mail
 from llama_suffix.series.change import Change, describe
 from llama_suffix.series.patch_folder import read_patch, read_series, retired_patch, series_files
+from llama_suffix.upstream.source import known_proofs
 
 Stack = Mapping[Path, bytes]
 
@@ -81,3 +86,33 @@ def stack_files(project: Project, stack: Stack, records: Mapping[str, carried.Re
         files[item.folder / carried.RECORD] = content
     files |= {path: patch for path, patch in stack.items() if path.parent != series}
     return files | series_files(series, {path.name: patch for path, patch in stack.items() if path.parent == series})
+
+
+def config_files(project: Project, pin: Pin) -> Files:
+    upstreams_commit = known_proofs(project, pin.name).commit
+    values = {key: getattr(pin, key) or "" for key in ("tag", "commit", "archive_sha256", "described")}
+    files: Files = {}
+    for path in (project.root / LOCAL_CONFIG, project.root / CONFIG):
+        document = tomlkit.parse(toml_text(path, holds_paths=True)) if path.exists() else tomlkit.document()
+        upstream = document.get("upstream", {})
+        # The local file follows only where it overrides the pin.
+        if changed := {key: new for key, new in values.items() if key in upstream or (new and path.name == CONFIG)}:
+            upstream.update(changed)
+            if not pin.described:
+                upstream.pop("described", None)
+            files[path] = saved_like(path, document.as_string())
+        if "commit" in changed and upstreams_commit:
+            values["commit"] = upstreams_commit  # one machine's mirror, with commits of its own, stays in its file
+    return files
+
+
+def groups_file(project: Project, patches: Path, dropped: Collection[str]) -> Files:
+    """That of the folder `patches`, without the dropped subjects."""
+    source, target = patches / "groups.toml", project.root / "patches" / "groups.toml"
+    if not (dropped and source.exists()):
+        return {}
+    document = tomlkit.parse(toml_text(source, holds_paths=False))
+    for group in document.get("group", []):
+        for subject in set(dropped) & set(group.get("patches", [])):
+            group["patches"].remove(subject)
+    return {target: saved_like(source, document.as_string())}

@@ -34,7 +34,11 @@ def bisect(
         tag_list = TagList.fetch(project, forced)
         if all(map(names_a_tag, ends)) or tag_list.kind == "archive":
             return _bisect_tags(project, tag_list, start, onto, check)
-    return _bisect_commits(project, [start or project.pin.revisions[-1], onto], check)
+    ends = [start or project.pin.revisions[-1], onto]
+    ends = [TagList.fetch(project, "git").pin(LATEST).name if name == LATEST else name for name in ends]
+    with remote.all_commits(project) as commits:
+        begin, *steps = commits.path(*(commits.find(tested.commit_named(name) or name) for name in ends))
+        return _search(project, commits.pin(begin), steps, commits.pin, "git", check)
 
 
 def _bisect_tags(project: Project, tag_list: TagList, start: str | None, onto: str, check: bool) -> Bisection:
@@ -46,13 +50,6 @@ def _bisect_tags(project: Project, tag_list: TagList, start: str | None, onto: s
     between = [tag for tag in tag_list.tags if low < tag_number(tag) < high]
     steps = between[:: 1 if tested.position(first) == low else -1] + [last.name] * (last.name != first.name)
     return _search(project, first, steps, pin_of, tag_list.kind, check)
-
-
-def _bisect_commits(project: Project, ends: list[str], check: bool) -> Bisection:
-    ends = [TagList.fetch(project, "git").pin(LATEST).name if name == LATEST else name for name in ends]
-    with remote.all_commits(project) as commits:
-        begin, *steps = commits.path(*(commits.find(tested.commit_named(name) or name) for name in ends))
-        return _search(project, commits.pin(begin), steps, commits.pin, "git", check)
 
 
 def _search(

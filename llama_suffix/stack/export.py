@@ -1,4 +1,4 @@
-"""`export` and `generate`: from commits back to the patch files, and from templates to the generated patches."""
+"""`export`, `generate` and `check`: keeping the commits, the templates and the patch files in step."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,7 +8,7 @@ from pathlib import Path
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.core.git import Repo
+from llama_suffix.core.git import AUTHOR_EMAIL, Repo
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.apply import apply, base_in
@@ -20,6 +20,7 @@ from llama_suffix.series.compose import (
     compose,
     generated_change,
     load_series,
+    patch_name,
 )
 from llama_suffix.series.patch_folder import inputs_hash, read_groups
 from llama_suffix.series.stored import Stack, format_stack, read_stack
@@ -169,3 +170,38 @@ def _pin_in(clone: Repo, pin: Pin, tip: str) -> str:
             f"`{PROGRAM} carry --from` takes a branch from any base.",
         )
     return base
+
+
+def find_drift(project: Project, kind: SourceKind | None) -> list[str]:
+    """It changes none of the three."""
+    if project.journal.is_unfinished:
+        return ["an interrupted command left its changes unfinished: run that command again"]
+    with project.locked() as project:
+        tree = WorkTree(project.workspace.tree)
+        repo, source = base_in(tree, project.pin, kind)
+        series = load_series(project, repo)
+        fresh = format_stack(project, repo, source.base, compose(repo, source.base, series))
+        own = tree.pending_work()
+    origins = {change.name: f"templates/{change.template}" for change in series.changes if change.template}
+    differing = [patch_name(project, path) for path, patch in read_stack(project).items() if fresh.get(path) != patch]
+    drift = [f"{name} differs from {origins.get(name, 'its export')}: run `{PROGRAM} generate`" for name in differing]
+    listed = [subject for group in read_groups(project.resource("patches")) for subject in group.patches]
+    in_series = [change for change in series.changes if not change.item]
+    drift += [
+        f"{change.name} does not say why it exists: give its commit a body"
+        for change in in_series
+        if not change.body and (change.subject in listed or change.email == AUTHOR_EMAIL)
+    ]
+    used = {change.template for change in in_series}
+    drift += [
+        f"templates/{name} is not in the series: run `{PROGRAM} generate`, or delete it"
+        for name in series.templates.names()
+        if name not in used
+    ]
+    subjects = {series.templates.spec(each.template).subject if each.template else each.subject for each in in_series}
+    drift += [
+        f"groups.toml lists {subject!r}, which no patch has as its subject"
+        for subject in listed
+        if subject not in subjects
+    ]
+    return drift + ([f"the work tree has {own}: commit, and run `{PROGRAM} export`"] if own else [])

@@ -27,11 +27,9 @@ from llama_suffix.series.change import describe
 from llama_suffix.series.compose import load_templates
 from llama_suffix.series.patch_folder import generators_in, series_hash
 from llama_suffix.series.render import Templates
-from llama_suffix.series.stored import format_stack, read_stack, stack_files
+from llama_suffix.series.stored import config_files, format_stack, groups_file, read_stack, stack_files
 from llama_suffix.series.worktree import WorkTree
-from llama_suffix.stack import repin
-from llama_suffix.stack.compile_check import compile_check
-from llama_suffix.stack.corrections import corrected_tip
+from llama_suffix.stack.compile_check import compile_check, corrected_tip
 from llama_suffix.stack.merge import Merger, SeriesDoesNotFit
 from llama_suffix.stack.merge_tree import MergeTree
 from llama_suffix.stack.retirement import Retirement
@@ -81,13 +79,9 @@ class Transaction:
         with editing(project) as project:
             if merges:
                 WorkTree(project.workspace.tree).require_no_own_work()
-            state = State(command=command, read=cls._read(project))
-            yield cls(
-                project,
-                state,
-                project.workspace.nested("rebase"),
-                rendered_from=_generators(project.resource("templates")),
-            )
+            self = cls(project, State(command=command, read=cls._read(project)), project.workspace.nested("rebase"))
+            self.rendered_from = _generators(project.resource("templates"))
+            yield self
 
     @classmethod
     @contextmanager
@@ -193,8 +187,8 @@ class Transaction:
         self._require_unchanged(Project.at(project.root))
         files = self._other_files() | stack_files(project, stack, state.records)
         dropped = [subject for item, subject in state.progress.dropped if not item]
-        files |= repin.groups_file(project, self._resource("patches"), dropped)
-        files |= repin.config_files(project, self.new_pin) if moved else {}
+        files |= groups_file(project, self._resource("patches"), dropped)
+        files |= config_files(project, self.new_pin) if moved else {}
         # Templates that were corrected for the new base go back with it.
         earlier = self._edited_templates() if state.old_base else {}
         changed = project.journal.write(state.command, {path: content_of(path) for path in earlier} | files, earlier)
@@ -310,7 +304,7 @@ def update_work_tree(project: Project, kind: SourceKind | None = None, exported:
     try:
         apply(project, kind, exported=exported)
     except Failure as error:
-        console.warn(f"{error.cause} The work tree stays as it is. {error.next_step}")
+        console.warn(f"{error.cause} The patches are written, but the work tree stays behind. {error.next_step}")
     else:
         if own := tree.pending_work():
             console.warn(f"The work tree has {own}. They were saved meanwhile, and are still there.")

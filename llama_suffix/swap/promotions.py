@@ -50,10 +50,6 @@ class Promotion(StoredFile):
     backups: list[Path] = Field(default_factory=list)
 
     @property
-    def folder(self) -> Path:
-        return self.file.parent
-
-    @property
     def config_before(self) -> Path:
         return self.folder / "config-before"
 

@@ -44,8 +44,9 @@ def rebase(
         console.warn(
             f"This project's series is older than the one that was tested there. `{PROGRAM} upgrade` updates it."
         )
-    if not (dry_run or bisect):
-        note_pin(project)
+    if not (dry_run or bisect or stop.abort):
+        with project.workspace.lock():
+            note_pin(Project.at(project.root))
     if ending := stop.ending(project, "rebase", Transaction):
         name = Project.at(project.root).pin.name
         data: object

@@ -60,7 +60,7 @@ def generate(upstream: SourceFlags) -> None:
 @command(json=True)
 def check(upstream: SourceFlags) -> None:
     """Check that the templates, patches/ and the work tree agree."""
-    from llama_suffix.series.drift import find_drift
+    from llama_suffix.stack.export import find_drift
 
     drift = find_drift(upstream.project(), upstream.kind)
     console.result("\n".join(drift) or "The templates, the patch files and the work tree agree.", {"drift": drift})

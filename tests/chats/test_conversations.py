@@ -265,8 +265,9 @@ def test_a_corpus_never_takes_a_log_for_plain_text(tmp_path, name):
         assert (made.documents, b"hush" in made.path.read_bytes()) == (4, False)
 
 
-def test_a_log_behind_a_banner_is_not_taken_for_plain_text(tmp_path):
-    record = lines({"headers": {"Authorization": "Bearer hush"}, "body": json.dumps({"messages": CHAT})})
+@pytest.mark.parametrize(("prefix", "indent"), [("", None), ("12:00 INFO ", None), ("", 1)])
+def test_a_log_behind_a_banner_is_not_taken_for_plain_text(tmp_path, prefix, indent):
+    record = prefix + json.dumps({"messages": CHAT, "headers": {"Authorization": "Bearer hush"}}, indent=indent)
     (folder := tmp_path / "logs").mkdir()
     (folder / "notes.txt").write_text("Plain text.")
     (folder / "proxy.log").write_text(f"proxy 1.0 is listening\n{record}", "utf-8")
@@ -289,7 +290,7 @@ def test_a_corpus_is_as_private_as_its_log(log, tmp_path):
 def test_a_reply_whose_text_was_not_found_does_not_count(log):
     empty = {"role": "assistant", "content": ""}
     chats, summary = read(log, lines({"messages": [user("q"), empty]}))
-    assert (chats[0].replies, list(summary.skipped)) == ([], ["a reply with no text"])
+    assert (len(chats[0].messages), chats[0].replies, list(summary.skipped)) == (2, [], ["a reply with no text"])
     with pytest.raises(Failure, match="its replies are in `output`"):
         read(log, lines({"messages": [user("q"), empty | {"output": [{"type": "message"}]}]}))
 
@@ -297,3 +298,9 @@ def test_a_reply_whose_text_was_not_found_does_not_count(log):
 def test_other_names_for_the_model_and_its_reasoning_are_read(log):
     reply = {"role": "ai", "content": "a", "reasoningContent": "r"}
     assert replies(log, lines({"messages": [user("q"), reply]})) == ["<think>\nr\n</think>\n\na"]
+
+
+@pytest.mark.parametrize("text", [FORMS["chat"] + "Shutting down the proxy now\n", f"[{FORMS['chat']},"])
+def test_a_last_line_of_text_or_a_list_that_never_ends_gives_a_warning(log, text):
+    chats, summary = read(log, text)
+    assert (len(chats), len(summary.warnings)) == (1, 1)

@@ -55,3 +55,18 @@ def test_so_are_tomls_own_forms_of_that(tmp_path, text):
 def test_a_reason_that_the_tool_wrote_reads_back(tmp_path, reason):
     (tmp_path / RECORD).write_bytes(record_file(tmp_path / RECORD, Record(reason=reason)))
     assert Item(tmp_path).record.reason == reason
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [(r'"-t 1\r\n-c 5"', "-t 1\r\n-c 5"), ('"""-t 1 \\ \n  -c 5"""', "-t 1 -c 5"), (r'"a\t-5.gguf"', r"a\t-5.gguf")],
+)
+def test_line_breaks_among_flags_are_told_from_paths(tmp_path, typed, meant):
+    (tmp_path / "fork.local.toml").write_text(f"[measure]\nflags = {typed}\n")
+    assert Project.at(tmp_path).config.measure.flags == meant
+
+
+def test_a_setting_with_single_and_doubled_backslashes_is_refused_by_its_key(tmp_path):
+    (tmp_path / "fork.local.toml").write_text("[measure]\n" + r'flags = "-md C:\\ai\\a.gguf --mmproj D:\tools\new"')
+    with pytest.raises(Failure, match="flags has both single and doubled"):
+        Project.at(tmp_path)

@@ -399,9 +399,10 @@ def test_a_failed_change_stays_if_the_user_has_edited_that_very_field(lab, capsy
 
 
 def test_a_promotion_cannot_move_the_server_away_from_llama_swap(lab):
-    lab.swap(watches_config=True, loaded=())
+    swap = lab.swap(watches_config=True, loaded=())
     with pytest.raises(Failure, match="With another --port"):
         run_promote(lab, flags="--port 9000")
+    assert swap.history == []
 
 
 @pytest.mark.parametrize("is_stage", [True, False])

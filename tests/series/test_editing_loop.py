@@ -14,9 +14,8 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
 from llama_suffix.core.git import Repo
 from llama_suffix.series.apply import apply
-from llama_suffix.series.drift import find_drift
 from llama_suffix.series.sync import sync
-from llama_suffix.stack.export import adopt, export, generate
+from llama_suffix.stack.export import adopt, export, find_drift, generate
 
 from support.miniature import INDEX, NUMBERED, commit, git, replace_in, snapshot, write
 

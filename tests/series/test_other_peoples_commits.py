@@ -13,9 +13,8 @@ from llama_suffix.series import mail
 from llama_suffix.series.apply import apply
 from llama_suffix.series.branch import read_branch
 from llama_suffix.series.compose import Series, compose
-from llama_suffix.series.drift import find_drift
 from llama_suffix.series.patch_folder import read_patch
-from llama_suffix.stack.export import adopt, export, generate
+from llama_suffix.stack.export import adopt, export, find_drift, generate
 
 from support.carrying import ALICE, BOB, KERNELS, branch, commit_as, kernels, log
 from support.miniature import commit, git, replace_in, snapshot, write

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from llama_suffix.series.drift import find_drift
 from llama_suffix.stack import carry, rebase, upgrade
+from llama_suffix.stack.export import find_drift
 from llama_suffix.stack.merge import SeriesDoesNotFit, TakenDifferently
 from llama_suffix.stack.undo import undo
 

@@ -7,9 +7,8 @@ import pytest
 
 from llama_suffix.core import journal
 from llama_suffix.core.git import Repo
-from llama_suffix.series.drift import find_drift
 from llama_suffix.series.worktree import WorkTree
-from llama_suffix.stack.export import export
+from llama_suffix.stack.export import export, find_drift
 
 from support.miniature import commit, everything_under, git, replace_in
 

@@ -7,10 +7,9 @@ import pytest
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
 from llama_suffix.series.apply import apply, switched_off
-from llama_suffix.series.drift import find_drift
 from llama_suffix.series.sync import sync
 from llama_suffix.stack import carry
-from llama_suffix.stack.export import adopt, export
+from llama_suffix.stack.export import adopt, export, find_drift
 from llama_suffix.stack.merge import SeriesDoesNotFit
 
 from support.carrying import (

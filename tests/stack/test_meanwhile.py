@@ -9,9 +9,8 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
 from llama_suffix.core.git import Repo
 from llama_suffix.series.apply import apply
-from llama_suffix.series.drift import find_drift
 from llama_suffix.stack import carry, rebase, transaction
-from llama_suffix.stack.export import export, generate
+from llama_suffix.stack.export import export, find_drift, generate
 from llama_suffix.stack.merge import SeriesDoesNotFit
 from llama_suffix.stack.undo import undo
 

@@ -170,7 +170,7 @@ class User:
             )  # which is generated
         has_written = "takes this back" in said and "--abort" not in arguments
         self.check_the_tree(
-            must_follow=is_undisturbed and has_written and not re.search("stays as it is|Finishing", said)
+            must_follow=is_undisturbed and has_written and not re.search("stays behind|Finishing", said)
         )
         if not self.mini.project.journal.is_unfinished:
             self.check_the_words()

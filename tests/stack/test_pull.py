@@ -7,9 +7,8 @@ import subprocess
 import pytest
 
 from llama_suffix.series.apply import apply
-from llama_suffix.series.drift import find_drift
 from llama_suffix.stack import rebase
-from llama_suffix.stack.export import export, generate
+from llama_suffix.stack.export import export, find_drift, generate
 from llama_suffix.stack.pull import Pull
 from llama_suffix.stack.releases import files_under
 

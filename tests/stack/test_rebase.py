@@ -7,9 +7,8 @@ import pytest
 
 from llama_suffix.core import journal
 from llama_suffix.core.errors import Failure
-from llama_suffix.series.drift import find_drift
 from llama_suffix.stack import bisection, rebase
-from llama_suffix.stack.export import export
+from llama_suffix.stack.export import export, find_drift
 from llama_suffix.stack.merge import Merger, SeriesDoesNotFit
 from llama_suffix.upstream import releases
 from llama_suffix.upstream.targets import resolve_target

@@ -3,9 +3,8 @@
 import pytest
 
 from llama_suffix.core.files import write_atomic
-from llama_suffix.series.drift import find_drift
 from llama_suffix.stack import rebase, releases, upgrade
-from llama_suffix.stack.export import adopt, export, generate
+from llama_suffix.stack.export import adopt, export, find_drift, generate
 
 from support.carrying import assert_plain_git_am_agrees, carry_branch
 from support.miniature import commit, git, replace_in, snapshot, write

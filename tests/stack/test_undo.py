@@ -5,9 +5,8 @@ import pytest
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
-from llama_suffix.series.drift import find_drift
 from llama_suffix.stack import carry, rebase
-from llama_suffix.stack.export import export, generate
+from llama_suffix.stack.export import export, find_drift, generate
 from llama_suffix.stack.merge import SeriesDoesNotFit
 from llama_suffix.stack.undo import undo
 
@@ -89,7 +88,7 @@ def test_work_in_the_tree_outlives_an_undo(mini, capsys):
     write(mini.tree, {"ggml/kernels.txt": "mine\n"})
     undo(mini.project)
     assert (len(stored(mini)), (mini.tree / "ggml/kernels.txt").read_text()) == (3, "mine\n")
-    assert "stays as it is" in capsys.readouterr().err
+    assert "stays behind" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("number", "complaint"), [(None, "nothing to undo"), (4, "no change 4")])

@@ -8,9 +8,8 @@ import pytest
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import Project
-from llama_suffix.series.drift import find_drift
 from llama_suffix.stack import releases, upgrade
-from llama_suffix.stack.export import export, generate
+from llama_suffix.stack.export import export, find_drift, generate
 from llama_suffix.stack.merge import SeriesDoesNotFit
 from llama_suffix.stack.releases import init
 

@@ -192,7 +192,7 @@ def is_alive(pid):
 
 def wait_for(condition):
     """The limit only keeps a broken test from hanging."""
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 300
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.02)

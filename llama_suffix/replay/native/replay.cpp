@@ -5,7 +5,6 @@
 
 #include "simulated-server.h"
 
-#include <chrono>
 #include <deque>
 #include <iostream>
 #include <numeric>
@@ -26,7 +25,6 @@ struct outcome {
     size_t      n_steps;
     size_t      n_passes;
     size_t      n_switches;
-    double      own_ms;
     std::string statistics;
     std::string flags = "";
 
@@ -82,12 +80,8 @@ class experiment {
             jobs.push_back({ &input.conversations[i], &mtp[i], input.conversations[i].n_replies() });
         }
 
-        const auto started = std::chrono::steady_clock::now();
         server.serve(jobs);
-
-        const std::chrono::duration<double, std::milli> own = std::chrono::steady_clock::now() - started;
-        return { server.request_ms, server.n_steps, server.n_passes,
-                 server.n_switches, own.count(),    drafter.statistics() };
+        return { server.request_ms, server.n_steps, server.n_passes, server.n_switches, drafter.statistics() };
     }
 
     outcome stock(std::unique_ptr<replay_drafter> drafter, const draft_limits & limits) const {
@@ -213,8 +207,8 @@ void print(const outcome & result) {
         separator = ",";
     }
     std::cout << "],\"steps\":" << result.n_steps << ",\"passes\":" << result.n_passes
-              << ",\"switches\":" << result.n_switches << ",\"own_ms\":" << result.own_ms << ",\"flags\":\""
-              << result.flags << "\",\"statistics\":" << result.statistics << "}\n";
+              << ",\"switches\":" << result.n_switches << ",\"flags\":\"" << result.flags
+              << "\",\"statistics\":" << result.statistics << "}\n";
 }
 
 void print_passes(const std::vector<std::string> & numbers) {
