@@ -1,6 +1,7 @@
 """Measures a cost profile on a running llama-server, stock or patched, through ordinary requests."""
 
 import json
+import math
 import random
 import secrets
 import time
@@ -200,10 +201,10 @@ def _timed_by_a_reply(client: _Client, batch_ms: Callable[[int], float]) -> dict
     """The profile's keys for MTP or a draft model that nothing steers. A server does not report its n-max."""
     timings = client.drafted_reply()
     steps = max(1, timings["predicted_n"] - 1 - timings.get("draft_n_accepted", 0))
-    length = round(timings.get("draft_n", 0) / steps)
+    length = math.ceil(timings.get("draft_n", 0) / steps)  # the last drafts of a reply are cut short
     taken = "That is taken for n-max, and for a window that is not given" if length else "So the profile has no MTP"
     console.warn(
-        f"The mean length of a draft was {length}. {taken}. "
+        f"Rounded up, the mean length of a draft was {length}. {taken}. "
         "If the server has an ngram-* drafter or a --spec-draft-p-min, that is wrong, so measure without them."
     )
     if not length:
