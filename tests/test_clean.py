@@ -184,6 +184,7 @@ def test_a_file_in_the_tree_of_stock_keeps_that_tree(mini, cli):
     assert (tree / "mine.txt").exists()
 
 
+@pytest.mark.thorough
 def test_the_users_files_beside_a_server_that_was_rolled_back_stay(lab):
     lab.swap(watches_config=True)
     promote(

@@ -163,6 +163,7 @@ def test_a_model_that_is_slow_to_exit_never_runs_twice(lab, port):
     assert (swap.states, lab.most_at_once()) == ({"prod": "ready"}, 1)
 
 
+@pytest.mark.thorough
 def test_removing_the_loaded_sibling_loads_production(lab):
     swap = lab.swap(watches_config=True)
     alias(lab.project, request(lab), add=True)

@@ -105,7 +105,6 @@ def test_from_a_gate_to_production_and_back(lab, cli):
     assert "nothing to roll back" in cli(lab.root, "rollback", expect=1).stderr
 
 
-@pytest.mark.quick
 def test_promotions_are_undone_one_by_one_and_clean_leaves_what_they_need(lab):
     swap = lab.swap(watches_config=True)
     for name in ("first", "second"):
@@ -162,7 +161,6 @@ def test_any_failure_puts_the_old_entry_back_and_loads_it(lab, script, cause):
     assert all_promotions(lab.project)[0].failure
 
 
-@pytest.mark.quick
 def test_an_old_entry_that_no_longer_works_does_not_replace_one_that_does(lab):
     swap = lab.swap(watches_config=True)
     run_promote(lab)
@@ -172,7 +170,6 @@ def test_an_old_entry_that_no_longer_works_does_not_replace_one_that_does(lab):
     assert (swap.states, answers(swap)) == ({"prod": "ready"}, "ours")
 
 
-@pytest.mark.quick
 def test_both_wait_for_a_request_and_leave_another_model_loaded(lab):
     swap = lab.swap(watches_config=True, loaded=["org/sandbox"])
     for command in (lambda: run_promote(lab), lambda: rollback(lab.project)):

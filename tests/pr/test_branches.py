@@ -59,7 +59,6 @@ def test_a_group_that_stands_alone_starts_at_upstream_and_is_not_in_the_stack(mi
     assert "docs/note.md" not in git(clone, "diff", "--name-only", "b100", "suffix-3-cache")
 
 
-@pytest.mark.quick
 def test_running_again_takes_the_users_words_and_never_drops_their_commits(mini, clone):
     [first] = run(mini, clone, squash=True)
     assert run(mini, clone, squash=True)[0].commit == first.commit

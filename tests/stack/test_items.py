@@ -166,7 +166,6 @@ def test_an_update_lets_the_user_choose_where_both_changed_a_commit(mini, going,
     assert carry.update(mini.project, "pr-7", check=False).changed == []
 
 
-@pytest.mark.quick
 def test_an_update_does_not_stop_where_the_origin_has_made_the_users_edit_too(mini):
     carry_pull_request(mini)
     tune_by_hand(mini)

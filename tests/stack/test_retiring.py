@@ -116,7 +116,6 @@ def test_a_version_with_all_of_the_item_and_more_stops_and_shows_the_rest(mini, 
     assert (rebase.resume(mini.project, going).dropped, carried(mini)) == (["pr-7"], [])
 
 
-@pytest.mark.quick
 def test_a_plain_conflict_says_whose_patch_it_is(mini):
     carry_branch(mini)
     commit_as(mini.upstream, ALICE, "unrelated", kernels(k20="upstream's twentieth"))

@@ -50,7 +50,6 @@ def test_an_update_keeps_the_users_other_version_and_asks_once_the_origin_change
         carry.update(mini.project, None, check=False)
 
 
-@pytest.mark.quick
 def test_a_line_that_moves_between_like_neighbours_is_seen(mini):
     def table(row):
         return {"table.txt": "".join(f"row {n}\nbegin\n" + "new\n" * (n == row) + "end\n" for n in range(9))}

@@ -23,9 +23,13 @@ ARGUMENTS = {
     "report": ["1"],
     "status": ["--behind", "--source", "git"],
 }
+QUICK = {"apply", "clean", "promote", "rebase", "undo", "upgrade"}
+COMMANDS = [
+    pytest.param(name, marks=[pytest.mark.thorough] * (name not in QUICK)) for name in sorted(collection().task_names)
+]
 
 
-@pytest.mark.parametrize("name", sorted(collection().task_names))
+@pytest.mark.parametrize("name", COMMANDS)
 def test_dry_changes_nothing(mini, cli, tmp_path, name):
     write(mini.root, {".work/logs/build-cpu.log": ""})
     shutil.copytree(first_release(tmp_path) / ".work" / "runs", mini.project.workspace.root / "runs")
