@@ -20,15 +20,7 @@ def test(quick: bool = flag("Take under two minutes, with no build and no networ
     real = [["invoke", "check"], ["invoke", "build", "--profile", "cpu"]]
     pytest = ["pytest", "-n", "auto", "--dist", "loadfile"]  # the tests of one file can share a real server
     if quick:
-        pytest = [
-            "pytest",
-            "-n",
-            "6",
-            "--dist",
-            "worksteal",
-            "-m",
-            "quick",
-        ]  # they often wait, so they can share a core
+        pytest = ["pytest", "-n", "6", "--dist", "worksteal", "-m", "quick"]  # they often wait, so they share cores
     for name, *arguments in (*checks, *([] if quick else real), pytest):
         console.note(f"$ {' '.join([name, *arguments])}")
         program = process.find_program(name) or name
