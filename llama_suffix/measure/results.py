@@ -13,6 +13,7 @@ from llama_suffix.measure.metrics import Cell, SpeedRatios
 from llama_suffix.measure.runs import RESULT, Phase, Run
 from llama_suffix.measure.stopping_rule import Decision
 
+Role = Literal["production", "official", "fork"]
 TUNED_STOCK = "tuned-stock"
 FILES = {"json": RESULT, "markdown": "report.md", "html": "report.html"}
 
@@ -60,6 +61,14 @@ class ArmSummary(BaseModel):
     flags: str
     drafters: dict[str, Drafted]
     replies_unlike_reference: int
+    # Runs of earlier releases have none of the rest.
+    role: Role | None = None  # the fork is the candidate with the flags that `promote` gives it
+    binary: str | None = None  # its fingerprint
+    server: str | None = None
+    release: str | None = None  # the tag, if the server is an official download
+    drafter_flags: list[str] = Field(default_factory=list)
+    over_production: Answer | None = None
+    sound: bool | None = None  # whether production found its greedy replies plausible, if it read them
 
 
 class BenchResult(Result):
@@ -73,6 +82,9 @@ class BenchResult(Result):
     answer: Answer | None
     over_tuned_stock: Answer | None
     cells: list[Cell]
+
+    def arm_of(self, role: Role) -> ArmSummary | None:
+        return next((arm for arm in self.arms.values() if arm.role == role), None)
 
 
 class Trial(BaseModel):
