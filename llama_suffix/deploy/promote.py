@@ -118,7 +118,9 @@ def promote(
 
 def _evidence(project: Project, binary: TestedServer, setup: Setup, *, skip_gate: bool) -> Evidence:
     gate = gate_standing(project, binary.fingerprint, setup)
-    gate.require("A promotion", skip=skip_gate)
+    gate.require_no_failure("A promotion", skip=skip_gate)
+    if not gate.passed and not skip_gate:
+        raise Failure(f"A promotion needs a gate that passed. Gate: {gate.reason}.", f"Run `{PROGRAM} gate`.")
     evidence = Evidence(gate=gate.reason, gate_skipped=not gate.passed)
     for run in all_runs(project, "bench"):
         with suppress(Failure):

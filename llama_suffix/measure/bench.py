@@ -1,4 +1,4 @@
-"""The benchmark: named sets of flags side by side, on one binary that has passed the gate."""
+"""The benchmark: named sets of flags side by side."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,13 +35,13 @@ def bench(
     facts = {"Binary": runner.binary.description, "Flags": _shared_flags(list(chosen.values())).public()}
     facts |= {"Production": chosen[PRODUCTION].binary.description} if runner.setup.production else {}
     gate = gate_standing(project, runner.binary.fingerprint, runner.setup)
-    gate.require("A benchmark", skip=skip_gate)
+    gate.require_no_failure("A benchmark", skip=skip_gate)
     named = definition.reference or ""
     preferred = [PRODUCTION] if runner.setup.production else [named, named.replace("mtp", "draft")]
     reference = next(name for name in [*preferred, *chosen] if name in chosen)
     with runner.measuring(list(chosen.values()), facts, lambda run: run.last_round() < definition.launches):
         result = _result(runner, runner.rounds(runner.arms, definition.launches), reference, gate)
-        runner.publish(result, "done" if gate.passed else "ungated")
+        runner.publish(result, "ungated" if gate.blocks else "done")
     return result
 
 
@@ -75,7 +75,7 @@ def _result(runner: Runner, done: dict[str, list[Launch]], reference: str, gate:
         facts=runner.facts() | {"Gate": gate.reason},
         notes=notes,
         gate=gate.reason,
-        gate_overridden=not gate.passed,
+        gate_overridden=gate.blocks,
         other_devices=runner.saw_other_devices(),
         reference=reference,
         launches=len(done[reference]),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from llama_suffix.core.settings import MAX_LAUNCHES
 from llama_suffix.measure.intervals import Mean, Ratio
 from llama_suffix.measure.metrics import Cell
 from llama_suffix.measure.results import TUNED_STOCK, AnyResult, BenchResult, Comparison, GateResult, TuneResult
@@ -69,7 +70,7 @@ def report_of(result: AnyResult) -> Report:
 def _gate(report: Report, result: GateResult) -> None:
     noun = "launches" if result.launches > 1 else "launch"
     report.headline = f"{result.verdict.upper()} after {result.launches} {noun} of each server"
-    if result.more_launches:
+    if result.more_launches and result.launches + result.more_launches <= MAX_LAUNCHES:  # as old results may not be
         report.headline += f", and a verdict needs about {result.more_launches} more"
     if (speed := result.overall and result.overall.decode) and speed.high and speed.high <= _WIDEST:
         span = f"{speed.low:.2f} to {speed.high:.2f}"

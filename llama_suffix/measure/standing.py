@@ -1,14 +1,25 @@
-"""The one rule for whether a binary has passed the gate."""
+"""The one rule for whether a binary has passed or failed the gate."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.hints import again, typed, with_same_setup
 from llama_suffix.core.project import Project
 from llama_suffix.llama import environment
 from llama_suffix.llama.flags import Flags, is_speculative
 from llama_suffix.measure.results import GateResult, saved_result
-from llama_suffix.measure.runs import HEADER, RESULT, STALE, UNFINISHED, UNREADABLE, Run, all_runs, unreadable_after
+from llama_suffix.measure.runs import (
+    HEADER,
+    RESULT,
+    STALE,
+    UNFINISHED,
+    UNREADABLE,
+    Run,
+    all_runs,
+    run_folders,
+    unreadable_after,
+)
 from llama_suffix.setups import Setup
 
 WIDEST_MARGIN = 0.10
@@ -27,18 +38,33 @@ class Standing:
     def passed(self) -> bool:
         return self.state == "pass"
 
-    def require(self, what: str, *, skip: bool) -> None:
-        if not self.passed and not skip:
+    @property
+    def blocks(self) -> bool:
+        """What cannot be read may have been a failure."""
+        return self.state in ("fail", UNREADABLE)
+
+    def require_no_failure(self, what: str, *, skip: bool, **setup: object) -> None:
+        """`setup` has the flags that a gate needs beyond those of the running command."""
+        if self.blocks and not skip:
+            gate = with_same_setup("gate", **setup)
+            report = f"`{typed('report', str(self.run))}` says why it failed. Once that is mended, run `{gate}`."
+            advice = report if self.state == "fail" else f"Run `{gate}`."
             raise Failure(
-                f"{what} needs a gate that passed with this binary, model and flags. Gate: {self.reason}.",
-                f"Run `{PROGRAM} gate` with the same options, or add --skip-gate. The record then says so.",
+                f"{what} cannot follow a gate that failed or cannot be read. Gate: {self.reason}.",
+                f"{advice} To go on regardless, run {again(skip_gate=True)}. The record then says so.",
             )
 
 
 def gate_standing(project: Project, binary: str, setup: Setup | None) -> Standing:
     """The latest gate that counts for this binary and set-up. With no set-up, the worst of those for any."""
+    standing = _of_readable(project, all_runs(project, "gate"), binary, setup)
+    lost = [folder.name for folder, run in run_folders(project).items() if not run and folder.name.endswith("gate")]
+    return Standing(UNREADABLE, f"the {HEADER} of run {lost[0]} {_LOST}") if lost and not standing.run else standing
+
+
+def _of_readable(project: Project, gates: Sequence[Run], binary: str, setup: Setup | None) -> Standing:
     # A gate that is being continued has had a verdict, and still hides those before it.
-    judged = [run for run in all_runs(project, "gate") if run.finished or (run.folder / RESULT).exists()]
+    judged = [run for run in gates if run.finished or (run.folder / RESULT).exists()]
     judged.sort(key=lambda run: run.finished or run.started, reverse=True)
     of_binary = [run for run in judged if run.subject.binary == binary]
     if not of_binary:
@@ -58,18 +84,19 @@ def gate_standing(project: Project, binary: str, setup: Setup | None) -> Standin
 
 
 def _latest(project: Project, runs: Sequence[Run]) -> Standing:
-    """A pass that proves nothing neither counts nor hides an earlier verdict."""
-    for run in runs:
-        standing = _standing(project, run)
-        if standing.passed and (later := unreadable_after(project, run)):
-            return Standing(UNREADABLE, f"the {HEADER} of the later run {later.name} {_LOST}", run.name)
-        if standing.state != "none":
-            return standing
-    return _standing(project, runs[0])
+    """A pass that proves nothing neither counts nor hides an earlier verdict. Only a pass lifts a failure."""
+    standings = [(run, _standing(project, run)) for run in runs]
+    counted = [(run, standing) for run, standing in standings if standing.state != "none"] or standings[:1]
+    verdicts = [(run, standing) for run, standing in counted if run.outcome in ("pass", "fail")]
+    run, standing = verdicts[0] if verdicts and verdicts[0][0].outcome == "fail" else counted[0]
+    if not standing.blocks and (later := unreadable_after(project, run)):
+        return Standing(UNREADABLE, f"the {HEADER} of the later run {later.name} {_LOST}", run.name)
+    return standing
 
 
 def _standing(project: Project, run: Run) -> Standing:
-    facts, state = run.facts, run.state(project)
+    # A binary is no better for the pin's having moved.
+    facts, state = run.facts, "fail" if run.outcome == "fail" else run.state(project)
     where = f"in run {run.name}, on {facts.get('Model')} against {facts.get('Baseline')}"
     if state in (STALE, UNFINISHED):
         moved = f" (it did not run at the pin {project.pin.name})" if state == STALE else ""

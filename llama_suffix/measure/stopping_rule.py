@@ -68,14 +68,17 @@ class StoppingRule(Strict):
             return Decision(verdict="pass", bounds=bounds, reasons=[passed, *doubts])
         span = f"The candidate decodes at {low:.1%} to {high:.1%} of the baseline's speed, and {floor:.1%} is required."
         unsure = f"{count} launches of each server are too few to tell." if high > _TOO_WIDE * low else span
-        more = self._launches_needed(decode, count) - count
-        return Decision(verdict="inconclusive", bounds=bounds, reasons=[unsure, *doubts], more_launches=more)
+        if more := self._more_launches(decode, count):
+            return Decision(verdict="inconclusive", bounds=bounds, reasons=[unsure, *doubts], more_launches=more)
+        noise = f"Launches of one server differ by about {decode.spread:.0%}"
+        noisy = f"{noise}, so even the limit of {max(LOOKS)} launches would probably give no verdict."
+        return Decision(verdict="inconclusive", bounds=bounds, reasons=[unsure, *doubts, noisy])
 
     def _floor(self, name: str) -> float:
         return 1 - {DECODE: self.margin, ACCEPTANCE: self.acceptance_margin}.get(name, self.detail_margin)
 
-    def _launches_needed(self, decode: Contrast, done: int) -> int:
-        """The fewest launches with an 80% chance of a verdict, if the noise and the ratio stay as they are."""
+    def _more_launches(self, decode: Contrast, done: int) -> int | None:
+        """The fewest with an 80% chance of a verdict at this noise and ratio. None if no run may have so many."""
         # The measured ratio is partly noise, so it is moved towards 1. A ratio right at the margin would need no end
         # of launches, so the distance has a minimum.
         likely = math.copysign(max(abs(decode.log_ratio) - 2 * decode.error, 0), decode.log_ratio)
@@ -84,5 +87,4 @@ class StoppingRule(Strict):
         def needed(look: int) -> int:
             return math.ceil(2 * ((critical(LOOKS[look], 2 * look - 2) + _POWER_80) * decode.spread / distance) ** 2)
 
-        enough = (look for look in LOOKS if look > done and needed(look) <= look)
-        return next(enough, max(needed(max(LOOKS)), done + 1))
+        return next((look - done for look in LOOKS if look > done and needed(look) <= look), None)

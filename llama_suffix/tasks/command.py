@@ -5,26 +5,30 @@ import errno
 import functools
 import inspect
 import io
+import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from inspect import Parameter
 from typing import Any
 
 from invoke.context import Context
 from invoke.exceptions import Exit
+from invoke.parser import Parser
+from invoke.program import Program
 from invoke.tasks import Task
 
-from llama_suffix.core import console
+from llama_suffix.core import console, hints
 from llama_suffix.core.errors import INTERRUPTED, Failure, disk_full, says_disk_full
+from llama_suffix.llama.flags import SECRET, Flags
+from llama_suffix.tasks import collection
 from llama_suffix.tasks.arguments import flag
 
 Body = Callable[..., None]
 
 
-def command(
-    *, json: bool = False, only_reads: bool = False, dry_hint: str = "Run it without --dry."
-) -> Callable[[Body], "Task[Body]"]:
+def command(*, json: bool = False, only_reads: bool = False, dry_hint: str = "") -> Callable[[Body], "Task[Body]"]:
     """Like Invoke's `task`. Each parameter is a `flag`, or a dataclass of flags that several commands share.
 
     Invoke accepts --dry after any command. It is refused unless the command only reads, or has the parameter `dry`.
@@ -44,17 +48,19 @@ def command(
         def guarded(context: Context, /, **given: Any) -> None:
             _prepare_process()
             flags = {name: each.default for name, each in declared.items()} | given
+            invocation = _invocation(body.__name__, flags, {name: each.default for name, each in declared.items()})
             for name, group in groups.items():
                 flags[name] = group(**{field.name: flags.pop(field.name) for field in dataclasses.fields(group)})
             console.out.quiet, dry = flags.pop("json", False), bool(context.config.run.dry)
-            try:
-                if dry and not (only_reads or takes_dry):
-                    raise Failure(f"`{body.__name__}` cannot be run with --dry, so nothing was done.", dry_hint)
-                body(**flags, **{"dry": dry} if takes_dry else {})
-            except (Failure, OSError, KeyboardInterrupt) as error:
-                failure = _as_failure(error)
-                _report(failure)
-                raise Exit(code=failure.exit_code) from None
+            with hints.running(invocation):
+                try:
+                    if dry and not (only_reads or takes_dry):
+                        raise refusal_of_dry(body.__name__, dry_hint)
+                    body(**flags, **{"dry": dry} if takes_dry else {})
+                except (Failure, OSError, KeyboardInterrupt) as error:
+                    failure = _as_failure(error)
+                    _report(failure)
+                    raise Exit(code=failure.exit_code) from None
 
         # Invoke reads a command's flags from its signature.
         named = [Parameter(name, Parameter.KEYWORD_ONLY, default=each.default) for name, each in declared.items()]
@@ -66,6 +72,45 @@ def command(
         return Task(guarded, help=helps, iterable=repeatable, optional=optional, auto_shortflags=False)
 
     return decorate
+
+
+def refusal_of_dry(name: str, advice: str = "") -> Failure:
+    cause = f"`{name}` cannot be run with --dry, so nothing was done."
+    return Failure(cause, advice or f"To do it for real, run {hints.again(dry=False)}.")
+
+
+def line() -> list[tuple[str, dict[str, Any]]]:
+    """The commands of the whole command line, each with all its flags, up to the first that is not ours."""
+    parser = Parser(collection().to_contexts(), Program().initial_context, ignore_unknown=True)
+    return [(each.name, each.as_kwargs) for each in parser.parse_argv(sys.argv[1:]) if each.name]
+
+
+def is_followed(name: str) -> bool:
+    """Whether the line goes on to another command after this one, as `invoke gate bench` does."""
+    names = [each for each, _ in line()]
+    return name in names and names[-1] != name
+
+
+def _invocation(name: str, flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> hints.Invocation:
+    given = {
+        f"no_{flag}" if value is False else flag: value is False or value
+        for flag, value in flags.items()
+        if value not in (defaults[flag], [])
+    }
+    public = {flag: _without_keys(value) for flag, value in given.items()}
+    return hints.Invocation(name, public, had_keys=public != given)
+
+
+def _without_keys(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_keys, value))
+    if not isinstance(value, str):
+        return value
+    if SECRET.intersection(map(Flags().long_name, re.findall(r"-[\w-]+", value))):
+        with suppress(Failure):
+            return console.without_credentials(str(Flags.parse(value))) or None
+        return None
+    return console.without_credentials(value)
 
 
 def _prepare_process() -> None:
@@ -82,7 +127,7 @@ def _as_failure(error: BaseException) -> Failure:
     if isinstance(error, Failure):
         return error
     if not isinstance(error, OSError):
-        return Failure("Interrupted.", "Run the same command to go on.", exit_code=INTERRUPTED)
+        return Failure("Interrupted.", f"To go on, run {hints.again()}.", exit_code=INTERRUPTED)
     if error.errno in (errno.ENOSPC, errno.EDQUOT) or says_disk_full(str(error)):  # copytree keeps only the text
         return disk_full(error.filename2 or error.filename or error.strerror or "while copying a folder")
     return Failure(str(error), "Correct that, and run the command again.")

@@ -9,8 +9,9 @@ from invoke.exceptions import Exit
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.hints import again, with_same_setup
 from llama_suffix.tasks.arguments import REQUIRED, find_project, flag, number
-from llama_suffix.tasks.command import command
+from llama_suffix.tasks.command import command, is_followed
 
 if TYPE_CHECKING:
     from llama_suffix.measure.results import AnyResult
@@ -66,14 +67,20 @@ def gate(
     margin: str | None = flag("How much slower than the baseline the candidate may decode, such as 0.03."),
 ) -> None:
     """Check that your build is as fast as a baseline. Exits 0 pass, 1 could not run, 2 inconclusive, 3 fail."""
-    from llama_suffix.core.settings import MAX_LAUNCHES, Margin
+    from llama_suffix.core.settings import Margin
     from llama_suffix.measure.gate import gate
 
     result = shared.measure(gate, baseline, number("--margin", margin, Margin))
-    if result.more_launches:
-        total = result.launches + result.more_launches
-        go_on = f", or add --launches {total} to go on with this run" * (total <= MAX_LAUNCHES)
-        console.note(f"next: Run it again when the machine is quieter{go_on}.")
+    if result.verdict == "inconclusive":
+        if result.more_launches:
+            helps = f"run {again(launches=result.launches + result.more_launches, fresh=False)}"
+        else:
+            helps = f"stop what else runs on this machine, and run {again(fresh=True)}"
+        if is_followed("gate"):
+            console.note(f"An inconclusive gate stops nothing. For a verdict, {helps}.")
+            return
+        measure = f"Run `{with_same_setup('bench')}`, which needs no verdict."
+        console.note(f"next: {measure} For a verdict, {helps}.")
     if code := GATE_EXIT_CODES[result.verdict]:
         raise Exit(code=code)
 
@@ -84,7 +91,7 @@ def bench(
     arm: list[str] | None = flag(
         'An arm of ci/bench.toml by name, or a new one as "NAME=FLAGS". It can be repeated.', repeatable=True
     ),
-    skip_gate: bool = flag("Run without a passing gate. The report says so.", False),
+    skip_gate: bool = flag("Run although the gate failed. The report says so.", False),
 ) -> None:
     """Compare no drafter, MTP, ngram-mod and suffix, or any sets of flags, on one binary."""
     from llama_suffix.core.settings import MAX_LAUNCHES

@@ -7,13 +7,16 @@ from xml.etree import ElementTree
 import pytest
 
 from llama_suffix.core.errors import Failure
+from llama_suffix.llama.server_files import binary_fingerprint
 from llama_suffix.measure import runs
 from llama_suffix.measure.bench import bench
 from llama_suffix.measure.compare import compare
 from llama_suffix.measure.document import report_of
 from llama_suffix.measure.gate import gate
+from llama_suffix.measure.standing import gate_standing
 from llama_suffix.measure.tune import tune
 from llama_suffix.measure.workloads import load_workloads, template_messages
+from llama_suffix.setups import resolve_setup
 
 from support.lab import lab_fixture  # noqa: F401
 
@@ -69,15 +72,19 @@ def test_drafters_that_are_not_the_ones_asked_for_stop_the_run(lab, script, mess
 
 
 @pytest.mark.quick
-def test_bench_needs_a_passing_gate_for_this_binary_model_and_flags(lab):
+def test_only_a_failed_gate_of_this_binary_model_and_flags_blocks_a_benchmark(lab):
+    def standing(**options):
+        setup = resolve_setup(lab.project, lab.request(lab.server("ours"), **options))
+        return gate_standing(lab.project, binary_fingerprint(Path(lab.server("ours"))), setup).reason
+
     def refused(message, **options):
         with pytest.raises(Failure, match=message):
             run_bench(lab, ["mtp"], skip_gate=False, **options)
 
-    refused("never gated")
+    assert "never gated" in standing()
     gate(lab.project, lab.request(lab.server("ours"), flags="-c 4096 -ngl 99"), lab.server("stock"))
-    refused("had `-np 1 -c 4096 -ngl 99`, and this run has `-np 1 -c 8192 -ngl 99`", flags="-c 8192 -ngl 99")
-    refused("another model", flags="-c 4096 -ngl 99", model=lab.model("other.gguf"))
+    assert "had `-np 1 -c 4096 -ngl 99`, and this run has `-np 1 -c 8192 -ngl 99`" in standing(flags="-c 8192 -ngl 99")
+    assert "another model" in standing(flags="-c 4096 -ngl 99", model=lab.model("other.gguf"))
 
     same = "--n-gpu-layers 99 --spec-draft-n-max 2 --ctx-size 4096"
     result = run_bench(lab, ["mtp"], skip_gate=False, flags=same)
@@ -93,11 +100,12 @@ def test_reports_carry_the_override_and_keep_text_as_text_and_secrets_out(lab, c
     hostile = "<script>$x|*y*"
     flags = ["--api-key", "hush", "--mmproj", str(lab.root / "mmproj.gguf")]
     lab.configure(measure={"flags": flags})
+    gate(lab.project, lab.request(lab.server("ours", speed=0.5)), lab.server("stock"))
     result = run_bench(lab, ["mtp", f"{hostile}=-ctk q8_0"])
 
     page, markdown = (Path(result.files[kind]).read_text(encoding="utf-8") for kind in ("html", "markdown"))
     for text in (page, markdown, cli(lab.root, "report", "bench").stdout):
-        assert "GATE OVERRIDDEN: this binary was never gated" in text
+        assert "GATE OVERRIDDEN: fail in run 0001-gate" in text
     assert "<script>" not in page
     assert r"| \<script\>\$x\|\*y\* |" in markdown
     assert "ONEAPI_DEVICE_SELECTOR=level_zero:0" in markdown
@@ -112,7 +120,7 @@ def test_reports_carry_the_override_and_keep_text_as_text_and_secrets_out(lab, c
     assert written
     assert not any(b"hush" in path.read_bytes() for path in written)
 
-    run = runs.find_run(lab.project, "1")
+    run = runs.find_run(lab.project, "bench")
     assert runs.latest_markdown(lab.project, "bench", "abc") is None
     run.update(series_hash="abc")
     shared = runs.latest_markdown(lab.project, "bench", "abc")
@@ -175,7 +183,7 @@ def test_two_saved_runs_are_compared(lab, cli):
 
     third = run_bench(lab, ["other=-t 3"])
     with pytest.raises(Failure, match="share no arm"):
-        compare(runs.find_run(lab.project, "1"), runs.find_run(lab.project, third.run))
+        compare(runs.find_run(lab.project, "bench"), runs.find_run(lab.project, third.run))
 
 
 def test_a_comparison_points_out_other_temperatures(lab):

@@ -59,7 +59,7 @@ def test_a_record_that_cannot_be_read_is_no_pass_and_another_gate_is_the_way_on(
         assert (standing(lab).state, last.name in standing(lab).reason) == ("unreadable", True), how
     with pytest.raises(Failure, match=f"{file} of .*{last.name}") as refusal:
         bench(lab.project, lab.request(lab.server("ours")))
-    assert " gate` with the same options" in refusal.value.next_step
+    assert "Run `invoke gate`" in refusal.value.next_step
     run_gate(lab)
     assert standing(lab).passed
 

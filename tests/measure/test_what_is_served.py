@@ -147,12 +147,11 @@ def test_one_rule_says_whether_the_gate_is_passed(lab, capsys):
         alias(lab.project, printed, add=False)
         warning = " ".join(capsys.readouterr().err.split())
         try:
-            run_bench(lab, ["mtp"], skip_gate=False, from_swap="prod", workloads="json")
+            said = run_bench(lab, ["mtp"], skip_gate=False, from_swap="prod", workloads="json").gate
         except Failure as refusal:
-            assert refusal.cause.partition("Gate: ")[2] in warning
-            return refusal.cause
-        assert "gate" not in warning
-        return "pass"
+            said = refusal.cause.partition("Gate: ")[2]
+        assert "gate" not in warning if said.startswith("pass") else said in warning
+        return said
 
     def run_gate(baseline, margin=None, speed=1, **options):
         request = lab.request(lab.server("ours", speed=speed), from_swap="prod", yes=True, **options)
@@ -165,10 +164,10 @@ def test_one_rule_says_whether_the_gate_is_passed(lab, capsys):
     assert "with a margin of 49% does not count" in judged()
     assert run_gate(None, speed=0.7) == "fail"
     assert run_gate(None, model=other) == "pass"
-    assert "fail in run 0003-gate, on mtp.gguf against the binary of the llama-swap entry" in judged()
+    assert "fail in run 0005-gate, on mtp.gguf against the binary of the llama-swap entry" in judged()
     assert gate_standing(lab.project, binary_fingerprint(lab.root / ours), None).state == "fail"
     assert run_gate(None) == run_gate(ours) == "pass"
-    assert judged() == "pass"
+    assert judged().startswith("pass")
 
 
 @pytest.mark.quick
@@ -183,16 +182,15 @@ def test_a_run_does_not_go_on_after_a_fall_back_to_the_cpu(lab):
 def test_the_shells_variables_for_the_cards_count(lab, monkeypatch):
     gate(lab.project, lab.request(lab.server("ours")), lab.server("stock"))
     monkeypatch.setenv("ONEAPI_ROOT", "anywhere")
-    run_bench(lab, ["mtp"], skip_gate=False)
+    assert run_bench(lab, ["mtp"]).gate.startswith("pass")
     monkeypatch.setenv("GGML_SYCL_DISABLE_OPT", "1")
-    with pytest.raises(Failure, match="this run has `GGML_SYCL_DISABLE_OPT=1"):
-        run_bench(lab, ["mtp"], skip_gate=False)
+    assert "this run has `GGML_SYCL_DISABLE_OPT=1" in run_bench(lab, ["mtp"]).gate
 
 
 def test_synonyms_come_from_the_servers_help(lab):
     lab.configure(measure={"flags": "-ot old=CPU"})
     gate(lab.project, lab.request(lab.server("ours"), flags="-ot a=CPU"), lab.server("stock"))
-    run_bench(lab, ["mtp"], skip_gate=False, flags="--override-tensor a=CPU -devd none")
+    assert run_bench(lab, ["mtp"], flags="--override-tensor a=CPU -devd none").gate.startswith("pass")
     assert "old=CPU" not in lab.calls()[-1]["argv"]
     assert synonyms_in("-kvo,  --kv-offload, -nkvo, --no-kv-offload\n--mmap, --no-mmap   whether -a, -b") == [
         ["-kvo", "--kv-offload"],
