@@ -15,8 +15,15 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import load_toml, read_text
 from llama_suffix.core.settings import SetupSettings
-from llama_suffix.llama.environment import Wrapper, inherited_environment, is_for_measuring
-from llama_suffix.llama.flags import DRAFT_MODEL, MTP, SAMPLER, SPEC_TYPE, Flags, KnownFlags, is_speculative
+from llama_suffix.llama.downloads import REMOTE, downloaded
+from llama_suffix.llama.environment import (
+    DRAFTER_VARIABLES,
+    Wrapper,
+    inherited_environment,
+    is_for_measuring,
+    with_variables,
+)
+from llama_suffix.llama.flags import DRAFT_MODEL, MTP, SAMPLER, SPEC_TYPE, SUFFIX, Flags, KnownFlags, is_speculative
 from llama_suffix.llama.known_flags import notices
 from llama_suffix.llama.model_facts import ModelFacts, model_facts
 from llama_suffix.llama.server import LEVEL_ZERO, OPENCL, Server, serve
@@ -26,7 +33,9 @@ from llama_suffix.swap.processes import working_folder
 
 DEFAULT_CONTEXT = 36864  # room for the longest workload
 
-_REMOTE = ("--hf-repo", "--model-url", "--hf-file", "-hff")
+ROUTER_ADVICE = "Give the model a llama-swap entry of its own, which names it with -m."
+
+_AS_FLAGS = DRAFTER_VARIABLES | {f"LLAMA_ARG_{flag[2:].upper().replace('-', '_')}": flag for flag in REMOTE}
 _SAYS_WHERE_A_KIT_IS = re.compile(r"(?!GGML_).*_(ROOT|HOME|PATH\w*|VERSION|SDK)")
 _FOR_THE_CARDS = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|VK)_")
 
@@ -55,7 +64,8 @@ class Production:
     flags: Flags = field(repr=False)
     start: Path  # where its wrapper starts
     stripped: list[str]  # what its filters take out of each request
-    sampling: dict[str, float]  # and what they set
+    sampling: dict[str, float]  # what they set
+    defaults: dict[str, float]  # and what they set where the request does not
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,20 @@ class Setup:
     folder: Path  # relative paths in the flags start here
     production: Production | None
     is_tiny: bool
+    added: Flags = field(default_factory=Flags)  # by --flags, to those of the llama-swap entry
+
+    @property
+    def our_flags(self) -> Flags:
+        """What the fork is measured with. `promote` and `alias` give it the same drafter."""
+        return self.runnable(self._with_suffix)
+
+    @property
+    def _with_suffix(self) -> Flags:
+        return self.flags.with_suffix().overridden_by(self.added.only(is_speculative))
+
+    def flags_with(self, arm: Flags) -> Flags:
+        """An arm that has the suffix drafter goes without stock's limits, unless it names them itself."""
+        return (self._with_suffix if SUFFIX in arm.drafters else self.flags).overridden_by(arm)
 
     def identities(self) -> list[str]:
         """Fingerprints of the flags and variables that a gate holds for. The first release read no --help."""
@@ -78,13 +102,14 @@ class Setup:
 
     def production_flags(self, production: Production) -> Flags:
         """Its own, but sampling as the other servers do."""
-        own = production.flags.for_measuring().without(_REMOTE.__contains__).without(SAMPLER.match)
+        own = production.flags.for_measuring().without(REMOTE.__contains__).without(SAMPLER.match)
         return with_inferred_drafter(own, self.folder.joinpath).overridden_by(self.flags.only(SAMPLER.match))
 
     def sampling(self, asked: Mapping[str, float]) -> dict[str, float]:
         """What is left of a request's settings after the filters of the llama-swap entry."""
-        stripped, forced = (self.production.stripped, self.production.sampling) if self.production else ([], {})
-        return {name: value for name, value in asked.items() if name not in stripped} | forced
+        if not (entry := self.production):
+            return dict(asked)
+        return entry.defaults | {name: asked[name] for name in asked if name not in entry.stripped} | entry.sampling
 
     @property
     def wrapper(self) -> Wrapper:
@@ -118,10 +143,12 @@ class _Layers:
         if model := next(filter(None, named), None):
             # Links stay as they are: the parts of a split model are found by their names.
             self.model = (folder / Path(model).expanduser()).absolute()
-        if types := env.pop("LLAMA_ARG_SPEC_TYPE", None):
-            flags = flags.plus((SPEC_TYPE, types))
+        flags = with_variables(flags, env, _AS_FLAGS)
+        self.env |= {name: value for name, value in env.items() if is_for_measuring(name) and name not in _AS_FLAGS}
+        if fetched := downloaded(flags, os.environ | self.env).groups:
+            flags = flags.plus(*fetched)
+            self.model = self.model if model else next(map(Path, flags.values("--model")), None)
         self.flags = self.flags.overridden_by(flags.without("--model".__eq__))
-        self.env |= {name: value for name, value in env.items() if is_for_measuring(name)}
 
     def add_entry(self, project: Project, name: str) -> Production:
         config = SwapConfig.of(project)
@@ -131,7 +158,10 @@ class _Layers:
         self.add(layer, start / command.folder, f"The llama-swap entry {entry.id!r}")
         filters = section(entry.fields, "filters")
         stripped = str(filters.get("stripParams") or filters.get("strip_params") or "").replace(",", " ").split()
-        return Production(command, self.flags, start, stripped, sampling_in(config.parameters_for(name)))
+        parameters = config.parameters_for(name)
+        defaults = sampling_in({key[:-1]: value for key, value in parameters.items() if key.endswith("?")})
+        own, self.flags = self.flags, self.flags.in_upstream_spelling()
+        return Production(command, own, start, stripped, sampling_in(parameters), defaults)
 
 
 def resolve_setup(project: Project, choice: SetupChoice, known: KnownFlags | None = None) -> Setup:
@@ -141,15 +171,19 @@ def resolve_setup(project: Project, choice: SetupChoice, known: KnownFlags | Non
     for each in settings:
         layers.add(each, project.root, "The set-up's flags")
     layers.add(SetupSettings.model_construct(model=choice.model, flags=choice.flags or ""), Path.cwd(), "--flags")
-    if layers.model is None and (entry or layers.flags.only(_REMOTE.__contains__).groups):
-        raise Failure("The set-up names no local model file with -m.", "Name the file with --model.")
+    if layers.model is None and (remote := layers.flags.only(REMOTE.__contains__).names):
+        cause = f"The model comes from {remote[0]}, and no local model file was found for it."
+        raise Failure(cause, "Name the file that llama-server downloaded with --model, or as measure.model.")
+    if layers.model is None and entry:
+        cause = f"The llama-swap entry {entry!r} names no model, so it runs llama-server's router or a preset."
+        raise Failure(cause, f"{ROUTER_ADVICE} To measure only, you can name the file with --model.")
     if layers.model is None and (choice.setup or project.config.measure.setup):
         raise Failure("That set-up names no model.", "Name the file with --model, or as measure.model.")
     if not (model := layers.model):
         from llama_suffix.llama.tiny_model import tiny_model  # slow to load
 
         model = tiny_model()
-    facts, flags = model_facts(model), layers.flags.for_measuring().without(_REMOTE.__contains__)
+    facts, flags = model_facts(model), layers.flags.for_measuring().without(REMOTE.__contains__)
     if production:
         folder = production.start / production.command.folder
     else:
@@ -161,7 +195,8 @@ def resolve_setup(project: Project, choice: SetupChoice, known: KnownFlags | Non
     # The servers inherit these from the shell, so they are a part of what is measured.
     shell = {name: value for name, value in sorted(os.environ.items()) if _FOR_THE_CARDS.match(name)}
     env = {name: value for name, value in shell.items() if not _SAYS_WHERE_A_KIT_IS.fullmatch(name)} | layers.env
-    return Setup(model, facts, has_mtp, flags, env, folder, production, layers.model is None)
+    added = Flags.parse((production and choice.flags) or "", known=known)
+    return Setup(model, facts, has_mtp, flags, env, folder, production, layers.model is None, added)
 
 
 def flags_removed_at_pin(project: Project) -> list[str]:

@@ -10,7 +10,10 @@ from pathlib import Path, PureWindowsPath
 
 from llama_suffix.core.errors import Failure
 from llama_suffix.host.vendor_scripts import without_prompt_variables
-from llama_suffix.llama.flags import NOT_FOR_MEASURING, without_folder
+from llama_suffix.llama.flags import LIMITS, NOT_FOR_MEASURING, SPEC_TYPE, Flags, without_folder
+
+# These count as flags, so that one server can go without them.
+DRAFTER_VARIABLES = {f"LLAMA_ARG_{flag[2:].upper().replace('-', '_')}": flag for flag in (SPEC_TYPE, *LIMITS)}
 
 _LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "OCL_ICD_FILENAMES", "GGML_BACKEND_PATH")
 _SAFE_TO_SHOW = re.compile(r"(ONEAPI|UR|ZES?|SYCL|GGML|CUDA|HIP|OMP|KMP|LLAMA_ARG)_(?!.*(KEY|TOKEN$|SECRET|PASSW))")
@@ -39,6 +42,12 @@ def is_for_measuring(name: str) -> bool:
     flag = "--" + name.removeprefix("LLAMA_ARG_").lower().replace("_", "-")
     others = r"LLAMA_API_KEY|HF_TOKEN|LLAMA_(ARG_)?LOG_\w+|LLAMA_ARG_(STATIC_PATH|ENDPOINT_PROPS)"
     return not (re.fullmatch(others, name) or (name.startswith("LLAMA_ARG_") and flag in NOT_FOR_MEASURING))
+
+
+def with_variables(flags: Flags, env: Mapping[str, str], names: Mapping[str, str] = DRAFTER_VARIABLES) -> Flags:
+    """A flag beats its variable, but the server combines the drafters of both."""
+    given = set(flags.names) - {SPEC_TYPE}
+    return flags.plus(*((flag, env[name]) for name, flag in names.items() if env.get(name) and flag not in given))
 
 
 def public(env: Mapping[str, str]) -> str:

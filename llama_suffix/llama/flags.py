@@ -40,7 +40,9 @@ _SYNONYMS = {
     "--ui-config-file": "--webui-config-file",
     "--ui-mcp-proxy": "--webui-mcp-proxy",
     "--hf-repo": "-hf -hfr",
+    "--hf-file": "-hff",
     "--hf-token": "-hft",
+    "--docker-repo": "-dr",
     "--model-url": "-mu",
     "--lookup-cache-dynamic": "-lcd",
     "--verbose": "-v --log-verbose",
@@ -72,6 +74,12 @@ NOT_FOR_MEASURING = SECRET | PRODUCTION_FILES | ADDRESS | _OPENS_THE_MACHINE | {
     "--log-disable", "--log-colors", "--log-jsonl", "--log-verbosity", "--verbose",
     "--spec-suffix-compare", "--spec-suffix-compare-n-max", "--spec-suffix-compare-p-min", SUFFIX_KEYS,
 }  # fmt: skip
+# What `tune` finds for stock. The suffix drafter decides at each step, so for it these are only limits.
+LIMITS = ("--spec-draft-n-max", "--spec-draft-n-min", "--spec-draft-p-min")
+_STEERED = {MTP, "draft-simple"}
+# As ik_llama.cpp and older releases spell them.
+_OTHER_TYPES = {"mtp": MTP, "draft": "draft-simple", "eagle3": "draft-eagle3", "dflash": "draft-dflash"}
+_OLD_LIMITS = {"--draft-max": LIMITS[0], "--draft-n": LIMITS[0], "--draft": LIMITS[0], "--draft-min": LIMITS[1]}
 _DFLASH_HEADS = ("draft-dflash2", "draft-dspark", "draft-lilicorr")
 
 SAMPLER = re.compile(
@@ -152,7 +160,8 @@ class Flags:
 
     @property
     def drafters(self) -> list[str]:
-        named = [name.strip() for value in self.values(SPEC_TYPE) for name in value.split(",")]
+        written = [name.strip() for value in self.values(SPEC_TYPE) for name in value.partition(":")[0].split(",")]
+        named = [_OTHER_TYPES.get(name, name.replace("_", "-")) for name in written]
         implied = ["ngram-mod"] if "--spec-default" in self.names else []
         return [name for name in dict.fromkeys(named + implied) if name not in ("none", "")]
 
@@ -166,8 +175,26 @@ class Flags:
         return [name for name in self.drafters if name.startswith("draft-")]
 
     def with_suffix(self) -> "Flags":
-        """The suffix drafter takes the place of the n-gram drafters."""
-        return self.with_drafters([SUFFIX, *self.model_drafters])
+        """The suffix drafter takes the place of the n-gram drafters, and of the limits of a model that it steers."""
+        limits = LIMITS if set(self.model_drafters) <= _STEERED else ()
+        kept = self.without(lambda name: name in limits or name.startswith("--spec-ngram-"))
+        return kept.with_drafters([SUFFIX, *(name for name in self.drafters if not name.startswith("ngram-"))])
+
+    def with_stock_drafting(self, settings: "Flags") -> "Flags":
+        """For the official server: `settings` take the place of all that was tuned."""
+        tuned = self.as_stock().with_drafters([])
+        rest = tuned.without(lambda name: name in (*LIMITS, DRAFT_SAMPLING) or name.startswith("--spec-ngram-"))
+        return rest.overridden_by(settings)
+
+    def in_upstream_spelling(self) -> "Flags":
+        """Another fork's `--spec-type mtp:n_max=3` is `--spec-type draft-mtp --spec-draft-n-max 3`."""
+        flags = replace(self, groups=tuple((_OLD_LIMITS.get(name, name), *rest) for name, *rest in self.groups))
+        for value in self.values(SPEC_TYPE):
+            if Flags(((SPEC_TYPE, value),)).model_drafters:
+                options = re.findall(r"[:,]([np])_(max|min)=([^,]*)", value)
+                flags = flags.plus(*((f"--spec-draft-{kind}-{end}", number) for kind, end, number in options))
+        is_foreign = set(",".join(self.values(SPEC_TYPE)).split(",")) - {"", "none", *self.drafters}
+        return flags.with_drafters(self.drafters) if is_foreign else flags
 
     def as_stock(self) -> "Flags":
         stock = self.without(
@@ -193,6 +220,13 @@ class Flags:
 
     def __str__(self) -> str:
         return command_line.join(self.without(SECRET.__contains__).words)
+
+
+def dropped_limits(before: Flags, ours: Flags) -> list[str]:
+    """The sentence that says so, if there are any."""
+    dropped = before.only(lambda name: name in LIMITS and name not in ours.names)
+    sentence = f"The suffix drafter runs without `{dropped}`, which was chosen for stock and would only limit it."
+    return [sentence] if dropped.groups and SUFFIX in ours.drafters else []
 
 
 def is_speculative(name: str) -> bool:
