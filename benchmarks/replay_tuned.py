@@ -58,7 +58,7 @@ def regenerated(trace: Trace) -> Trace:
     conversations = []
     for (tokens, reply), (other, others_reply) in zip(firsts[::2], firsts[1::2], strict=False):
         shared = min(reply.start + int(chance.expovariate(1 / MEAN_SHARED_TOKENS)), reply.stop - 1)
-        for text in (tokens[: reply.stop], tokens[:shared] + other[others_reply.start : others_reply.stop]):
+        for text in (tokens[: reply.stop], [*tokens[:shared], *other[others_reply.start : others_reply.stop]]):
             conversations.append(TokenizedConversation(text, [range(reply.start, len(text))], is_sampled=True))
     return Trace(conversations, trace.vocabulary_size, trace.end_token)
 

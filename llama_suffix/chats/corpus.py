@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llama_suffix.chats.conversations import LogSummary, is_chat_log, read_conversations
-from llama_suffix.chats.records import MAX_LOG_BYTES
+from llama_suffix.chats.records import FORMS, MAX_LOG_BYTES
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import scratch_folder, write_atomic
 from llama_suffix.core.git import GitFailure, Repo
@@ -21,8 +21,11 @@ MAX_SOURCE_BYTES = 1 << 20
 
 _LOG_SUFFIXES = (".jsonl", ".ndjson")
 _VERSION = 1
-_LOGGED_MESSAGES = re.compile(r'"messages\\?"\s*:\s*\[')
-_KEY_HEADER = re.compile(r'(authorization|api[-_]?key|cookie)\\?"?\s*:', re.IGNORECASE)
+_LOGGED_MESSAGES = re.compile(r"""["'](messages|input)\\?["']\s*:\s*\[""")
+_KEY = re.compile(
+    r"""(?i:authorization|api[-_]?key|cookie)\\?["']?(?:\s?:|=| = ["']).*|--api-key \S+|Bearer [\w.~+/-]{16,}"""
+    r"|\b(?:sk-|hf_|ghp_)[\w-]{20,}"
+)
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Summary:
     text_bytes: int = 0
     duplicates: int = 0
     over_limit: int = 0
+    keys: int = 0  # that were taken out of the texts
     skipped: list[Path] = field(default_factory=list)  # files in folders that are large or not text
     logs: list[LogSummary] = field(default_factory=list)
 
@@ -40,7 +44,9 @@ def make_corpus(inputs: Sequence[Path], out: Path, *, max_bytes: int, prompts: b
     """Write one JSON line for each distinct text. Earlier inputs win where not all fit."""
     _check(inputs, out)
     summary, lines = Summary(out), {json.dumps({"llama_suffix_corpus": _VERSION}).encode(): None}  # an ordered set
-    for text in (text for path in inputs for text in _texts(path, summary, max_bytes, prompts) if text.strip()):
+    for whole in (text for path in inputs for text in _texts(path, summary, max_bytes, prompts) if text.strip()):
+        text, keys = _KEY.subn("", whole)  # every client of the server can probe the corpus
+        summary.keys += keys
         size = len(text.encode(errors="replace"))  # a lone surrogate from a log is no UTF-8
         line = json.dumps({"content": text}, ensure_ascii=False).encode(errors="replace")
         if line in lines:
@@ -57,8 +63,14 @@ def make_corpus(inputs: Sequence[Path], out: Path, *, max_bytes: int, prompts: b
         raise Failure("There is no text for a corpus.", "Name text files, or logs with assistant messages.")
     # Whoever may not read one of the logs may not read the corpus.
     files = (file for path in inputs for file in (path, *(_files_in(path) if path.is_dir() else ())))
-    write_atomic(out, b"\n".join(lines) + b"\n", private=not all(file.stat().st_mode & stat.S_IROTH for file in files))
+    write_atomic(out, b"\n".join(lines) + b"\n", private=not all(_is_as_open(file, out) for file in files))
     return summary
+
+
+def _is_as_open(file: Path, out: Path) -> bool:
+    """Whether everyone who gets to the corpus can read the file."""
+    folders = set(file.resolve().parents) - set(out.resolve().parents)
+    return bool(file.stat().st_mode & stat.S_IROTH) and all(each.stat().st_mode & stat.S_IXOTH for each in folders)
 
 
 def _check(inputs: Sequence[Path], out: Path) -> None:
@@ -85,35 +97,35 @@ def _texts(path: Path, summary: Summary, max_bytes: int, prompts: bool) -> Itera
     elif "\0" in (text := read_text(path, MAX_LOG_BYTES)):
         raise Failure(f"{path} is not text.", "The server reads a file of token ids as it is; leave it out here.")
     elif _may_hold_keys(text):
-        raise Failure(
-            f"{path} seems to be a log with keys and other text in it, such as a banner.",
-            "Delete all that is not JSON.",
-        )
+        raise Failure(f"{path} seems to be a log with headers in it, but in no form that can be read.", FORMS)
     else:
         yield text
 
 
 def _may_hold_keys(text: str) -> bool:
-    return bool(_LOGGED_MESSAGES.search(text) and _KEY_HEADER.search(text))
+    return bool(_LOGGED_MESSAGES.search(text) and _KEY.search(text))
 
 
-def _log_texts(path: Path, summary: Summary, prompts: bool) -> Iterator[str]:
+def _log_texts(path: Path, summary: Summary, prompts: bool, files: Sequence[Path] = ()) -> Iterator[str]:
     summary.logs.append(LogSummary(path.name))
-    for conversation in read_conversations(path, summary.logs[-1]):
+    for conversation in read_conversations(path, summary.logs[-1], files=files, fair=False):
         new = range(conversation.first_new, len(conversation.messages))
         yield from (conversation.messages[place].text for place in (new if prompts else conversation.replies))
 
 
 def _folder_texts(folder: Path, summary: Summary, prompts: bool) -> Iterator[str]:
+    logs = []
     for path in (each for each in _files_in(folder) if each.resolve() != summary.path.resolve()):
         if is_chat_log(path):
-            yield from _log_texts(path, summary, prompts)
+            logs.append(path)
             continue
         with suppress(Failure):
             if "\0" not in (text := read_text(path, MAX_SOURCE_BYTES)) and not _may_hold_keys(text):
                 yield text
                 continue
         summary.skipped.append(path)
+    if logs:
+        yield from _log_texts(folder, summary, prompts, logs)
 
 
 def _files_in(folder: Path) -> Iterator[Path]:

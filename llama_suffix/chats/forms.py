@@ -1,114 +1,94 @@
-"""The forms in which programs log a chat, each read into conversations."""
+"""Turns a record of a log into conversations, through the plain form that `programs` rewrites every record into."""
 
 import json
 import math
-import re
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import chain, groupby
 from typing import Any
 
-from llama_suffix.chats.messages import ASSISTANT, Conversation, Message, ToolCall
+from llama_suffix.chats.messages import ASSISTANT, Conversation, Message
+from llama_suffix.chats.parts import LeaveOut, NoChat, TextMissing, member, messages_in, parsed
+from llama_suffix.chats.programs import READERS, Record
+from llama_suffix.chats.responses import reply_in
 
 SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "top_n_sigma", "dynatemp_range", "mirostat"),
     *("repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty", "dry_multiplier"),
     *("xtc_probability", "xtc_threshold"),
 )
-_ROLES = {
-    **dict.fromkeys(("ai", "gpt", "model", "chatgpt", "bot", "function_call"), ASSISTANT),
-    **dict.fromkeys(("function", "observation", "function_response"), "tool"),
-    "human": "user",
-    "developer": "system",
-}
-_SETTINGS = ("optional_params", "model_parameters", "options", "params", "extra_body")
-_RESPONSES = ("response", "response_body", "output")
-_REASONING = ("reasoning_content", "reasoningContent", "reasoning", "thinking")
-_STATUSES = ("status", "status_code")
-_STREAM = re.compile(r"\s*(: ?\w*\s+)?(data|event):")
-_DETAILS = re.compile(
-    r'<details type="(\w+)"[^>]*>\s*(?:<summary>[^<]*</summary>)?(.*?)(?:</details>\s*|\Z)', re.DOTALL
-)
-
-LeaveOut = Callable[[str], None]
-
-
-class NoChat(Exception):
-    """A record that holds no conversation, with the reason."""
+_SETTINGS = ("optional_params", "model_parameters", "options", "params", "extra_body", "chat_template_kwargs")
 
 
 def chats_in(record: Any, leave_out: LeaveOut) -> list[Conversation]:
+    """One for each branch."""
+    if isinstance(record, str):
+        raise NoChat("it is not JSON")
     try:
-        chat = _member(record, "chat") or record
-        if isinstance(tree := _member(_member(chat, "history"), "messages"), dict) and tree:
-            return [_conversation("Open WebUI", chat, each, leave_out) for each in _branches(tree)]
-        return [_one_chat({"messages": record} if isinstance(record, list) else record, leave_out)]
+        record = {"messages": record} if isinstance(record, list) else record
+        form, plain = next((form, plain) for form, read in READERS.items() if (plain := read(record)) is not None)
+        chats = [each for each in _conversations(form, plain, leave_out) if each.messages]
     except KeyError as error:
         raise NoChat(f"the key {error} is missing") from None
-    except (TypeError, AttributeError, RecursionError):
+    except (TypeError, AttributeError, RecursionError, ValueError, zlib.error):
         raise NoChat("this is not a list of chat messages") from None
-
-
-def _one_chat(record: dict[str, Any], leave_out: LeaveOut) -> Conversation:
-    if "conversations" in record:
-        return _conversation("ShareGPT", record, record["conversations"], leave_out)
-    inner = (_body(record.get(key)) for key in ("request", "request_body", "body", "chat"))
-    request = record | next((each for each in inner if isinstance(each, dict) and "messages" in each), {})
-    logged = next(filter(None, map(record.get, _RESPONSES)), record if "choices" in record else None)
-    has_failed = any(re.match(r"[45]\d\d", str(_member(each, key))) for each in (record, logged) for key in _STATUSES)
-    response = _body(logged)
-    if not (response and (reply := _reply({} if has_failed else response, leave_out))):
-        return _conversation("chat messages", request, request["messages"], leave_out)
-    answered = _conversation("requests with responses", request, request["messages"] + [reply], leave_out)
-    return replace(answered, response_id=str(_member(response, "id") or ""))
-
-
-def _body(value: Any) -> Any:
-    """A proxy may keep a body as its text, and beside its headers."""
-    value = _member(value, "body") or value
-    with suppress(ValueError):
-        if isinstance(value, str) and isinstance(parsed := json.loads(value), dict):
-            return parsed
-    return value
-
-
-def _reply(response: Any, leave_out: LeaveOut) -> dict[str, Any] | None:
-    if isinstance(response, str) and not _STREAM.match(response):
-        return {"role": ASSISTANT, "content": response}
-    choices = _member(response, "choices") or [response]
-    message = _member(choices[0], "message") or choices[0]
-    if not any(_member(message, key) for key in ("content", "tool_calls", "reasoning_content", "reasoning")):
-        leave_out("a response that is an error, is empty or was kept as a stream")
-        return None
-    if len(choices) > 1:
-        leave_out("the choices of a response after its first")
-    return {"content": "", **message, "role": ASSISTANT}
-
-
-def _branches(tree: dict[str, Any]) -> Iterator[list[Any]]:
-    """Open WebUI keeps a tree, in which each edit and each regenerated reply starts a branch."""
-    parents = {each.get("parentId") for each in tree.values()}
-    for leaf in (id for id in tree if id not in parents):
-        branch: dict[str, Any] = {}
-        id = leaf
-        while id in tree and id not in branch:
-            branch[id], id = tree[id], tree[id].get("parentId")
-        yield list(reversed(branch.values()))
-
-
-def _conversation(form: str, request: dict[str, Any], written: Any, leave_out: LeaveOut) -> Conversation:
-    settings = request.copy()
-    for key in _SETTINGS:
-        settings = (request[key] if isinstance(request.get(key), dict) else {}) | settings
-    system = [{"role": "system", "content": settings["system"]}] if settings.get("system") else []
-    messages = [message for each in system + written for message in _messages(each, leave_out)]
-    if not messages:
+    if not chats:
         raise NoChat("it has no messages")
-    tools = settings.get("tools") or ""
-    with suppress(ValueError):
-        tools = json.loads(tools) if isinstance(tools, str) else tools
-    definitions = json.dumps(tools, ensure_ascii=False) if tools and isinstance(tools, list) else ""
-    return Conversation(messages, sampling=sampling_in(settings), tools=definitions, form=form)
+    return chats
+
+
+def _conversations(form: str, plain: Record, leave_out: LeaveOut) -> list[Conversation]:
+    for key in _SETTINGS:
+        plain = (plain[key] if isinstance(plain.get(key), dict) else {}) | plain
+    system = messages_in({"role": "system", "content": plain.get("system") or plain.get("instructions")}, leave_out)
+    chat = Conversation([], sampling=sampling_in(plain), tools=_definitions(parsed(plain.get("tools"))), form=form)
+    if isinstance(tree := plain.get("messages"), dict) and tree:
+        return [replace(chat, messages=each, first_new=each.shared) for each in _branches(tree, system, leave_out)]
+    left_out: list[str] = []  # only of interest if this is a chat
+    reply = reply_in(plain["response"], left_out.append) if plain.get("response") else None
+    messages = [*system, *(each for written in _request(plain, reply) for each in messages_in(written, leave_out))]
+    for reason in left_out:
+        leave_out(reason)
+    if reply:
+        chat = replace(chat, form=form or "requests with responses", response_id=str(reply.get("id") or ""))
+        return [replace(chat, messages=messages + messages_in(reply, leave_out))]
+    if member(plain.get("thinking"), "type") == "enabled" or plain.get("enable_thinking") is True:
+        messages = [replace(each, hides_reasoning=not each.reasoning) for each in messages]
+    first_new = len(messages) if left_out else 0  # this log has responses, and only those count
+    return [replace(chat, messages=messages, first_new=first_new, form=form or "chat messages")]
+
+
+def _request(plain: Record, reply: Record | None) -> list[Any]:
+    """Its messages. The Responses API has an `input` instead, in which each part of a reply is an item."""
+    if plain.get("messages"):
+        return list(plain["messages"])
+    if plain.get("previous_response_id"):
+        raise TextMissing("it goes on from a response that the server stored, so most of its prompt is not logged")
+    items = plain.get("input")
+    if isinstance(items, str) and isinstance(member(reply, "content"), list):
+        items = [{"role": "user", "content": items}]
+    if not (isinstance(items, list) and any(member(item, "role") for item in items)):
+        if reply and not plain.keys() & {"prompt", "input"}:
+            raise TextMissing("it has a reply but not its prompt")
+        return list(plain["messages"])
+    groups = groupby(items, lambda item: item.get("role", ASSISTANT) == ASSISTANT)
+    return [
+        each for joins, group in groups for each in ([{"role": ASSISTANT, "content": [*group]}] if joins else group)
+    ]
+
+
+def _definitions(tools: Any) -> str:
+    """Of the tools, as the chat completions API has them."""
+    functions = [member(tool, "function") or tool for tool in tools] if isinstance(tools, list) else []
+    written = [
+        {"name": each["name"], "description": each.get("description") or ""}
+        | {"parameters": each.get("parameters") or each.get("input_schema") or {}}
+        for each in functions
+        if member(each, "name")
+    ]
+    return json.dumps([{"type": "function", "function": each} for each in written], ensure_ascii=False) * bool(written)
 
 
 def sampling_in(settings: dict[str, Any]) -> dict[str, float]:
@@ -121,68 +101,44 @@ def sampling_in(settings: dict[str, Any]) -> dict[str, float]:
     return sampling
 
 
-def _messages(written: dict[str, Any], leave_out: LeaveOut) -> Iterator[Message]:
-    """One message, behind the results of tools that Anthropic's API keeps inside it."""
-    if "from" in written and "role" not in written:
-        written = {"role": written["from"], "content": written["value"], **written}
-    role = _string(written["role"]).strip().lower()
-    listed = written.get("tool_calls") or ([written["function_call"]] if written.get("function_call") else [])
-    reasoning = next(filter(None, map(written.get, _REASONING)), "")
-    content = (written.get("content") if listed or reasoning else written["content"]) or ""
-    if role == "function_call" and isinstance(call := _body(content), dict):
-        listed, content = [call], ""
-    role, calls, texts = _ROLES.get(role, role), list(map(_call, listed)), []
-    has_results = False
-    parts: list[Any] = content if isinstance(content, list) else [content]
-    for part in parts:
-        kind = _member(part, "type")
-        if kind == "tool_use":
-            calls.append(_call(part))
-        elif kind == "tool_result":
-            has_results = True
-            result = {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
-            yield from _messages(result, leave_out)
-        elif kind == "thinking":
-            reasoning += part["thinking"]
-        elif isinstance(part, str) or "text" in part:
-            texts.append(part if isinstance(part, str) else _string(part["text"]))
-        else:
-            leave_out("an image, or another part of a message that is not text")
-    text = _string("".join(texts))
-    if role == ASSISTANT and "<details type=" in text:
-        text, reasoning = _without_details(text, reasoning, leave_out)
-    if role == ASSISTANT and not (text or reasoning or calls):
-        # Counted, it would be a reply that costs the model nothing. Open WebUI from 0.10 keeps the text in `output`.
-        if written.get("output"):
-            raise NoChat("its replies are in `output`, which this release cannot read")
-        leave_out("a reply with no text")
-    if text or not has_results:
-        yield Message(role, text, _string(reasoning), tuple(calls), str(written.get("tool_call_id") or ""))
+@dataclass(frozen=True)
+class _Branch(Sequence[Message]):
+    """Its first messages are those of another branch. Copying them would take quadratic time."""
+
+    trunk: "_Branch | None"
+    shared: int
+    own: list[Message]
+
+    def __len__(self) -> int:
+        return self.shared + len(self.own)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return list(self)[place]
+        branch, place = self, range(len(self))[place]
+        while branch.trunk is not None and place < branch.shared:
+            branch = branch.trunk
+        return branch.own[place - branch.shared]
+
+    def __iter__(self) -> Iterator[Message]:
+        branch, pieces = self, [self.own]
+        while branch.trunk is not None:
+            pieces.append(branch.trunk.own[: branch.shared - branch.trunk.shared])
+            branch = branch.trunk
+        return chain.from_iterable(reversed(pieces))
 
 
-def _without_details(text: str, reasoning: str, leave_out: LeaveOut) -> tuple[str, str]:
-    """Open WebUI puts reasoning and what tools did into the reply, as HTML that the model never wrote."""
-    for kind, body in _DETAILS.findall(text):
-        if kind == "reasoning":
-            reasoning += re.sub(r"(?m)^(>|&gt;) ?", "", body)
-        else:
-            leave_out("Open WebUI's display of a tool call")
-    return _DETAILS.sub("", text), reasoning
-
-
-def _call(written: dict[str, Any]) -> ToolCall:
-    function = written.get("function", written)
-    arguments = function.get("arguments", function.get("input")) or ""
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return ToolCall(_string(function["name"]), _string(text), str(written.get("id") or ""))
-
-
-def _member(value: Any, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else None
-
-
-def _string(value: object) -> str:
-    """A client that cuts text can leave half of an emoji, which a server refuses."""
-    if not isinstance(value, str):
-        raise TypeError(value)
-    return value.encode(errors="replace").decode()
+def _branches(tree: dict[Any, Record], system: list[Message], leave_out: LeaveOut) -> Iterator[_Branch]:
+    """Each edit and each regenerated reply starts one."""
+    parents = {each["parent"] for each in tree.values()}
+    ends: dict[Any, tuple[_Branch | None, int]] = {}  # where each message that was read ends
+    for id in (id for id in tree if id not in parents):
+        new = {}
+        while id in tree and id not in ends and id not in new:
+            new[id], id = tree[id], tree[id]["parent"]
+        trunk, shared = ends.get(id, (None, 0))
+        branch = _Branch(trunk, shared, [*system] if trunk is None else [])
+        for id, written in reversed(new.items()):
+            branch.own.extend(messages_in(written, leave_out))
+            ends[id] = branch, len(branch)
+        yield branch

@@ -42,6 +42,17 @@ class Message:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     answers: str = ""  # the id of the call that this is the result of
+    counted_tokens: int = 0  # of a reply, by the server that wrote it, if the log says
+    hides_reasoning: bool = False
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.content or self.reasoning or self.calls)
+
+    @property
+    def visible(self) -> tuple[str, ...]:
+        """What stays the same when a client sends it again."""
+        return self.role, self.content.rpartition("</think>")[2].strip(), *(call.text for call in self.calls)
 
     @property
     def text(self) -> str:
@@ -64,10 +75,8 @@ class Conversation:
     @property
     def replies(self) -> list[int]:
         """The places of the replies that count."""
-        new = enumerate(self.messages[self.first_new :], self.first_new)
-        return [
-            place for place, each in new if each.role == ASSISTANT and (each.content or each.reasoning or each.calls)
-        ]
+        new = range(self.first_new, len(self.messages))
+        return [place for place in new if self.messages[place].role == ASSISTANT and self.messages[place].has_text]
 
     @property
     def is_sampled(self) -> bool:

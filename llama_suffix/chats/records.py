@@ -1,9 +1,11 @@
-"""The JSON values of a log, one at a time: its lines, or the items of the list that it holds."""
+"""The JSON values of a log's files, one at a time: their lines, or the items of the list that each holds."""
 
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterator
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,37 +16,61 @@ MAX_LOG_BYTES = 1 << 30
 MAX_RECORD_BYTES = 16 * MIB
 FORMS = 'Give a log with lines like {"messages": [{"role": "user", "content": "..."}, ...]}; docs/logs.md has others.'
 
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PART = 1 << 16  # what is read at a time, and more for a long record
 _BETWEEN_LINES = re.compile(r"[\s\0\ufeff]*")  # joined files have more BOMs, and a crash can leave zeros
 _BETWEEN_ITEMS = re.compile(r"\s*(?:,|\]\s*\[?)?\s*")
+_TEXT = re.compile(r'(?!\{|\[\s*([\[{]|\Z)).+?(?=\{("|\r?$)|$)', re.MULTILINE)  # a banner, or the time before a record
 _A_LAST_WORD = re.compile(r"\S{0,12}[\s\0]*")  # such as half of `false`, or of an escape
 
 Skip = Callable[[str, str], None]  # where, and why
 
 
-def read_records(path: Path, skip: Skip) -> Iterator[tuple[str, Any]]:
-    """Where each is, and its value. A list of messages is one chat, and not a list of records."""
-    _, first = next(_values(path, skip, opens_a_list=True), ("", None))
-    return _values(path, skip, opens_a_list=not (isinstance(first, dict) and first.keys() & {"role", "from"}))
+def read_records(path: Path, skip: Skip, files: Sequence[Path] = ()) -> Iterator[tuple[str, Any]]:
+    """Where each is, and its value, which is a string for a line of text. A list of messages is one record."""
+    try:
+        with reading(path, MAX_LOG_BYTES):
+            for file in (file for each in files or [path] for file in _files(each)):
+                name = "" if file is path else f"{file.name}, "
+                _, first = next(_values(file, path, name, lambda *_: None, opens_a_list=True), ("", None))
+                is_message = isinstance(first, dict) and first.keys() & {"role", "from"}
+                yield from _values(file, path, name, skip, opens_a_list=not is_message)
+    except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+        raise Failure(f"{path} cannot be unpacked: {error}.", "Export it again.") from None
 
 
-def _values(path: Path, skip: Skip, *, opens_a_list: bool) -> Iterator[tuple[str, Any]]:
+def _files(path: Path) -> Iterator[Path | zipfile.Path]:
+    if path.is_dir():
+        yield from sorted(each for each in path.rglob("*") if each.suffix.lower() in _SUFFIXES and each.is_file())
+    elif path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            if sum(each.file_size for each in archive.infolist()) > MAX_LOG_BYTES:
+                raise Failure(f"{path} unpacks to more than {MAX_LOG_BYTES // MIB} MiB.", "Export fewer chats.")
+            yield from (zipfile.Path(archive, name) for name in archive.namelist() if name.endswith(_SUFFIXES))
+    else:
+        yield path
+
+
+def _values(
+    source: Path | zipfile.Path, path: Path, name: str, skip: Skip, *, opens_a_list: bool
+) -> Iterator[tuple[str, Any]]:
     """Holds only a part of the file, and reads on when that ends inside a value."""
-    with reading(path, MAX_LOG_BYTES), path.open("rb") as file:
+    with source.open("rb") as file:
         stream, decoder = codecs.getreader("utf-8-sig")(file), json.JSONDecoder()
         text = stream.read(_PART)
-        in_list = re.match(r"\s*\[", text) if opens_a_list else None
+        in_list = re.match(r"\s*\[(?=\s*([\[\]{]|\Z))", text) if opens_a_list else None
         done, line, number = in_list.end() if in_list else 0, 1, 1
         while gap := (_BETWEEN_ITEMS if in_list else _BETWEEN_LINES).match(text, done):
-            where = f"record {number}" if in_list else f"line {line + gap[0].count(chr(10))}"
+            where = name + (f"record {number}" if in_list else f"line {line + gap[0].count(chr(10))}")
             try:
-                value, end = decoder.raw_decode(text, gap.end())
+                words = None if in_list else _TEXT.match(text, gap.end())
+                value, end = (words[0], words.end()) if words else decoder.raw_decode(text, gap.end())
             except (ValueError, RecursionError) as error:
-                is_cut = _is_cut_short(error)
-                if is_cut and len(text) - done > MAX_RECORD_BYTES:
+                is_cut, held = _is_cut_short(error), len(text) - done
+                if is_cut and held > MAX_RECORD_BYTES:
                     cause = f"{path}, {where}, is larger than the limit of {MAX_RECORD_BYTES // MIB} MiB."
                     raise Failure(cause, "Remove that chat, or its images.") from None
-                if is_cut and (more := stream.read(min(_PART + len(text) - done, MIB))):
+                if is_cut and (more := stream.read(min(_PART + held, MAX_RECORD_BYTES + 1 - held))):
                     text, done = text[done:] + more, 0
                     continue
                 if gap.end() == len(text) and (not in_list or "]" in gap[0]):

@@ -25,6 +25,7 @@ FILLER = "{filler}"
 
 _OWN_MAX_TOKENS = 256
 _OWN_TURNS_EACH = 6
+_DEEP = 100  # messages. Looking at the start of every branch of a long chat would take quadratic time
 Prompts = dict[int, list[int]]  # tokens by turn
 
 
@@ -88,7 +89,8 @@ def _from_log(path: Path, limit: int) -> Workload:
     unanswered: set[tuple[Message, ...]] = set()
     summary = LogSummary(path.name)
     for conversation in read_conversations(path, summary):  # to the end, so that a bad line stops no run half-way
-        for depth, turn in islice(_turns(conversation), limit if len(early) < limit else 0):
+        is_wanted = len(early) < limit and (len(late) < limit or conversation.first_new < _DEEP)
+        for depth, turn in islice(_turns(conversation), limit if is_wanted else 0):
             ending = tuple(each for each in turn.messages if each.role != "system")[-2:]
             taken = early if depth < _OWN_TURNS_EACH else late
             is_answered = len(turn.messages) < len(conversation.messages)
@@ -106,7 +108,7 @@ def _from_log(path: Path, limit: int) -> Workload:
 
 def _turns(conversation: Conversation) -> Iterator[tuple[int, Turn]]:
     """The request for each new reply, and for the one that the last message waits for, with its place in the chat."""
-    messages = conversation.messages
+    messages = list(conversation.messages)
     ends = [
         end
         for end in range(1, len(messages) + 1)

@@ -88,7 +88,10 @@ class Simulator:
         return load_tokenizer(self._tree)
 
     def read(self, log: Path, summary: LogSummary | None = None, limit: int = MAX_TOKENS) -> Trace:
-        return Trace.of(read_conversations(log, summary), self.tokenizer, log, limit)
+        summary = summary or LogSummary(log.name)
+        trace = Trace.of(read_conversations(log, summary), self.tokenizer, log, limit)
+        summary.check_text()  # the reader does so at the log's end, which the limit may come before
+        return trace
 
     def run(self, trace: Trace, drafter: Drafter, profile: CostProfile, conditions: Conditions) -> Simulation:
         unset_is_negative = asdict(conditions) | {"window": profile.rollback_window}

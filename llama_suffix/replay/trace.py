@@ -1,7 +1,9 @@
 """Conversations as the tokens that a server would see."""
 
 import json
-from collections.abc import Iterable, Sequence
+from array import array
+from collections import Counter
+from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Self
 
 import tiktoken
 
+from llama_suffix.chats.conversations import WHOLE_TEXT
 from llama_suffix.chats.messages import Conversation, Message
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import PROGRAM, Failure
@@ -20,6 +23,10 @@ MAX_TOKENS = 20_000_000
 _FORMAT_VERSION = 2
 _END = "<|im_end|>"
 _PIECE = 20_000  # characters; the tokenizer overflows its stack on a much longer run of spaces
+_OTHER_TOKENIZER, _OTHER_TEMPLATE = 1.3, 16  # another model may take so many times the tokens, and so many more
+_TOLERATED = 0.02  # of the replies' tokens may be missing
+_HIDDEN = "its reasoning is left out, encrypted or only summed up"
+_COUNTED = "the server counted far more tokens than its replies hold, as happens when reasoning is not logged"
 VOCABULARY = "models/ggml-vocab-qwen35.gguf"
 
 # How Qwen3.5 splits text before merging.
@@ -31,7 +38,7 @@ _WORDS = (
 
 @dataclass(frozen=True)
 class TokenizedConversation:
-    tokens: list[int] = field(default_factory=list)
+    tokens: MutableSequence[int] = field(default_factory=lambda: array("i"))  # a list would take ten times the memory
     replies: list[range] = field(default_factory=list)  # the positions of each reply's content and end token
     is_sampled: bool = False
 
@@ -52,14 +59,14 @@ class Trace:
         limit: int = MAX_TOKENS,
     ) -> Self:
         """The replies within the first `limit` tokens."""
-        tokenized, is_cut = _tokenized(conversations, tokenizer, limit)
+        tokenized, is_cut, hidden = _tokenized(conversations, tokenizer, limit)
         trace = cls(tokenized, tokenizer.n_vocab, tokenizer.encode_single_token(_END), is_cut)
         if is_cut and not any(trace.generated):
             raise Failure(f"{origin} has no whole reply in its first {limit:,} tokens.", "Raise --max-tokens.")
         if not any(trace.generated):
-            raise Failure(
-                f"{origin} has no reply to replay.", 'It needs messages with the role "assistant" and some content.'
-            )
+            raise Failure(f"{origin} has no reply to replay: its requests failed, or no reply was logged.", WHOLE_TEXT)
+        if hidden.total() > _TOLERATED * sum(trace.generated):
+            raise Failure(f"{origin} lacks the model's real text: {hidden.most_common()[0][0]}.", WHOLE_TEXT)
         return trace
 
     @property
@@ -79,36 +86,44 @@ class Trace:
 
 def _tokenized(
     conversations: Iterable[Conversation], tokenizer: tiktoken.Encoding, limit: int
-) -> tuple[list[TokenizedConversation], bool]:
-    """A request that continues the one before it is joined to it, so that its history is not counted again."""
+) -> tuple[list[TokenizedConversation], bool, Counter[str]]:
+    """Also whether the log goes on, and how many tokens its replies lack, by the cause.
+
+    A request that continues the one before it is joined to it, so that its history is not counted again.
+    """
     encode = partial(tokenizer.encode, allowed_special="all")
     done: list[TokenizedConversation] = []
-    history: Sequence[Message] = []
+    history: list[tuple[str, ...]] = []
+    hidden = Counter[str]()
     for conversation in conversations:
         replies = set(conversation.replies)
         if not replies:
             continue
         messages = [*_definitions(conversation), *conversation.messages]
         shift = len(messages) - len(conversation.messages)
-        goes_on = 0 < len(history) <= min(replies) + shift and messages[: len(history)] == history
+        visible = [message.visible for message in messages]
+        goes_on = 0 < len(history) <= min(replies) + shift and visible[: len(history)] == history
         if not (goes_on and done[-1].is_sampled == conversation.is_sampled):
             done.append(TokenizedConversation(is_sampled=conversation.is_sampled))
             history = []
         for place, message in enumerate(messages[len(history) :], len(history) - shift):
             tokens, text = done[-1].tokens, message.text
             before = len(tokens)
-            tokens += encode(f"<|im_start|>{'user' if message.role == 'tool' else message.role[:_PIECE]}\n")
+            tokens.extend(encode(f"<|im_start|>{'user' if message.role == 'tool' else message.role[:_PIECE]}\n"))
             start = len(tokens)
             for at in range(0, len(text) + 1, _PIECE):
-                tokens += encode(text[at : at + _PIECE])
+                tokens.extend(encode(text[at : at + _PIECE]))
                 if len(tokens) - before > limit:
-                    return done, True
-            tokens += encode(f"{_END}\n")
+                    return done, True, hidden
+            tokens.extend(encode(f"{_END}\n"))
             limit -= len(tokens) - before
             if place in replies:
                 done[-1].replies.append(range(start, len(tokens) - 1))
-        history = messages
-    return done, False
+                length = len(tokens) - start
+                hidden[_HIDDEN] += length * message.hides_reasoning
+                hidden[_COUNTED] += max(0, message.counted_tokens - int(_OTHER_TOKENIZER * length) - _OTHER_TEMPLATE)
+        history = visible
+    return done, False, hidden
 
 
 def _definitions(conversation: Conversation) -> list[Message]:

@@ -1,4 +1,4 @@
-"""The replay, costs and corpus commands."""
+"""The replay, costs, captures and corpus commands."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.hints import typed
 from llama_suffix.tasks.arguments import SourceFlags, between, find_project, flag, number, one_of
 from llama_suffix.tasks.command import command
 
@@ -27,7 +28,7 @@ def replay(
     """Predict the gain of suffix over the best stock flags on recorded conversations, with no model."""
     from llama_suffix.chats.conversations import LogSummary, read_conversations
     from llama_suffix.replay.cost_profiles import choose_profile, costs_with, profile_for_pin, shipped_costs
-    from llama_suffix.replay.prediction import NO_SHORT_HEAD, predict
+    from llama_suffix.replay.prediction import ENOUGH_TOKENS, NO_SHORT_HEAD, predict
     from llama_suffix.replay.simulator import Conditions, Policy, Simulator
     from llama_suffix.replay.trace import MAX_TOKENS
 
@@ -63,8 +64,15 @@ def replay(
         if tokens.is_cut:
             console.warn(f"Only the first {limit:,} tokens of the log are replayed. --max-tokens changes that.")
         result = predict(simulator, tokens, profile, conditions)
-    read = {"log": summary, "whole_log": not tokens.is_cut}
+    read = {"log": summary, "whole_log": not tokens.is_cut, "enough_text": result.tokens >= ENOUGH_TOKENS}
     console.result("", {"trace": log, "cost_profile": name, "simulated": True, **asdict(result), **read})
+    if not read["enough_text"]:
+        more = "Raise --max-tokens" if tokens.is_cut else "Give a longer log"
+        console.out.print(
+            f"That is too little text to tell what suffix gains: the replies have {result.tokens} tokens, "
+            f"and it takes at least {ENOUGH_TOKENS:,}. {more}."
+        )
+        return
     is_tunable = profile.has_confidence or not profile.mtp_tokens
     rival = "the best-tuned stock server" if is_tunable else f"stock with MTP at {profile.mtp_tokens} tokens"
     console.out.print(f"In this simulation, suffix runs at {result.over_tuned_stock:.2f} times the speed of {rival}.")
@@ -129,6 +137,22 @@ def costs(
 
 
 @command(json=True)
+def captures(
+    from_swap: str | None = flag("The entry whose chats to save. By default measure.from_swap, or else all."),
+    out: str | None = flag("The folder to add them to. By default one in .work/captures."),
+) -> None:
+    """Save the chats that llama-swap has served lately, as a log for replay, bench and corpus."""
+    from llama_suffix.swap.captures import save_captures
+
+    project = find_project()
+    saved = save_captures(
+        project, from_swap or project.config.measure.from_swap, Path(out).expanduser() if out else None
+    )
+    console.result(f"Saved {saved.new} new requests, so {saved.folder} now holds {saved.files}.", saved)
+    console.note(f"next: Run `{typed('replay', trace=saved.folder)}`.")
+
+
+@command(json=True)
 def corpus(
     from_: list[str] | None = flag("A chat log, a text file or a source folder; may be repeated.", repeatable=True),
     out: str = flag("The corpus to write.", "corpus.jsonl"),
@@ -147,6 +171,8 @@ def corpus(
         console.warn(
             f"Left out {len(made.skipped)} files that are not plain text or over 1 MiB, such as {made.skipped[0]}."
         )
+    if made.keys:
+        console.warn(f"Left out what looks like a key or its header in {made.keys} places.")
     if made.over_limit:
         console.warn(f"Left out {made.over_limit} texts that did not fit into --max-mib {max_mib}.")
     flags = for_shell(["--spec-type", "suffix", "--spec-suffix-corpus", made.path])

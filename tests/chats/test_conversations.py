@@ -11,6 +11,8 @@ from llama_suffix.chats.messages import Message, ToolCall
 from llama_suffix.core.errors import Failure
 from llama_suffix.measure.workloads import load_workloads, template_messages
 
+from support.chat_logs import assistant, lines, user
+
 CHAT = [
     {"role": role, "content": f"{role} says {number} \u2028 é"} for number in range(4) for role in ("user", "assistant")
 ]
@@ -22,10 +24,6 @@ TREE = {str(place): each | {"parentId": str(place - 1) if place else None} for p
 
 def response(end):
     return {"id": f"r{end}", "choices": [{"message": CHAT[end]}]}
-
-
-def lines(*values):
-    return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in values)
 
 
 FORMS = {
@@ -132,12 +130,11 @@ def test_tool_calls_are_written_as_the_model_writes_them_or_left_to_its_template
     function = {"name": "edit", "arguments": json.dumps({"text": 'a\n"b"', "line": 3})}
     call = {"role": "assistant", "content": None, "tool_calls": [{"id": "c1", "function": function}]}
     result = {"role": "tool", "tool_call_id": "c1", "content": "done"}
-    (chat,), _ = read(log, lines({"messages": [CHAT[0], call, result], "tools": [{"type": "function"}]}))
+    (chat,), _ = read(log, lines({"messages": [CHAT[0], call, result]}))
     assert chat.messages[1].text == (
         '<tool_call>\n<function=edit>\n<parameter=text>\na\n"b"\n</parameter>\n'
         "<parameter=line>\n3\n</parameter>\n</function>\n</tool_call>"
     )
-    assert json.loads(chat.tools) == [{"type": "function"}]
     assert template_messages(chat.messages, with_tools=True)[1:] == [
         {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "id": "c1", "function": function}]},
         result,
@@ -153,7 +150,7 @@ def test_nothing_is_left_out_without_a_word(log):
     assert [warning.removeprefix("Skipped in log.jsonl, ") for warning in summary.warnings] == [
         "line 1: an image, or another part of a message that is not text.",
         "line 2 and 1 more: the key 'messages' is missing.",
-        "line 4: a response that is an error, is empty or was kept as a stream.",
+        "line 4: a request that failed, or whose response has no reply.",
     ]
 
 
@@ -168,7 +165,8 @@ def test_sampling_settings_are_kept_where_they_are_numbers(log):
     [
         ('\n{"messages": [{"role": "user"}]}', "line 2: the key 'content' is missing"),
         (f"{FORMS['chat']}{{broken\n{FORMS['chat']}", "line 2, is not JSON"),
-        ("[1, 2]", "record 1: this is not a list of chat messages"),
+        ("[[1], 2]", "record 1: this is not a list of chat messages"),
+        ("Dear diary,\n", "line 1: it is not JSON"),
         (" " * 1_000_000, "holds no conversation"),
         ("[" * 100_000, "is not JSON"),
     ],
@@ -190,14 +188,6 @@ def test_a_record_past_the_limit_is_refused(log, monkeypatch, around):
     monkeypatch.setattr(records, "MAX_RECORD_BYTES", 1 << 20)
     with pytest.raises(Failure, match="larger than the limit of 1 MiB"):
         read(log, around.format(json.dumps({"messages": [{"role": "user", "content": "a" * (2 << 20)}]})))
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
 
 
 def pair(messages, reply):
@@ -235,13 +225,12 @@ def test_requests_that_differ_only_in_the_system_prompt_are_all_measured(log):
 @pytest.mark.parametrize(
     "failed",
     [
-        {"response": "event: message_start\ndata: {}\n\n"},
-        {"response": ": ping\n\ndata: {}"},
+        {"response": {"status": "failed", "error": {"code": "server_error"}, "output": []}},
         {"response": "Bad Gateway", "status": 502},
         {"response": {"status_code": 500, "body": "Oops"}},
     ],
 )
-def test_a_stream_or_an_error_is_no_reply(log, failed):
+def test_an_error_is_no_reply(log, failed):
     _, summary = read(log, lines({"messages": CHAT[:1], **failed}))
     assert (summary.replies, len(summary.warnings)) == (0, 1)
 
@@ -265,13 +254,22 @@ def test_a_corpus_never_takes_a_log_for_plain_text(tmp_path, name):
         assert (made.documents, b"hush" in made.path.read_bytes()) == (4, False)
 
 
-@pytest.mark.parametrize(("prefix", "indent"), [("", None), ("12:00 INFO ", None), ("", 1)])
-def test_a_log_behind_a_banner_is_not_taken_for_plain_text(tmp_path, prefix, indent):
-    record = prefix + json.dumps({"messages": CHAT, "headers": {"Authorization": "Bearer hush"}}, indent=indent)
+@pytest.mark.parametrize("banner", ["proxy 1.0 is listening", "[INFO] started with {port: 80}", "2026-12-31 up"])
+@pytest.mark.parametrize(("prefix", "indent"), [("", None), ("[12:00] INFO ", None), ("", 1)])
+def test_a_log_behind_a_banner_is_read_as_a_log(tmp_path, banner, prefix, indent):
+    record = prefix + json.dumps({"messages": CHAT, "headers": {"X-Secret": "hush"}}, indent=indent)
+    (folder := tmp_path / "logs").mkdir()
+    (folder / "proxy.txt").write_text(f"{banner}\n{record}\n{banner}\n{record}", "utf-8")
+    for given in (folder, folder / "proxy.txt"):
+        made = make_corpus([given], tmp_path / "corpus.jsonl", max_bytes=1 << 20, prompts=False)
+        assert [json.loads(line).get("content") for line in made.path.read_bytes().splitlines()] == [None, *REPLIES]
+
+
+def test_a_log_that_cannot_be_read_is_not_taken_for_plain_text(tmp_path):
     (folder := tmp_path / "logs").mkdir()
     (folder / "notes.txt").write_text("Plain text.")
-    (folder / "proxy.log").write_text(f"proxy 1.0 is listening\n{record}", "utf-8")
-    with pytest.raises(Failure, match="such as a banner"):
+    (folder / "proxy.log").write_text(repr({"messages": CHAT, "headers": {"Authorization": "Bearer hush"}}), "utf-8")
+    with pytest.raises(Failure, match="a log with headers in it"):
         make_corpus([folder / "proxy.log"], tmp_path / "corpus.jsonl", max_bytes=1 << 20, prompts=False)
     made = make_corpus([folder], tmp_path / "corpus.jsonl", max_bytes=1 << 20, prompts=False)
     assert (made.skipped, b"hush" in made.path.read_bytes()) == ([folder / "proxy.log"], False)
@@ -286,13 +284,15 @@ def test_a_corpus_is_as_private_as_its_log(log, tmp_path):
         log.chmod(mode)
         assert make_corpus([log], corpus, max_bytes=1 << 20, prompts=False).path.stat().st_mode & 0o777 == mode
 
+    (tmp_path / "closed").mkdir(0o700)
+    (inside := log.rename(tmp_path / "closed" / log.name)).chmod(0o644)
+    corpus.chmod(0o644)
+    assert make_corpus([inside], corpus, max_bytes=1 << 20, prompts=False).path.stat().st_mode & 0o777 == 0o600
+
 
 def test_a_reply_whose_text_was_not_found_does_not_count(log):
-    empty = {"role": "assistant", "content": ""}
-    chats, summary = read(log, lines({"messages": [user("q"), empty]}))
-    assert (len(chats[0].messages), chats[0].replies, list(summary.skipped)) == (2, [], ["a reply with no text"])
-    with pytest.raises(Failure, match="its replies are in `output`"):
-        read(log, lines({"messages": [user("q"), empty | {"output": [{"type": "message"}]}]}))
+    chats, summary = read(log, lines({"messages": [user("q"), assistant(""), user("r"), assistant("a")]}))
+    assert (len(chats[0].messages), chats[0].replies, list(summary.skipped)) == (4, [3], ["a reply with no text"])
 
 
 def test_other_names_for_the_model_and_its_reasoning_are_read(log):

@@ -108,3 +108,28 @@ def test_a_folder_that_is_ignored_as_a_whole_can_be_named(tmp_path):
     write(tmp_path / "repository" / ".gitignore", "notes/\n")
     write(tmp_path / "repository" / "notes" / "a.txt", "kept")
     assert corpus_of(tmp_path, tmp_path / "repository" / "notes") == ["kept"]
+
+
+def test_a_manual_that_shows_a_chat_is_text(tmp_path):
+    example = json.dumps({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]})
+    manual = f"Send this:\n{example}\n" + "The server then answers with the next message.\n" * 3
+    assert corpus_of(tmp_path, write(tmp_path / "manual.md", manual)) == [manual]
+
+
+@pytest.mark.parametrize(
+    "secret",
+    [
+        "Authorization: Basic hush",
+        '"x-api-key": "hush"',
+        "Cookie: session=hush",
+        "OPENAI_API_KEY=hush",
+        'api_key = "hush"',
+        "--api-key hush",
+        f"sk-{'hush' * 8}",
+    ],
+)
+def test_a_key_in_a_reply_or_a_file_is_left_out(tmp_path, secret):
+    text = f"Before.\nThen {secret}\nAfter."
+    for source in (log_of(tmp_path / "log.jsonl", text), write(tmp_path / "notes.txt", text)):
+        (kept,) = corpus_of(tmp_path, source)
+        assert (kept.startswith("Before.\nThen "), "hush" in kept, kept.endswith("\nAfter.")) == (True, False, True)

@@ -20,6 +20,8 @@ from llama_suffix.replay.prediction import predict
 from llama_suffix.replay.simulator import Conditions, Simulator
 from llama_suffix.replay.trace import VOCABULARY, TokenizedConversation, Trace
 
+from support.chat_logs import WRITERS, assistant, lines, user
+
 FLAT = CostProfile(verify_ms={1: 10, 257: 10})
 END = 0
 # No stalls: the sample is too short to earn them back, and docs/results.md gives what they cost.
@@ -265,11 +267,27 @@ def test_the_command_reads_a_windows_file_like_the_clean_one(cli, checkout, samp
 
 @pytest.mark.real
 def test_tuning_is_said_to_take_from_a_gain_only_where_there_is_one(cli, checkout, sample, tmp_path):
-    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good morning to you."}]
-    (short := tmp_path / "short.jsonl").write_text(json.dumps({"messages": turns}))
-    for log, has_gain in ((sample, True), (short, False)):
+    never_repeats = "".join(random.Random(0).choices("0123456789", k=1200))
+    (new := tmp_path / "new.jsonl").write_text(lines({"messages": [user("Hello"), assistant(never_repeats)]}))
+    for log, has_gain in ((sample, True), (new, False)):
         said = " ".join(cli(checkout.root, "replay", "--trace", log, "--cost-profile", "b70-dense").stdout.split())
         assert ("cannot be tuned" in said, "that gain" in said) == (True, has_gain)
+
+
+@pytest.mark.real
+def test_too_little_text_is_called_that(cli, checkout, tmp_path):
+    (short := tmp_path / "short.jsonl").write_text(lines({"messages": [user("Hello"), assistant("Good morning.")]}))
+    said = cli(checkout.root, "replay", "--trace", short).stdout
+    assert ("too little text" in said, "times the speed" in said, "t/s" in said) == (True, False, False)
+    assert json.loads(cli(checkout.root, "replay", "--trace", short, "--json").stdout)["enough_text"] is False
+
+
+@pytest.mark.real
+def test_missing_text_is_noticed_in_the_part_of_a_log_that_is_replayed(simulator, sample, tmp_path):
+    redacted = lines({"messages": [user("Hello"), assistant("[REDACTED]")]})
+    (tmp_path / "log.jsonl").write_bytes(redacted.encode() + sample.read_bytes())
+    with pytest.raises(Failure, match="redacted"):
+        simulator.read(tmp_path / "log.jsonl", limit=1000)
 
 
 @pytest.mark.real
@@ -332,6 +350,7 @@ def test_a_plain_replay_says_which_profile_it_chose(cli, checkout):
     done = cli(checkout.root, "replay", "--json")
     name, reason = profile_for_pin(checkout)
     assert json.loads(done.stdout)["cost_profile"] == name != "b70-dense"
+    assert json.loads(done.stdout)["enough_text"] is True
     assert f"{name}, since {reason}" in " ".join(done.stderr.split())
 
 
@@ -350,16 +369,16 @@ def test_a_profile_is_found_in_the_costs_file_of_the_current_folder(checkout, tm
 
 
 @pytest.mark.real
-def test_a_log_of_requests_replays_as_the_whole_chats_do(simulator, sample, tmp_path):
-    chats = [json.loads(line) for line in sample.read_text(encoding="utf-8").splitlines()]
-    requests = [
-        chat | {"messages": chat["messages"][:end], "response": {"choices": [{"message": message}]}}
-        for chat in chats
-        for end, message in enumerate(chat["messages"])
-        if message["role"] == "assistant"
-    ]
-    (tmp_path / "pairs.json").write_text(json.dumps(requests))
-    assert simulator.read(tmp_path / "pairs.json") == simulator.read(sample)
+def test_the_sample_gives_the_same_tokens_in_every_form(simulator, sample, tmp_path):
+    chats = [json.loads(line)["messages"] for line in sample.read_text(encoding="utf-8").splitlines()]
+    chats = [chat for chat in chats if {each["role"] for each in chat} == {"user", "assistant"}]
+    traces = []
+    for write in WRITERS.values():
+        records = [record for number, chat in enumerate(chats) for record in write(chat, str(number))]
+        (tmp_path / "log.json").write_text(json.dumps(records))
+        traces.append(simulator.read(tmp_path / "log.json"))
+    assert sum(traces[0].generated) > 500
+    assert traces == [traces[0]] * len(WRITERS)
 
 
 @pytest.mark.real

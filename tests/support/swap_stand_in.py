@@ -6,6 +6,7 @@ knows groups but no matrix or selectors. LAB_SWAP_DIALECT makes it report reques
 """
 
 import argparse
+import base64
 import http.client
 import itertools
 import json
@@ -82,7 +83,7 @@ class Generation:
         assert not self.names.keys() & self.config.get("selectors", {})
         self.active, self.has_ended = None, False
         self.children, self.states, self.in_flight, self.listeners = {}, {}, {}, []
-        self.swapping = threading.RLock()
+        self.swapping, self.captures = threading.RLock(), {}
 
     def preload(self):
         for name in self.config.get("hooks", {}).get("on_startup", {}).get("preload", []):
@@ -183,6 +184,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(
                 {"active": swap.active, "profiles": [{"id": id, "pins": pins} for id, pins in swap.profiles.items()]}
             )
+        if path.startswith("/api/metrics/activity?"):
+            return self.answer({"data": [row for row, _ in reversed(swap.captures.values()) if "page=1" in path]})
+        if path.startswith("/api/captures/"):
+            return self.answer(swap.captures[path.removeprefix("/api/captures/")][1])
         if path == "/api/events":
             return self.events(swap)
         if path in COUNTED:
@@ -210,6 +215,10 @@ class Handler(BaseHTTPRequestHandler):
             del headers["Authorization"]
         status, reply = fetch(swap.models[id]["proxy"] + route, self.command, body or None, headers)
         if swap.in_flight.pop(number, None):
+            row = {"id": int(number), "timestamp": "2026-12-31T12:00:00Z", "model": id, "req_path": route}
+            bodies = {"req_body": base64.b64encode(body).decode(), "resp_body": base64.b64encode(reply).decode()}
+            capture = {"req_path": route, "req_headers": dict(self.headers), **bodies}
+            swap.captures[number] = row | {"has_capture": swap.config.get("captureBuffer") != 0}, capture
             swap.tell(swap.traffic({"operation": "remove", "id": number}))
         return self.answer(reply, status)
 
