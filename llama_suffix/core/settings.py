@@ -120,6 +120,7 @@ MAX_LAUNCHES = 128
 Launches = Annotated[int, Field(ge=2, le=MAX_LAUNCHES)]
 MaxTokens = Annotated[int, Field(ge=2, le=1 << 16)]
 Turns = Annotated[int, Field(ge=1, le=10_000)]
+_OneOrMore = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Margin = Annotated[float, Field(gt=0, lt=0.5)]
 
 
@@ -134,6 +135,8 @@ class SetupSettings(StrictWithPaths):
 
 class MeasureSettings(SetupSettings):
     setup: str | None = None
+    conversations: _OneOrMore = Field(default_factory=list)
+    yes: bool = False
     startup_timeout: float = Field(default=600, gt=0, le=86400)
     request_timeout: float = Field(default=900, gt=0, le=86400)
 

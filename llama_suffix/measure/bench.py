@@ -1,52 +1,102 @@
-"""The benchmark: named sets of flags side by side."""
+"""The benchmark: servers with their flags, side by side."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 
-from llama_suffix.core import console
-from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core import console, fingerprints
+from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
-from llama_suffix.llama.client import Drafted
-from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, SUFFIX, Flags, is_speculative
-from llama_suffix.measure.definitions import BenchDefinition, MeasureRequest
+from llama_suffix.llama.client import Client, Drafted
+from llama_suffix.llama.flags import SUFFIX, Flags, dropped_limits, is_speculative
+from llama_suffix.measure.arms import FORK, OFFICIAL, chosen_arms, is_fork
+from llama_suffix.measure.definitions import BenchDefinition, GateDefinition, MeasureRequest
+from llama_suffix.measure.duration import in_words, launch_seconds
 from llama_suffix.measure.intervals import Answer
 from llama_suffix.measure.metrics import Cell, TimedWorkloads
-from llama_suffix.measure.results import TUNED_STOCK, ArmSummary, BenchResult, TuneResult, saved_result
+from llama_suffix.measure.official import BestFlags, Official, short_search
+from llama_suffix.measure.reply_check import exchange_replies
+from llama_suffix.measure.results import TUNED_STOCK, ArmSummary, BenchResult, Role
 from llama_suffix.measure.runner import Arm, Runner
-from llama_suffix.measure.runs import Launch, all_runs
+from llama_suffix.measure.runs import Launch
 from llama_suffix.measure.standing import Standing, gate_standing
+from llama_suffix.measure.stock_flags import drafter_settings
 from llama_suffix.measure.tested_servers import PRODUCTION
-from llama_suffix.setups import Setup
+from llama_suffix.measure.tune import search_launches
+from llama_suffix.measure.verdict import verdict_on
+from llama_suffix.measure.workloads import load_workloads
+from llama_suffix.setups import resolve_setup
 
-MAX_ARMS = 32
+# New text and copied text, so that replies are checked with short drafts and with long ones.
+_CHECKED_ON, _CHECKED_TOKENS = ("code", "refactor"), 128
+_NO_ENTRY = "Production is not compared, since no llama-swap entry is named. Set measure.from_swap to its id."
 
 
 def bench(
     project: Project, request: MeasureRequest, arms: Sequence[str] = (), *, skip_gate: bool = False
 ) -> BenchResult:
-    """Each of `arms` is `NAME=FLAGS`, or the name of an arm in the definition."""
+    """Each of `arms` is `NAME=FLAGS`, `NAME=SERVER FLAGS`, or the name of a known arm."""
+    request = request.on_own_traffic(project)
     definition = request.defined(project, BenchDefinition, "bench")
     runner = Runner(project, "bench", request, definition)
-    chosen = _chosen_arms(runner, definition, arms)
+    if runner.setup.production and definition.beside_production and not arms:
+        arms, runner.phases = definition.beside_production, ["cold"]  # production waits, and the verdict is on that
+    elif project.config.swap.configured and not runner.setup.production:
+        console.warn(_NO_ENTRY)
+    chosen = chosen_arms(runner, definition, arms)
     if definition.reference not in (None, *definition.arms, *chosen):
         raise Failure(f"The reference {definition.reference!r} is not an arm.", "Correct `reference` in ci/bench.toml.")
-    facts = {"Binary": runner.binary.description, "Flags": _shared_flags(list(chosen.values())).public()}
-    facts |= {"Production": chosen[PRODUCTION].binary.description} if runner.setup.production else {}
     gate = gate_standing(project, runner.binary.fingerprint, runner.setup)
     gate.require_no_failure("A benchmark", skip=skip_gate)
-    named = definition.reference or ""
-    preferred = [PRODUCTION] if runner.setup.production else [named, named.replace("mtp", "draft")]
-    reference = next(name for name in [*preferred, *chosen] if name in chosen)
-    with runner.measuring(list(chosen.values()), facts, lambda run: run.last_round() < definition.launches):
-        result = _result(runner, runner.rounds(runner.arms, definition.launches), reference, gate)
+    checked = load_workloads(project, _CHECKED_ON, max_tokens=_CHECKED_TOKENS) if runner.setup.production else []
+    official = Official(None, None) if all(chosen.values()) else Official.find(runner, definition.launches)
+    if not official.server and not any(chosen.values()):
+        raise Failure(official.remark, 'Give the arm a server, as in --arm "official=PATH".')
+    best = BestFlags(runner, definition, official.server) if official.server else None
+
+    def check_replies(client: Client, launch: Launch) -> None:
+        first_round = [each for each in runner.run.attempts() if each.round == 1 and not each.void]
+        exchange_replies(client, launch, checked, PRODUCTION, first_round)
+
+    with runner.on_cards(runner.seconds_for(len(chosen) * definition.launches) + (best.seconds if best else 0)):
+        if official.server and best:
+            chosen[OFFICIAL] = Arm(OFFICIAL, official.server, best.find(), is_checked=False)
+        ready = list(filter(None, chosen.values()))
+        facts = {"Binary": runner.binary.description, "Flags": _shared_flags(ready).public()}
+        facts |= {arm.name.capitalize(): arm.binary.description for arm in ready if arm.binary is not runner.binary}
+        count, release = definition.launches, official.server and official.server.release
+        runner.begin(ready, facts, lambda run: run.last_round() < count, count * len(ready), release=release)
+        done = runner.rounds(ready, count, epilogue=check_replies if checked else None)
+        result = _result(runner, done, definition.reference or "", gate, official)
         runner.publish(result, "ungated" if gate.blocks else "done")
     return result
 
 
-def _result(runner: Runner, done: dict[str, list[Launch]], reference: str, gate: Standing) -> BenchResult:
+def line_duration(project: Project, request: MeasureRequest, *, with_gate: bool, arms: int) -> str:
+    """What can be said of a gate and a benchmark before there is a build."""
+    request = request.on_own_traffic(project)
+    setup, definition = resolve_setup(project, request), request.defined(project, BenchDefinition, "bench")
+    workloads = definition.load_workloads(project, request.conversations)
+    parts, beside = {}, definition.beside_production if setup.production and not arms else []
+    if with_gate:
+        rule = MeasureRequest().defined(project, GateDefinition, "gate", launches=project.config.gate.launches)
+        parts["the gate"] = 2 * rule.launches * launch_seconds(project, setup, rule.load_workloads(project))
+    if OFFICIAL in beside:
+        search, brief = short_search(definition, workloads)
+        parts["a new release's best flags"] = search_launches(search, setup) * launch_seconds(project, setup, brief)
+    each = launch_seconds(project, setup, workloads, passes=1 if beside else 2)
+    servers = (arms or len(beside or definition.arms)) + bool(setup.production)
+    parts["the benchmark"] = definition.launches * servers * each
+    listed = ", ".join(f"{in_words(seconds)} for {name}" for name, seconds in parts.items())
+    return f"Apart from compiling, this takes up to {in_words(sum(parts.values()))}: {listed}."
+
+
+def _result(
+    runner: Runner, done: dict[str, list[Launch]], named: str, gate: Standing, official: Official
+) -> BenchResult:
     setup, notes, cells = runner.setup, runner.notes(), list[Cell]()
+    preferred = [PRODUCTION] if setup.production else [named, named.replace("mtp", "draft")]
+    reference = next(name for name in [*preferred, *done] if name in done)
     every = [launch for launches in done.values() for launch in launches]
     cold = TimedWorkloads(every).required()
     if not setup.has_mtp and not setup.flags.model_drafters:
@@ -55,22 +105,35 @@ def _result(runner: Runner, done: dict[str, list[Launch]], reference: str, gate:
         notes += timed.notes()
         for name, launches in done.items():
             cells += timed.cells(launches, None if name == reference else done[reference])
-    shared = _shared_flags(runner.arms)
-    arms = {arm.name: _summary(arm, shared, done[arm.name], done[reference][0]) for arm in runner.arms}
-    for name, arm in arms.items():
-        notes += [f"In {name}, {kind} drafted nothing." for kind, totals in arm.drafters.items() if not totals.drafted]
 
     def answer(of: str, over: str) -> Answer:
         """On new text, since a repeat flatters a drafter."""
         return Answer.from_contrast(of, over, cold.contrast(done[over], done[of]), len(done[over]))
 
+    def role(arm: Arm) -> Role | None:
+        if arm.name == OFFICIAL and official.server:
+            return "official"
+        return "production" if setup.production and arm.name == PRODUCTION else "fork" if is_fork(runner, arm) else None
+
+    shared, arms = _shared_flags(runner.arms), dict[str, ArmSummary]()
+    faults = {name: found for launch in done[reference] for name, found in launch.faults.items()}
+    for arm in runner.arms:
+        arms[arm.name] = summary = _summary(arm, shared, done[arm.name], done[reference][0])
+        summary.role, summary.sound = role(arm), not faults[arm.name] if arm.name in faults else None
+        summary.over_production = answer(arm.name, PRODUCTION) if setup.production and arm.name != PRODUCTION else None
+        idle = [kind for kind, totals in summary.drafters.items() if not totals.drafted]
+        notes += [f"In {arm.name}, {kind} drafted nothing." for kind in idle]
+        notes += [f"{arm.name} writes {fault}." for fault in faults.get(arm.name, [])]
+
+    notes += list(dict.fromkeys(note for arm in runner.arms for note in dropped_limits(setup.flags, arm.flags)))
+
     def rank(arm: Arm) -> tuple[bool, bool, float]:
         """The best of many arms is partly luck, so ours comes first."""
-        is_deployed = arm.flags.identity() == setup.runnable(setup.flags.with_suffix()).identity()
-        return is_deployed, SUFFIX in arm.flags.drafters, answer(arm.name, reference).speedup.ratio
+        return is_fork(runner, arm), SUFFIX in arm.flags.drafters, answer(arm.name, reference).speedup.ratio
 
     best = max((arm for arm in runner.arms if arm.name != reference), key=rank, default=None)
-    return BenchResult(
+    rival = next((name for name in (TUNED_STOCK, OFFICIAL) if best and name in done.keys() - {best.name}), None)
+    result = BenchResult(
         run=runner.run.name,
         facts=runner.facts() | {"Gate": gate.reason},
         notes=notes,
@@ -81,9 +144,14 @@ def _result(runner: Runner, done: dict[str, list[Launch]], reference: str, gate:
         launches=len(done[reference]),
         arms=arms,
         answer=answer(best.name, reference) if best else None,
-        over_tuned_stock=answer(best.name, TUNED_STOCK) if best and TUNED_STOCK in done.keys() - {best.name} else None,
+        over_tuned_stock=answer(best.name, rival) if best and rival else None,
         cells=cells,
     )
+    if setup.production and any(arms[name].role for name in (OFFICIAL, FORK) if name in arms):
+        result.verdict = verdict_on(result, runner, done, official)
+    elif official.remark:
+        result.notes.append(official.remark)
+    return result
 
 
 def _shared_flags(arms: Sequence[Arm]) -> Flags:
@@ -98,71 +166,9 @@ def _summary(arm: Arm, shared: Flags, launches: Sequence[Launch], reference: Lau
         flags=replace(arm.flags, groups=tuple(each for each in arm.flags.groups if each not in shared.groups)).public(),
         drafters=drafters,
         replies_unlike_reference=sum((each.phase, each.reply_digest) not in replies for each in launches[0].samples),
+        binary=arm.binary.fingerprint,
+        identity=fingerprints.of_values(arm.flags.identity()),
+        server=str(arm.binary.path),
+        release=arm.binary.release,
+        drafter_flags=drafter_settings(arm.flags).words,
     )
-
-
-def _chosen_arms(runner: Runner, definition: BenchDefinition, chosen: Sequence[str]) -> dict[str, Arm]:
-    """Production comes first, whichever arms are chosen."""
-    setup, production = runner.setup, Arm.of_production(runner.setup)
-    known, deployed = _defined_arms(definition, setup), setup.runnable(setup.flags.with_suffix())
-    if production and not any(flags.identity() == deployed.identity() for flags in known.values()):
-        known["suffix-as-deployed" if SUFFIX in known else SUFFIX] = deployed
-    arms = {name: Arm(name, runner.binary, flags) for name, flags in known.items()}
-    if tuned := _tuned_stock(runner.project, setup):
-        stock = production or Arm(TUNED_STOCK, runner.binary, tuned)
-        if DRAFT_SAMPLING not in stock.binary.known_flags:
-            tuned = tuned.without(DRAFT_SAMPLING.__eq__)  # it was tuned on a newer server
-        flags = setup.runnable(setup.flags.as_stock().overridden_by(tuned))
-        arms[TUNED_STOCK] = replace(stock, name=TUNED_STOCK, flags=flags)
-
-    picked = {PRODUCTION: production} if production else {}
-    for choice in [each for each in chosen or arms if not (production and each == PRODUCTION)]:
-        name, is_new, text = (choice, "", "") if choice in arms else choice.partition("=")
-        name = name.strip()
-        if name == TUNED_STOCK and not is_new and name not in arms:
-            raise Failure(
-                "The best stock flags for this model and these flags are not known.",
-                f"Run `{PROGRAM} tune --sweep stock` with the same options first.",
-            )
-        # One arm is written with MTP, with a draft model or with neither, as the set-up has it.
-        stem = name.removesuffix("+mtp")
-        alike = [name, stem, f"{stem}+mtp", f"{stem}+draft", *["draft", "none"] * (name == "mtp")]
-        found = next((each for each in alike if each in arms), None)
-        if not name or name.startswith("-") or name in picked or not (is_new or found):
-            raise Failure(
-                f"The arm {name.split(' ')[0]!r} is unknown, or is given twice.",
-                f'Write --arm "NAME=FLAGS", or name one of: {", ".join(arms)}.',
-            )
-        if is_new:
-            wanted = setup.flags.overridden_by(Flags.parse(text, f"The arm {name}"))
-            picked[name] = Arm(name, runner.binary, setup.runnable(wanted))
-        elif found:
-            picked[found] = arms[found]
-    if not 1 <= len(picked) <= MAX_ARMS:
-        raise Failure(f"A benchmark takes 1 to {MAX_ARMS} arms, not {len(picked)}.", "Name them with --arm.")
-    return picked
-
-
-def _defined_arms(definition: BenchDefinition, setup: Setup) -> dict[str, Flags]:
-    """The set-up's own draft model takes the place of MTP."""
-    own, arms = setup.flags.model_drafters, dict[str, Flags]()
-    for name, text in definition.arms.items():
-        wanted, renamed = setup.flags.overridden_by(Flags.parse(text, f"The arm {name}")), name
-        if MTP in wanted.drafters and set(own) - {MTP}:
-            wanted = wanted.with_drafters([*(each for each in wanted.drafters if each != MTP), *own])
-            renamed = name.replace("mtp", "draft")
-        elif MTP in wanted.drafters and not setup.has_mtp:
-            if setup.runnable(wanted) in arms.values():
-                console.note(f"Leaving out {name}: the model has no MTP head.")
-                continue
-            renamed = name.removesuffix("+mtp")
-        arms[name if renamed in definition.arms else renamed] = setup.runnable(wanted)
-    return arms
-
-
-def _tuned_stock(project: Project, setup: Setup) -> Flags | None:
-    for run in all_runs(project, "tune"):
-        with suppress(Failure):
-            if run.is_of(setup) and (found := saved_result(run, TuneResult).stock_flags):
-                return Flags.parse(found)
-    return None

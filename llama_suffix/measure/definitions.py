@@ -1,9 +1,9 @@
 """ci/gate.toml, ci/bench.toml and ci/tune.toml, and what the command line changes in them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field
 
@@ -13,6 +13,7 @@ from llama_suffix.core.settings import Launches, MaxTokens, Turns
 from llama_suffix.measure.stopping_rule import StoppingRule
 from llama_suffix.measure.workloads import Workload, load_workloads
 from llama_suffix.setups import SetupChoice
+from llama_suffix.swap.captures import captures_folder
 
 
 class Definition(StrictWithPaths):
@@ -29,12 +30,6 @@ class GateDefinition(StoppingRule, Definition):
     holds_paths = True
 
 
-class BenchDefinition(Definition):
-    turns: Turns = 24
-    reference: str | None = None
-    arms: dict[str, str | list[str]] = Field(default_factory=dict)
-
-
 class StockSearch(Strict):
     n_max: list[int] = Field(default=[2, 3, 4, 5, 7, 10, 15], max_length=16)
     p_min: list[float] = Field(default=[0, 0.5, 0.7], max_length=8)
@@ -47,9 +42,27 @@ class StockSearch(Strict):
             "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7",
             "--spec-type ngram-map-k",
             "--spec-type ngram-map-k4v",
+            "--spec-type ngram-cache",
         ],
         max_length=64,
     )
+
+
+class ShortSearch(StockSearch):
+    """The one for each official release, which production waits for."""
+
+    n_max: list[int] = Field(default=[2, 3, 5, 8], max_length=16)
+    p_min: list[float] = Field(default=[0, 0.6], max_length=8)
+    turns: Turns = 8
+    rounds: int = Field(default=2, ge=1, le=16)
+
+
+class BenchDefinition(Definition):
+    turns: Turns = 24
+    reference: str | None = None
+    beside_production: list[str] = Field(default_factory=list)
+    arms: dict[str, str | list[str]] = Field(default_factory=dict)
+    stock: ShortSearch = Field(default_factory=ShortSearch)
 
 
 class TuneDefinition(Definition):
@@ -74,6 +87,15 @@ class MeasureRequest(SetupChoice):
     launches: int | None = None
     max_tokens: int | None = None
     fresh: bool = False
+
+    def on_own_traffic(self, project: Project) -> Self:
+        """Unless the command line says what to run: the logs in the settings, or else the entry's saved captures."""
+        if self.conversations or self.workloads is not None or self.definition:
+            return self
+        settings = project.config.measure
+        captured = [captures_folder(project, entry)] if (entry := self.from_swap or settings.from_swap) else []
+        logs = list(map(project.path, settings.conversations)) or list(filter(Path.is_dir, captured))
+        return replace(self, conversations=logs)
 
     def defined(self, project: Project, model: type[Defined], name: str, **changes: Any) -> Defined:
         path = Path(self.definition) if self.definition else project.resource("ci") / f"{name}.toml"

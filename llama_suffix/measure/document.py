@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from llama_suffix.core.hints import typed
 from llama_suffix.core.settings import MAX_LAUNCHES
 from llama_suffix.measure.intervals import Mean, Ratio
 from llama_suffix.measure.metrics import Cell
-from llama_suffix.measure.results import TUNED_STOCK, AnyResult, BenchResult, Comparison, GateResult, TuneResult
+from llama_suffix.measure.results import AnyResult, BenchResult, Comparison, GateResult, TuneResult
 from llama_suffix.measure.runs import OVERALL
 
 _WIDEST = 10
@@ -98,19 +99,25 @@ def _gate(report: Report, result: GateResult) -> None:
 
 def _bench(report: Report, result: BenchResult) -> None:
     report.headline = f"Only {result.reference} was measured, so there is nothing to compare it with."
-    if result.answer:
+    if verdict := result.verdict:
+        *report.lines, report.headline = verdict.sentences
+        report.tone = "good" if verdict.winner in ("fork", "official") else report.tone
+        has_path = "/" in verdict.next or "\\" in verdict.next  # reports get shared
+        report.lines.append(f"next: `{typed('report', result.run)}` shows it." if has_path else f"next: {verdict.next}")
+    elif result.answer:
         report.headline = result.answer.sentence("On new text", _MORE_LAUNCHES)
         report.tone = _TONES.get(result.answer.verdict, report.tone)
     report.stamps += [f"GATE OVERRIDDEN: {result.gate}."] * result.gate_overridden
     report.stamps += [f"{OTHER_DEVICES} {result.facts.get('Devices')}."] * result.other_devices
-    if result.over_tuned_stock:
+    if result.over_tuned_stock and not result.verdict:
         report.lines.append(result.over_tuned_stock.sentence("Against free tuning", _MORE_LAUNCHES))
     workloads = list(dict.fromkeys([OVERALL, *(cell.workload for cell in result.cells)]))
     for phase, title in _PHASE_TITLES.items():
         shown = workloads if len(workloads) > 2 else [OVERALL]
         cells = [cell for name in shown for cell in result.cells if (cell.phase, cell.workload) == (phase, name)]
         _add_cells(report, title, cells, result.reference)
-        if gains := ", ".join(f"{c.arm} {_text(c.speedup)}" for c in cells if c.workload == OVERALL and c.speedup):
+        gains = ", ".join(f"{c.arm} {_text(c.speedup)}" for c in cells if c.workload == OVERALL and c.speedup)
+        if gains and not result.verdict:
             report.lines.append(f"{phase.capitalize()}, decode speed relative to {result.reference}: {gains}.")
     rows = []
     for name, arm in result.arms.items():
@@ -131,7 +138,7 @@ def _tune(report: Report, result: TuneResult) -> None:
         decodes = f"The fastest set decodes at {_text(result.confirmation.decode)} times the current speed"
         report.lines.append(f"{decodes}, and reads prompts at {_text(result.confirmation.prompt)} times.")
     if stock := " ".join(result.stock_flags or []):
-        report.lines.append(f"The best stock flags are {stock}, and bench shows them as {TUNED_STOCK}.")
+        report.lines.append(f"The best stock flags are {stock}, and bench compares the fork with them.")
     rows = [[each.flags, str(each.launches), _text(each.speedup), each.fate] for each in result.trials]
     plot = Plot("speed over current", [Point(t.flags, "decode", t.speedup) for t in result.trials if t.speedup])
     report.add_table("Sets of flags", ["Flags", "Launches", "Over current", "Outcome"], rows, plot)

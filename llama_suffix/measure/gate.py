@@ -13,7 +13,9 @@ from llama_suffix.measure.reply_check import first_differences, judge_replies
 from llama_suffix.measure.results import GateResult, Side
 from llama_suffix.measure.runner import Arm, Runner, balanced_order
 from llama_suffix.measure.runs import OVERALL, Launch, Run
+from llama_suffix.measure.standing import gate_standing
 from llama_suffix.measure.stopping_rule import ACCEPTANCE, DECODE, Decision, LaunchMetrics, StoppingRule
+from llama_suffix.setups import SetupChoice, resolve_setup
 
 BASELINE, CANDIDATE = "baseline", "candidate"
 
@@ -38,10 +40,17 @@ def gate(
     def extends(run: Run) -> bool:
         return run.outcome == "inconclusive" and run.last_round() < rule.launches
 
-    with runner.measuring(arms, facts, extends):
+    with runner.measuring(arms, facts, extends, 2 * rule.launches):
         result = _run(runner, rule)
         runner.publish(result, result.verdict)
     return result
+
+
+def earlier_verdict(project: Project, choice: SetupChoice) -> str | None:
+    """That of a gate which lets measuring go on, so that a line which is run again does not repeat it."""
+    ours = tested_servers.candidate(project, choice.candidate)
+    standing = gate_standing(project, ours.fingerprint, resolve_setup(project, choice, ours.known_flags))
+    return standing.reason if standing.state in ("pass", "inconclusive") else None
 
 
 def _run(runner: Runner, rule: StoppingRule) -> GateResult:

@@ -117,20 +117,24 @@ class Answer(BaseModel):
             return cls(of=of, over=over, speedup=speedup, verdict="same")
         return cls(of=of, over=over, speedup=speedup, verdict="unknown", more=_needed(contrast, count) - count)
 
-    def sentence(self, opening: str, more_of: str) -> str:
-        ratio = self.speedup
-        low, high = ratio.low or 0, ratio.high or math.inf
+    @property
+    def comparison(self) -> str:
+        """To stand between "A is" and "B"."""
+        ratio, low, high = self.speedup.ratio, self.speedup.low or 0, self.speedup.high or math.inf
         if self.verdict == "unknown":
-            span = f"between {low:.2f} and {high:.2f} times" if high < 10 else f"about {ratio.ratio:.2f} times"
-            so_far = f"so far {self.of} runs at {span} the speed of {self.over}"
-            more = f"about {self.more:,} more" if self.more else "more"
-            return f"There is no answer yet: {so_far}, and {more} {more_of} should give one."
+            return f"{f'between {low:.2f} and {high:.2f}' if high < 10 else f'about {ratio:.2f}'} times as fast as"
         if self.verdict == "same":
-            return f"{opening}, {self.of} is as fast as {self.over} ({low - 1:+.1%} to {high - 1:+.1%})."
+            return f"as fast ({low - 1:+.1%} to {high - 1:+.1%}) as"
         near, far = sorted([abs(low - 1), abs(high - 1)])
         form = ".1%" if near < 0.02 else ".0%"
-        amount = f"{abs(ratio.ratio - 1):{form}} {self.verdict} ({near:{form}} to {far:{form}})"
-        return f"{opening}, {self.of} is {amount} than {self.over}."
+        return f"{abs(ratio - 1):{form}} {self.verdict} ({near:{form}} to {far:{form}}) than"
+
+    def sentence(self, opening: str, more_of: str) -> str:
+        found = f"{self.of} is {self.comparison} {self.over}"
+        if self.verdict != "unknown":
+            return f"{opening}, {found}."
+        more = f"about {self.more:,} more" if self.more else "more"
+        return f"There is no answer yet: so far {found}, and {more} {more_of} should give one."
 
 
 def _needed(contrast: Contrast, count: int) -> int:

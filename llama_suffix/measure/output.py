@@ -12,7 +12,7 @@ from llama_suffix.core import console, templates
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import Project
 from llama_suffix.measure.document import report_of
-from llama_suffix.measure.results import FILES, AnyResult
+from llama_suffix.measure.results import FILES, AnyResult, BenchResult
 
 _STYLES = {"good": "bold green", "bad": "bold red", "neutral": "bold"}
 _WIDTH_OF_A_PIPE = 160
@@ -32,10 +32,11 @@ def write_reports(project: Project, folder: Path, result: AnyResult) -> None:
 def show(result: AnyResult) -> None:
     console.result("", result.model_dump(mode="json"))
     report, out = report_of(result), console.out
-    out.print(report.headline, style=_STYLES[report.tone])
+    if not (verdict := result.verdict if isinstance(result, BenchResult) else None):
+        out.print(report.headline, style=_STYLES[report.tone])
     for stamp in report.stamps:
         out.print(stamp, style=_STYLES["bad"])
-    for line in report.lines:
+    for line in [] if verdict else report.lines:
         out.print(line)
     out.print(f"\n{report.title}", style="bold")
     for name, value in report.facts.items():
@@ -45,6 +46,10 @@ def show(result: AnyResult) -> None:
     for note in report.notes:
         out.print(note, style="dim")
     out.print(f"Report: {result.files['html']}")
+    if verdict:  # it is what stays on the screen
+        out.print("\n".join(["", *verdict.sentences[:-1]]))
+        out.print(report.headline, style=_STYLES[report.tone])
+        out.print(f"next: {verdict.next}")
 
 
 def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -41,6 +41,24 @@ def judge_replies(
             baseline.judged[ours.reply_digest] = fault and f"{where}: {fault}."
 
 
+def exchange_replies(
+    client: Client, launch: Launch, workloads: Sequence[Workload], judge: str, first_round: Launches
+) -> None:
+    """In a benchmark's first round each arm answers greedily, and in the second the `judge` reads those replies."""
+    if launch.round != 1 and (launch.arm, launch.round) != (judge, 2):
+        return
+    prompts = {each.name: prompt for each in workloads if (prompt := prompts_of(each, client).get(1))}
+    if launch.round == 1:
+        asked = (each for each in workloads if each.name in prompts)
+        launch.replies = {w.name: client.complete(prompts[w.name], w.max_tokens, cached=False).tokens for w in asked}
+        return
+    own = next(each.replies for each in first_round if each.arm == judge)
+    for other in (each for each in first_round if each.arm != judge and each.replies.keys() & own.keys()):
+        differing = [name for name in own if other.replies.get(name, own[name]) != own[name]]
+        found = {name: fault_in(client, prompts[name], own[name], other.replies[name]) for name in differing}
+        launch.faults[other.arm] = [f"garbage on {name}: {fault}" for name, fault in found.items() if fault]
+
+
 def _pairs(baseline: Launch, candidates: Launches) -> list[tuple[Sample, Sample]]:
     """The replies that differ, each with the baseline's reply to the same prompt."""
     stock = {(sample.workload, sample.turn): sample for sample in baseline.samples}

@@ -64,11 +64,22 @@ class ArmSummary(BaseModel):
     # Runs of earlier releases have none of the rest.
     role: Role | None = None  # the fork is the candidate with the flags that `promote` gives it
     binary: str | None = None  # its fingerprint
+    identity: str | None = None  # a fingerprint of all its flags
     server: str | None = None
     release: str | None = None  # the tag, if the server is an official download
     drafter_flags: list[str] = Field(default_factory=list)
     over_production: Answer | None = None
     sound: bool | None = None  # whether production found its greedy replies plausible, if it read them
+
+
+class Verdict(BaseModel):
+    """Which server to serve."""
+
+    winner: Role | None
+    fork_over_official: Answer | None
+    newest_release: str | None  # where that could be learnt
+    sentences: list[str]
+    next: str
 
 
 class BenchResult(Result):
@@ -81,6 +92,7 @@ class BenchResult(Result):
     arms: dict[str, ArmSummary]
     answer: Answer | None
     over_tuned_stock: Answer | None
+    verdict: Verdict | None = None
     cells: list[Cell]
 
     def arm_of(self, role: Role) -> ArmSummary | None:

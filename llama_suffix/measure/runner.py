@@ -1,37 +1,36 @@
 """Measures a run, one server at a time. A launch that the saved run already has is not repeated."""
 
+import copy
 import platform
 import time
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import TypeVar
 
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama import environment
-from llama_suffix.llama.client import GREEDY, Client, Completion
+from llama_suffix.llama.client import Client
 from llama_suffix.llama.flags import Flags, drafter_family, is_speculative
 from llama_suffix.llama.known_flags import notices, with_replacements
 from llama_suffix.llama.server import REFUSED_A_FLAG, ServerFailure, parse_devices
 from llama_suffix.measure import runs
 from llama_suffix.measure.definitions import Definition, MeasureRequest
 from llama_suffix.measure.document import OTHER_DEVICES
+from llama_suffix.measure.duration import in_words, launch_seconds
 from llama_suffix.measure.output import write_reports
+from llama_suffix.measure.passes import fitting_prompts, timed_pass
 from llama_suffix.measure.results import AnyResult
-from llama_suffix.measure.runs import HEADER, STALE, Kind, Launch, Outcome, Phase, Run, Sample, Subject
+from llama_suffix.measure.runs import HEADER, STALE, Kind, Launch, Outcome, Phase, Run, Subject
 from llama_suffix.measure.tested_servers import PRODUCTION, TestedServer, candidate, production_binary
-from llama_suffix.measure.workloads import Prompts, Workload, load_workload, prompts_of
+from llama_suffix.measure.workloads import Workload, load_workload, prompts_of
 from llama_suffix.setups import Setup, resolve_setup
 from llama_suffix.swap.reservation import cards_reserved, restore_after_kill, undisturbed
-
-_SEEDS = 8
-_NOT_TEXT = "produced output that does not match"  # what the server says to a reply that is not UTF-8
 
 Epilogue = Callable[[Client, Launch], None]
 Item = TypeVar("Item")
@@ -74,25 +73,46 @@ class Runner:
         self.binary = candidate(project, request.candidate)
         self.setup = resolve_setup(project, request, self.binary.known_flags)
 
+    def for_tuning(self, binary: TestedServer, workloads: list[Workload]) -> "Runner":
+        """One with the same set-up, which uses the cards that this one has."""
+        other = copy.copy(self)
+        other.kind, other.phases, other.binary, other.workloads = "tune", ["cold"], binary, workloads
+        return other
+
+    def seconds_for(self, launches: int) -> float:
+        return launches * launch_seconds(self.project, self.setup, self.workloads, len(self.phases))
+
     @contextmanager
-    def measuring(self, arms: Sequence[Arm], facts: dict[str, str], extends: Callable[[Run], bool]) -> Iterator[None]:
+    def on_cards(self, seconds: float) -> Iterator[None]:
+        console.note(f"This takes {in_words(seconds)}, or less if it has begun before or has an answer early.")
+        with cards_reserved(self.project, yes=self.request.yes or self.project.config.measure.yes) as self._cards:
+            yield
+
+    @contextmanager
+    def measuring(
+        self, arms: Sequence[Arm], facts: dict[str, str], extends: Callable[[Run], bool], launches: int
+    ) -> Iterator[None]:
+        with self.on_cards(self.seconds_for(launches)):
+            self.begin(arms, facts, extends, launches)
+            yield
+
+    def begin(
+        self, arms: Sequence[Arm], facts: dict[str, str], extends: Callable[[Run], bool], launches: int, **noted: object
+    ) -> None:
         """Go on with the newest run of this plan if it is unfinished or `extends` accepts it, else start a new one."""
         gone = (notice for arm in arms for notice in notices(arm.flags, self.setup.env, arm.binary.known_flags))
         for notice in dict.fromkeys(gone):
             console.warn(f"In this llama-server, {notice}")
-        project = self.project
-        with cards_reserved(project, yes=self.request.yes) as self._cards:
-            new = self._new_run(arms, facts)
-            run = next((run for run in runs.all_runs(project, self.kind) if run.plan == new.plan), None)
-            is_open = run and not self.request.fresh and run.state(project) != STALE
-            if run and is_open and not runs.unreadable_after(project, run) and (not run.finished or extends(run)):
-                console.note(f"Continuing the run {run.name}. Use --fresh to start a new one.")
-            else:
-                run = new
-            run.update(finished=None, outcome=None, pin=new.pin)
-            self.arms, self.run, self._attempt = arms, run, run.last_attempt()
-            self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
-            yield
+        project, new = self.project, self._new_run(arms, facts)
+        run = next((run for run in runs.all_runs(project, self.kind) if run.plan == new.plan), None)
+        is_open = run and not self.request.fresh and run.state(project) != STALE
+        if run and is_open and not runs.unreadable_after(project, run) and (not run.finished or extends(run)):
+            console.note(f"Continuing the run {run.name}. Use --fresh to start a new one.")
+        else:
+            run = new
+        run.update(finished=None, outcome=None, pin=new.pin, **noted)
+        self.arms, self.run, self._attempt, self._expected = arms, run, run.last_attempt(), launches
+        self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
 
     def publish(self, result: AnyResult, outcome: Outcome) -> None:
         result.facts["Date"] = f"{self.run.started:%Y-%m-%d %H:%M} UTC"
@@ -118,12 +138,14 @@ class Runner:
             facts={name: value for name, value in facts.items() if value},
         )
 
-    def rounds(self, arms: Sequence[Arm], count: int, *, after: int = 0) -> dict[str, list[Launch]]:
+    def rounds(
+        self, arms: Sequence[Arm], count: int, *, after: int = 0, epilogue: Epilogue | None = None
+    ) -> dict[str, list[Launch]]:
         """The launches of one round have the same seed, which pairs them."""
         done: dict[str, list[Launch]] = {arm.name: [] for arm in arms}
         for number in range(1, count + 1):
             for arm in balanced_order(arms, number):
-                done[arm.name].append(self.launch(arm, after + number, seed=number))
+                done[arm.name].append(self.launch(arm, after + number, seed=number, epilogue=epilogue))
         return done
 
     def launch(
@@ -135,15 +157,16 @@ class Runner:
 
         def attempt() -> Launch:
             self._attempt += 1
-            console.note(f"Launch {self._attempt}: {arm.name} ...")
-            launch = Launch(attempt=self._attempt, arm=arm.name, round=round_number)
+            console.note(f"{self._progress()}: {arm.name} ...")
+            launch, started = Launch(attempt=self._attempt, arm=arm.name, round=round_number), time.monotonic()
             try:
-                self._measure(arm, launch, epilogue, seed)
+                self._measure(arm, launch, epilogue, None if self._is_gate else seed)
             except ServerFailure as failure:
                 if not may_fail:
                     raise self._explained(arm, failure) from None
                 console.warn(f"{arm.name}: {failure.cause}")
                 launch.error = failure.summary
+            launch.seconds = round(time.monotonic() - started, 2)
             return launch
 
         def void(reason: str) -> None:
@@ -154,6 +177,12 @@ class Runner:
         self.run.append(launch)
         self._done[arm.name, round_number] = launch
         return launch
+
+    def _progress(self) -> str:
+        each = fmean([launch.seconds for launch in self._whole if launch.seconds] or [self.seconds_for(1)])
+        left = max(self._expected - len(self._done), 1)
+        total = f"{'about ' * (self.kind != 'bench')}{len(self._done) + left}"
+        return f"Launch {len(self._done) + 1} of {total}, with {in_words(left * each)} left"
 
     @property
     def _whole(self) -> list[Launch]:
@@ -196,21 +225,24 @@ class Runner:
         if self._is_gate and arm.binary != self.binary and failure.why == REFUSED_A_FLAG:
             advice += " If the baseline is too old for that flag, give --baseline pin."
         if arm.binary.source == "release":
-            advice += " If the release cannot run here, give --baseline or set gate.download = false."
+            instead = "give --baseline or set gate.download = false" if self._is_gate else "give bench --arm fork"
+            advice += f" If the release cannot run here, {instead}."
         return Failure(cause, advice)
 
-    def _measure(self, arm: Arm, launch: Launch, epilogue: Epilogue | None, seed: int) -> None:
+    def _measure(self, arm: Arm, launch: Launch, epilogue: Epilogue | None, seed: int | None) -> None:
         log = self.run.folder / "logs" / f"{launch.attempt:03}.log"
         # Devices and drafters reach the log only at this level.
         with replace(arm, flags=arm.flags.plus(("-lv", "4"))).started(self.project, self.setup, log) as client:
             for prompt in prompts_of(self._warm_up, client).values():
                 client.complete(prompt, self._warm_up.max_tokens, cached=False)
             before = client.drafters()
-            prompts = [_fitting_prompts(client, workload, launch) for workload in self.workloads]
+            prompts = [fitting_prompts(client, workload, launch) for workload in self.workloads]
             # All cold passes come first, since a repeat teaches a learning drafter to draft more boldly.
             for phase in self.phases:
                 for workload, turns in zip(self.workloads, prompts, strict=True):
-                    self._run_pass(client, workload, turns, phase, launch, seed)
+                    for sample in timed_pass(client, self.setup, workload, turns, phase, launch, seed):
+                        self.run.append(sample)
+                        launch.samples.append(sample)
             if not launch.samples:
                 raise Failure(f"No workload fits the context of {client.context} tokens.", "Raise -c with --flags.")
             launch.requests = len(launch.samples)
@@ -224,58 +256,6 @@ class Runner:
                 raise client.server.failure(f"ran {ran} when it was asked for {asked} (does a config.ini add to it?)")
             if epilogue:
                 epilogue(client, launch)
-
-    def _run_pass(
-        self, client: Client, workload: Workload, prompts: Prompts, phase: Phase, launch: Launch, seed: int
-    ) -> None:
-        for position, (turn, prompt) in enumerate(prompts.items()):
-            # A repeat gets another seed, as it would in service. Later turns use the prompt cache, as real ones do.
-            own_seed = zlib.crc32(f"{seed} {workload.name} {turn} {phase}".encode()) >> 2
-            asked = self.setup.sampling(workload.turns[turn - 1].sampling)
-            tries = [GREEDY] if self._is_gate else [asked | {"seed": own_seed + each} for each in range(_SEEDS)]
-            ask = partial(client.complete, prompt, workload.max_tokens, cached=phase == "warm" or position > 0)
-            reply, wall_ms = _first_text(ask, tries, launch)
-            timings = reply.timings
-            sample = Sample(
-                attempt=launch.attempt,
-                workload=workload.name,
-                turn=turn,
-                phase=phase,
-                prompt_n=timings.prompt_n,
-                prompt_ms=timings.prompt_ms,
-                # Builds differ on whether they count the first token, so the count is taken from their rate.
-                decode_n=round(timings.predicted_per_second * timings.predicted_ms / 1000),
-                decode_ms=timings.predicted_ms,
-                wall_ms=wall_ms,
-                drafted=timings.draft_n,
-                accepted=timings.draft_n_accepted,
-                reply_digest=fingerprints.of_values(workload.name, turn, reply.tokens)[:16],
-                temperature=round(max(reply.temperature, 0), 3),
-                tokens=reply.tokens if self._is_gate else [],
-                text=reply.content if self._is_gate else "",
-            )
-            self.run.append(sample)
-            launch.samples.append(sample)
-
-
-def _first_text(ask: Callable[..., Completion], tries: Sequence[object], launch: Launch) -> tuple[Completion, float]:
-    """The first reply that is valid text, and the milliseconds that the client waited for it."""
-    started = time.perf_counter()
-    try:
-        return ask(sampling=tries[0]), (time.perf_counter() - started) * 1000
-    except ServerFailure as failure:
-        if _NOT_TEXT not in failure.summary or len(tries) == 1:
-            raise
-    launch.skipped.append("A sampled reply was not valid text, so it was asked for again with another seed.")
-    return _first_text(ask, tries[1:], launch)
-
-
-def _fitting_prompts(client: Client, workload: Workload, launch: Launch) -> Prompts:
-    prompts = prompts_of(workload, client)
-    if left_out := len(workload.turns) - len(prompts):
-        what = f"{left_out} of the {len(workload.turns)} turns of {workload.name}" if prompts else workload.name
-        launch.skipped.append(f"Left out {what}: too long for the context of {client.context} tokens.")
-    return prompts
 
 
 def balanced_order(arms: Sequence[Item], round_number: int) -> list[Item]:

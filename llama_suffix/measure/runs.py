@@ -58,6 +58,9 @@ class Launch(BaseModel):
     drafters: dict[str, Drafted] = Field(default_factory=dict)
     skipped: list[str] = Field(default_factory=list)
     judged: dict[str, str | None] = Field(default_factory=dict)  # a reply's digest, and what is wrong with it
+    replies: dict[str, list[int]] = Field(default_factory=dict)  # greedy and untimed, to our own prompts
+    faults: dict[str, list[str]] = Field(default_factory=dict)  # what it found in those of each other arm
+    seconds: float = 0
     samples: list[Sample] = Field(default_factory=list, exclude=True)
     requests: int = 1  # it has at least so many samples
 
@@ -80,6 +83,8 @@ class Run(StoredFile):
     pin: str | None  # the project's at the time, where that is known
     series_hash: str | None
     facts: dict[str, str]
+    release: str | None = None  # the tag of the official release that it measures
+    search: str | None = None  # if it seeks that server's best flags, a fingerprint of all that they depend on
     finished: AwareDatetime | None = None
     outcome: Outcome | None = None
 
@@ -194,6 +199,7 @@ def latest_markdown(project: Project, kind: Kind, series_hash: str) -> str | Non
     if not run or unreadable_after(project, run) or not (run.folder / "report.md").exists():
         return None
     _title, _, body = read_text(run.folder / "report.md").partition("\n")
+    body = re.sub(r"(?m)^next: .*\n+", "", body)
     return re.sub(r"(?m)^## (.*)", r"**\1**", body).strip() + "\n"
 
 

@@ -28,6 +28,7 @@ class TestedServer:
     fingerprint: str
     profile: str | None = None
     series_hash: str | None = None
+    pin: str | None = None
 
     @classmethod
     def at(cls, place: Path, source: str, description: str) -> "TestedServer":
@@ -50,7 +51,13 @@ class TestedServer:
         parts += ["with edits that are not in it"] if manifest.unexported else []
         description = ", ".join([*parts, f"profile {manifest.profile}"])
         series_hash = None if manifest.unexported else manifest.series_hash
-        return replace(server, description=description, profile=manifest.profile, series_hash=series_hash)
+        return replace(
+            server, description=description, profile=manifest.profile, series_hash=series_hash, pin=manifest.pin_name
+        )
+
+    @property
+    def release(self) -> str | None:
+        return self.pin if self.source == "release" else None
 
     @cached_property
     def known_flags(self) -> KnownFlags:
@@ -59,7 +66,7 @@ class TestedServer:
 
 def candidate(project: Project, named: str | None) -> TestedServer:
     if named:
-        place = _place(project, named, Path(named).expanduser())
+        place = place_of(project, named, Path(named).expanduser())
     elif stage := stages.current(project.workspace):
         place = stage.server
     else:
@@ -68,7 +75,7 @@ def candidate(project: Project, named: str | None) -> TestedServer:
     return replace(server, source="staged") if server.profile else server
 
 
-def _place(project: Project, named: str, as_path: Path) -> Path:
+def place_of(project: Project, named: str, as_path: Path) -> Path:
     """Where there is no such path, it may be the name of a stage, or the word for the one before the latest."""
     if as_path.exists():
         return as_path
@@ -91,20 +98,20 @@ def baseline(project: Project, named: str | None, setup: Setup, ours: TestedServ
     if chosen := named or project.config.gate.baseline:
         as_path = Path(named).expanduser() if named else project.path(chosen)
         if chosen == PIN and not as_path.exists():
-            return _stock(project, project.pin, ours)
+            return stock_server(project, project.pin, ours)
         if chosen == PRODUCTION and not as_path.exists():
             if serving := production_binary(setup):
                 return serving
             raise Failure("Production's binary is the one in a llama-swap entry.", "Name that entry with --from-swap.")
-        return TestedServer.at(_place(project, chosen, as_path), "user", "the user's stock binary")
+        return TestedServer.at(place_of(project, chosen, as_path), "user", "the user's stock binary")
     if (grafted_on := project.config.graft.stock) and project.pin.tag == baseline_tag(project):
         return TestedServer.at(project.path(grafted_on), "user", "the user's stock binary")
     if (serving := production_binary(setup)) and not serving.path.is_relative_to(project.workspace.root.resolve()):
         return serving
-    return _stock(project, baseline_pin(project), ours)
+    return stock_server(project, baseline_pin(project), ours)
 
 
-def _stock(project: Project, pin: Pin, ours: TestedServer) -> TestedServer:
+def stock_server(project: Project, pin: Pin, ours: TestedServer) -> TestedServer:
     tag, profile = pin.name, ours.profile or project.config.build.profile
     if profile is None:
         raise Failure(
@@ -113,13 +120,18 @@ def _stock(project: Project, pin: Pin, ours: TestedServer) -> TestedServer:
         )
     if pin.tag and project.config.gate.download and (asset := releases.asset_name(tag, profile)):
         try:
-            return TestedServer.at(releases.downloaded(tag, asset), "release", f"the official release {asset}")
+            return released(tag, asset)
         except Failure as failure:
             console.warn(f"{failure.cause} Using the unpatched {tag}, built here, in its place.")
     from llama_suffix.build.pipeline import build_stock
 
     stock = build_stock(project, pin, profile)
     return TestedServer.at(stock.server, "built", f"unpatched {tag}, built with profile {profile}")
+
+
+def released(tag: str, asset: str) -> TestedServer:
+    server = TestedServer.at(releases.downloaded(tag, asset), "release", f"the official release {asset}")
+    return replace(server, pin=tag)
 
 
 def baseline_pin(project: Project) -> Pin:

@@ -2,14 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, SPEC_TYPE, Flags
-from llama_suffix.measure.definitions import MeasureRequest, StockSearch, TuneDefinition, comma_list
+from llama_suffix.measure import stock_flags
+from llama_suffix.measure.definitions import MeasureRequest, TuneDefinition, comma_list
 from llama_suffix.measure.intervals import Answer, Contrast, log_mean
 from llama_suffix.measure.metrics import TimedWorkloads, decode_speed
 from llama_suffix.measure.results import Trial, TuneResult
@@ -31,35 +33,65 @@ Axes = Mapping[str, Sequence[object]]
 
 def tune(project: Project, request: MeasureRequest, sweeps: Sequence[str]) -> TuneResult:
     """Each of `sweeps` is `FLAG=A,B,C`, or the name of a sweep."""
+    request = request.on_own_traffic(project)
     definition = request.defined(project, TuneDefinition, "tune")
     runner = Runner(project, "tune", request, definition)
-    seeks_stock = STOCK in sweeps and STOCK not in definition.sweeps
-    if seeks_stock and len(sweeps) > 1:
-        raise Failure("The sweep stock cannot be combined with another.", "Run them one after the other.")
     setup, production = runner.setup, Arm.of_production(runner.setup, CURRENT)
-    if seeks_stock:
-        # Tuning is only free on the binary that is served already.
-        stock = setup.runnable(setup.flags.as_stock())
-        current = like = replace(production, flags=stock) if production else Arm(CURRENT, runner.binary, stock)
-        flag_sets = stock_model_trials(definition.stock, setup)
-    else:
-        flag_sets = trial_flags(sweep_axes(definition, sweeps), setup)
-        like = Arm(CURRENT, runner.binary, flag_sets.pop(CURRENT))
-        current = production or like
-        flag_sets["the flags as given"] = like.flags
-    facts = {"Binary": like.binary.description, "Flags": current.flags.public()}
-    facts |= {"Current": current.binary.description} if production else {}
+    if STOCK in sweeps and STOCK not in definition.sweeps:
+        if len(sweeps) > 1:
+            raise Failure("The sweep stock cannot be combined with another.", "Run them one after the other.")
+        with runner.on_cards(runner.seconds_for(search_launches(definition, setup))):
+            # Tuning is only free on the binary that is served already.
+            return search_stock(runner, definition, production or Arm(CURRENT, runner.binary, setup.flags))
+    flag_sets = trial_flags(sweep_axes(definition, sweeps), setup)
+    like = Arm(CURRENT, runner.binary, flag_sets.pop(CURRENT))
+    race = Race({CURRENT: production or like})
+    race.enter(flag_sets | {"the flags as given": like.flags}, like)
+    facts = {"Binary": like.binary.description, "Flags": race.arms[CURRENT].flags.public()}
+    facts |= {"Current": production.binary.description} if production else {}
+    launches = _launches(definition, len(race.arms))
+    with runner.measuring(list(race.arms.values()), facts, partial(_extends, definition), launches):
+        return _confirmed(runner, race, race.run(runner, definition.rounds), definition, seeks_stock=False)
+
+
+def search_stock(
+    runner: Runner, definition: TuneDefinition, like: Arm, also: Flags | None = None, **noted: object
+) -> TuneResult:
+    """The best drafters of stock for that arm's server. The settings `also` enter last."""
+    setup, search = runner.setup, definition.stock
+    current = replace(like, name=CURRENT, flags=setup.runnable(setup.flags.as_stock()))
     race = Race({CURRENT: current})
-    race.enter(flag_sets, like)
-    later = [Arm(text, like.binary, Flags.parse(text)) for text in definition.stock.ngram * seeks_stock]
+    race.enter(stock_flags.model_trials(search, setup), current)
+    planned = [*race.arms.values(), *(Arm(text, like.binary, Flags.parse(text)) for text in search.ngram)]
+    facts = {"Binary": like.binary.description, "Flags": current.flags.public()}
+    runner.begin(planned, facts, partial(_extends, definition), search_launches(definition, setup), **noted)
 
-    def extends(run: Run) -> bool:
-        return _CONFIRMATION < run.last_round() < _CONFIRMATION + definition.launches
+    def fastest_with(trials: Iterable[Flags]) -> Arm:
+        runnable = map(setup.runnable, trials)
+        race.enter({stock_flags.drafter_settings(each).public(): each for each in runnable}, current)
+        return race.run(runner, definition.rounds)
 
-    with runner.measuring([*race.arms.values(), *later], facts, extends):
-        result = _run(runner, race, definition, seeks_stock=seeks_stock)
-        runner.publish(result, "improved" if result.improved else "nothing better")
-    return result
+    best = race.run(runner, definition.rounds)
+    is_sampled = any(sample.temperature for each in race.done.get(CURRENT, []) for sample in each.samples)
+    if is_sampled and DRAFT_SAMPLING in like.binary.known_flags:
+        best = fastest_with(stock_flags.sampled_drafts(search, setup, best.flags))
+    last = [stock_flags.applied(also, setup, like.binary.known_flags)] if also else []
+    best = fastest_with([*stock_flags.ngrams_in_front(search, best.flags), *last])
+    return _confirmed(runner, race, best, definition, seeks_stock=True)
+
+
+def search_launches(definition: TuneDefinition, setup: Setup) -> int:
+    search = definition.stock
+    return _launches(definition, len(stock_flags.model_trials(search, setup)) + len(search.ngram) + 3)
+
+
+def _launches(definition: TuneDefinition, sets: int) -> int:
+    """About a third of the sets stay in after the first round."""
+    return sets + 2 + (definition.rounds - 1) * sets // 3 + 2 * definition.launches
+
+
+def _extends(definition: TuneDefinition, run: Run) -> bool:
+    return _CONFIRMATION < run.last_round() < _CONFIRMATION + definition.launches
 
 
 @dataclass
@@ -75,11 +107,13 @@ class Race:
         new = {name: flags for name, flags in flag_sets.items() if flags.identity() not in tried}
         self.arms |= {name: replace(like, name=name, flags=flags) for name, flags in new.items()}
 
-    def run(self, runner: Runner, rounds: int) -> str:
+    def run(self, runner: Runner, rounds: int) -> Arm:
         """Returns the fastest, which stays in with the current flags."""
+        if len(self.arms) == 1:
+            return self.arms[CURRENT]
         for round_number in range(1, rounds + 1):
             order = balanced_order([name for name in self.arms if name not in self.fates], round_number)
-            if round_number == 1:
+            if not self.done:
                 # Extra launches of the current flags give the noise, so that losers can go after a single launch.
                 order.insert(len(order) // 2 + 1, CURRENT)
                 order.append(CURRENT)
@@ -94,7 +128,7 @@ class Race:
             if len(contenders) == 1:
                 break
         self.fates |= {name: "not the fastest" for name in contenders[1:] if name != CURRENT}
-        return contenders[0]
+        return self.arms[contenders[0]]
 
     def trials(self) -> list[Trial]:
         speeds, trials = self._speeds(), []
@@ -126,15 +160,8 @@ class Race:
         return contenders
 
 
-def _run(runner: Runner, race: Race, definition: TuneDefinition, *, seeks_stock: bool) -> TuneResult:
+def _confirmed(runner: Runner, race: Race, best: Arm, definition: TuneDefinition, *, seeks_stock: bool) -> TuneResult:
     current = race.arms[CURRENT]
-    best = race.arms[race.run(runner, definition.rounds)] if len(race.arms) > 1 else current
-    is_sampled = any(sample.temperature for each in race.done.get(CURRENT, []) for sample in each.samples)
-    parts = [_sampled_drafts] * (is_sampled and DRAFT_SAMPLING in current.binary.known_flags) + [_ngrams_in_front]
-    for part in parts * seeks_stock:
-        trials = map(runner.setup.runnable, part(definition.stock, runner.setup, best.flags))
-        race.enter({drafter_settings(flags).public(): flags for flags in trials}, best)
-        best = race.arms[race.run(runner, definition.rounds)]
     if race.fates and list(race.done) == [CURRENT]:
         runner.run.finish("failed")
         cause = f"Every set of flags {next(iter(race.fates.values()))}."
@@ -151,7 +178,7 @@ def _run(runner: Runner, race: Race, definition: TuneDefinition, *, seeks_stock:
         race.fates[best.name] = "confirmed" if improved else "not confirmed"
     # The fork is held to the best guess at tuned stock, even where that is not yet proven to be faster.
     best_stock = best if answer and answer.speedup.ratio > 1 else current
-    return TuneResult(
+    result = TuneResult(
         run=runner.run.name,
         facts=runner.facts() | {"Gate": gate_standing(runner.project, runner.binary.fingerprint, runner.setup).reason},
         notes=runner.notes(),
@@ -161,9 +188,11 @@ def _run(runner: Runner, race: Race, definition: TuneDefinition, *, seeks_stock:
         confirmation=confirmation,
         trials=race.trials(),
         answer=answer,
-        stock_flags=drafter_settings(best_stock.flags).words if seeks_stock else None,
+        stock_flags=stock_flags.drafter_settings(best_stock.flags).words if seeks_stock else None,
         cells=cells,
     )
+    runner.publish(result, "improved" if improved else "nothing better")
+    return result
 
 
 def sweep_axes(definition: TuneDefinition, sweeps: Sequence[str]) -> Axes:
@@ -211,34 +240,3 @@ def trial_flags(axes: Axes, setup: Setup) -> dict[str, Flags]:
     if len(trials) == 1:
         raise Failure("That sweep changes none of the current flags.", "Give it other values.")
     return trials
-
-
-def stock_model_trials(search: StockSearch, setup: Setup) -> dict[str, Flags]:
-    """The first part of the search for the best stock flags: MTP or the draft model alone, and no drafter."""
-    drafters = setup.flags.model_drafters or [MTP] * setup.has_mtp
-    changes = [Flags(((SPEC_TYPE, "none"),))]
-    for length, confidence in itertools.product(search.n_max, search.p_min) if drafters else []:
-        limits = Flags((("--spec-draft-n-max", str(length)), ("--spec-draft-p-min", f"{confidence:g}")))
-        changes.append(limits.with_drafters(drafters))
-    return {each.public(): setup.runnable(setup.flags.as_stock().overridden_by(each)) for each in changes}
-
-
-def _sampled_drafts(search: StockSearch, setup: Setup, best: Flags) -> Iterator[Flags]:
-    """The second part. Sampled drafts are accepted further, and upstream advises no p-min with them."""
-    changes = [f"probabilistic --spec-draft-p-min 0 --spec-draft-n-max {n}" for n in search.n_max]
-    changes += ["greedy" if "probabilistic" in best.words else "probabilistic"] * bool(best.model_drafters)
-    if drafters := setup.flags.model_drafters or [MTP] * setup.has_mtp:
-        yield from (best.overridden_by(Flags.parse(f"{DRAFT_SAMPLING} {c}")).with_drafters(drafters) for c in changes)
-
-
-def _ngrams_in_front(search: StockSearch, setup: Setup, best: Flags) -> Iterator[Flags]:
-    """The last part: each n-gram drafter in front of the best so far."""
-    for change in (Flags.parse(text, "stock.ngram") for text in search.ngram):
-        flags = best.without(lambda name: name.startswith("--spec-ngram-")).overridden_by(change)
-        yield flags.with_drafters([*change.drafters, *best.model_drafters])
-
-
-def drafter_settings(flags: Flags) -> Flags:
-    """All that the search for the best stock flags sets."""
-    searched = ("--spec-ngram-", "--spec-draft-n-max", "--spec-draft-p-min", DRAFT_SAMPLING)
-    return flags.only(lambda name: name.startswith(searched)).plus((SPEC_TYPE, ",".join(flags.drafters) or "none"))

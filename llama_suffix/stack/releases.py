@@ -16,7 +16,7 @@ Release = dict[str, bytes]  # the content of each file, by its path from the pro
 RECORD = ".llama-suffix-release.xz"
 # What `init` wrote at each commit that changed it, from the first release until `init` began to write RECORD.
 _BEFORE_RECORDS = Path(__file__).with_name("earlier-releases.xz")
-_FOR_GIT = {".gitignore": f"/.work/\n/{LOCAL_CONFIG}\n", ".gitattributes": "*.patch -text\n"}
+_FOR_GIT = {".gitignore": f"/.work/\n/{LOCAL_CONFIG}\n/weekly-answer.txt\n", ".gitattributes": "*.patch -text\n"}
 
 
 class _Packed(Strict):

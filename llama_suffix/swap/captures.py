@@ -25,12 +25,20 @@ class Saved:
     files: int
 
 
+def captures_folder(project: Project, entry: str | None) -> Path:
+    return project.workspace.root / "captures" / quote(_real_id(project, entry) or "all", safe="")
+
+
+def _real_id(project: Project, entry: str | None) -> str | None:
+    is_readable = project.config.swap.config or project.config.swap.config_dir
+    return (entry and is_readable and SwapConfig.of(project).real_id(entry)) or entry
+
+
 def save_captures(project: Project, entry: str | None, folder: Path | None = None) -> Saved:
     """Those of one entry, or of all. Each is a file that is named by its time, so that none is saved twice."""
     swap = Swap.of(project)
-    if entry and (project.config.swap.config or project.config.swap.config_dir):
-        entry = SwapConfig.of(project).real_id(entry) or entry
-    folder, new = folder or project.workspace.root / "captures" / quote(entry or "all", safe=""), 0
+    entry = _real_id(project, entry)
+    folder, new = folder or captures_folder(project, entry), 0
     for id, name in _listed(swap, entry):
         if not (folder / name).exists():
             with swap.reply("GET", f"/api/captures/{id}", allowed=404) as reply:  # newer ones may have pushed it out

@@ -10,6 +10,7 @@ from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM
 from llama_suffix.tasks.arguments import SourceFlags, find_project, flag, number
 from llama_suffix.tasks.command import command
+from llama_suffix.tasks.line import begin_line
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "dim"}
 
@@ -42,7 +43,7 @@ def build(
         stock=str(Path(stock).expanduser().resolve()) if stock else None,
         without=",".join(without or []).replace(",", " ").split(),
         use_cards=cards,
-        yes=yes,
+        yes=begin_line() or yes,
     )
     if stage.manifest.unproven:
         console.warn(f"The server is staged, but unproven on cards. {stage.manifest.unproven}")

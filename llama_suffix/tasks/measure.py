@@ -12,6 +12,7 @@ from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.hints import again, with_same_setup
 from llama_suffix.tasks.arguments import REQUIRED, find_project, flag, number
 from llama_suffix.tasks.command import command, is_followed
+from llama_suffix.tasks.line import begin_line, leads_to_bench
 
 if TYPE_CHECKING:
     from llama_suffix.measure.results import AnyResult
@@ -46,6 +47,7 @@ class MeasureFlags:
         for name, allowed in {"launches": Launches, "max_tokens": MaxTokens, "turns": Turns}.items():
             given[name] = number(f"--{name.replace('_', '-')}", given.get(name), allowed)
         given["conversations"] = list(map(Path, given.get("conversations") or []))
+        given["yes"] = begin_line() or self.yes
         with find_project().locked() as project:
             result = step(project, MeasureRequest(**given), *arguments, **options)
         show(result)
@@ -55,7 +57,7 @@ class MeasureFlags:
 @dataclass(frozen=True, kw_only=True)
 class OwnTrafficFlags(MeasureFlags):
     conversations: list[str] | None = flag(
-        "Your own chat log, in place of the default workloads. It can be repeated.", repeatable=True
+        "Your own chat log; by default measure.conversations. It can be repeated.", repeatable=True
     )
     turns: str | None = flag("How many requests to take from each log.")
 
@@ -68,8 +70,15 @@ def gate(
 ) -> None:
     """Check that your build is as fast as a baseline. Exits 0 pass, 1 could not run, 2 inconclusive, 3 fail."""
     from llama_suffix.core.settings import Margin
-    from llama_suffix.measure.gate import gate
+    from llama_suffix.measure.gate import earlier_verdict, gate
+    from llama_suffix.setups import SetupChoice
 
+    asks_for_more = baseline or margin or shared.fresh or shared.launches or shared.definition or shared.workloads
+    if leads_to_bench() and not asks_for_more:
+        choice = SetupChoice(shared.setup, shared.from_swap, shared.model, shared.flags, shared.candidate)
+        if reason := earlier_verdict(find_project(), choice):
+            console.note(f"This build was gated before, and is not gated again: {reason}.")
+            return
     result = shared.measure(gate, baseline, number("--margin", margin, Margin))
     if result.verdict == "inconclusive":
         if result.more_launches:
@@ -89,17 +98,18 @@ def gate(
 def bench(
     shared: OwnTrafficFlags,
     arm: list[str] | None = flag(
-        'An arm of ci/bench.toml by name, or a new one as "NAME=FLAGS". It can be repeated.', repeatable=True
+        'official, fork, an arm of ci/bench.toml, or a new one as "NAME=[SERVER] FLAGS". It can be repeated.',
+        repeatable=True,
     ),
     skip_gate: bool = flag("Run although the gate failed. The report says so.", False),
 ) -> None:
-    """Compare no drafter, MTP, ngram-mod and suffix, or any sets of flags, on one binary."""
+    """Compare production, the newest official release and the fork, or any servers and flags."""
     from llama_suffix.core.settings import MAX_LAUNCHES
     from llama_suffix.measure.bench import bench
 
     result = shared.measure(bench, arm or [], skip_gate=skip_gate)
-    if result.answer and result.answer.more and (total := result.launches + result.answer.more) <= MAX_LAUNCHES:
-        console.note(f"next: Run it again with --launches {total} to go on with this run.")
+    if (more := not result.verdict and result.answer and result.answer.more) and result.launches + more <= MAX_LAUNCHES:
+        console.note(f"next: Run {again(launches=result.launches + more, fresh=False)} to go on with this run.")
 
 
 @command(json=True)

@@ -7,6 +7,7 @@ from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.tasks.arguments import SourceFlags, StopFlags, flag
 from llama_suffix.tasks.command import command
+from llama_suffix.tasks.line import begin_line
 
 if TYPE_CHECKING:
     from llama_suffix.stack.bisection import Bisection
@@ -39,6 +40,7 @@ def rebase(
             "`rebase` needs exactly one action.",
             "Give one of --onto TARGET [--dry-run], --bisect [--from START], --continue, --skip and --abort.",
         )
+    begin_line()
     project, kind = upstream.project(), upstream.kind
     if onto and tested.commit_named(onto) and has_older_series(project):
         console.warn(

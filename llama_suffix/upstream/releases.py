@@ -2,13 +2,15 @@
 
 import os
 import platform
+import re
 import sys
 import tarfile
 import time
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import requests
 from pydantic import BaseModel
@@ -20,6 +22,9 @@ from llama_suffix.core.files import appearing, remove
 from llama_suffix.core.listings import made_once
 from llama_suffix.core.project import cache_dir
 from llama_suffix.core.reading import MIB
+from llama_suffix.core.settings import TAG_PATTERN
+
+Read = TypeVar("Read")
 
 API_VARIABLE = "LLAMA_SUFFIX_RELEASES_API"
 DEFAULT_API = "https://api.github.com/repos/ggml-org/llama.cpp"
@@ -54,7 +59,7 @@ def asset_name(tag: str, profile: str, system: str = sys.platform, machine: str 
 
 def downloaded(tag: str, asset_name: str) -> Path:
     """The folder into which a file of the release is unpacked. A warm cache needs no network."""
-    folder = cache_dir() / "releases" / tag / asset_name.removesuffix(".zip").removesuffix(".tar.gz")
+    folder = _folder(tag, asset_name)
     archive = folder.with_name(asset_name)
 
     def fetch(into: Path) -> None:
@@ -86,17 +91,45 @@ def is_ready(tag: str, profile: str | None) -> bool:
     return name in assets if (name := asset_name(tag, profile or "cpu")) else bool(assets)
 
 
+def newest(profile: str) -> str:
+    """The tag of the newest release that has a server for the profile."""
+
+    def ready(listed: Any) -> list[str]:
+        names = {each["tag_name"]: [asset["name"] for asset in each["assets"]] for each in listed}
+        return [tag for tag in names if re.fullmatch(TAG_PATTERN, tag) and asset_name(tag, profile) in names[tag]]
+
+    # The b-tags are prereleases, which /releases/latest never names.
+    if not (tags := _ask("releases?per_page=20", "the list of releases", ready)):
+        raise Failure(f"No recent release has a server for the profile {profile}.", _BY_HAND)
+    return max(tags, key=lambda tag: int(tag[1:]))
+
+
+def in_cache(profile: str) -> list[str]:
+    """The tags whose server for the profile needs no download."""
+    tags = [folder.name for folder in (cache_dir() / "releases").glob("b*")]
+    return [tag for tag in tags if (name := asset_name(tag, profile)) and _folder(tag, name).is_dir()]
+
+
+def _folder(tag: str, asset_name: str) -> Path:
+    return cache_dir() / "releases" / tag / asset_name.removesuffix(".zip").removesuffix(".tar.gz")
+
+
 def _assets(tag: str) -> dict[str, _Asset] | None:
     """None if the tag has no release."""
+    return _ask(
+        f"releases/tags/{tag}", f"the release {tag}", lambda got: {a["name"]: _Asset(**a) for a in got["assets"]}
+    )
+
+
+def _ask(route: str, what: str, read: Callable[[Any], Read]) -> Read | None:
     api = os.environ.get(API_VARIABLE, DEFAULT_API).rstrip("/")
     headers = {"Accept": "application/vnd.github+json"}
     if api == DEFAULT_API and (token := os.environ.get("GITHUB_TOKEN", "").strip()):
         headers["Authorization"] = f"Bearer {token}"
     try:
-        # The b-tags are prereleases, which /releases/latest never names.
-        response = requests.get(f"{api}/releases/tags/{tag}", headers=headers, timeout=_TIMEOUT)
+        response = requests.get(f"{api}/{route}", headers=headers, timeout=_TIMEOUT)
     except requests.RequestException as error:
-        raise _unreachable(f"the release {tag}", error) from None
+        raise _unreachable(what, error) from None
     if response.status_code == 429 or (not response.ok and response.headers.get("x-ratelimit-remaining") == "0"):
         reset = response.headers.get("x-ratelimit-reset", "")
         when = f"until {time.strftime('%H:%M', time.localtime(int(reset)))}" if reset.isdigit() else "for now"
@@ -106,11 +139,11 @@ def _assets(tag: str) -> dict[str, _Asset] | None:
     if response.status_code == 401:
         raise Failure("GitHub rejected GITHUB_TOKEN.", "Renew it or unset it; the release is public.")
     if not response.ok:
-        raise Failure(f"Asking for the release {tag} gave HTTP {response.status_code}.", f"Try again. {_BY_HAND}")
+        raise Failure(f"Asking for {what} gave HTTP {response.status_code}.", f"Try again. {_BY_HAND}")
     try:
-        return {each["name"]: _Asset(**each) for each in response.json()["assets"]}
+        return read(response.json())
     except (ValueError, LookupError, TypeError):
-        raise Failure(f"The answer about {tag} is not a GitHub release.", f"Check your proxy. {_BY_HAND}") from None
+        raise Failure(f"The answer about {what} is not a GitHub release.", f"Check your proxy. {_BY_HAND}") from None
 
 
 def _download(tag: str, name: str, target: Path) -> None:

@@ -183,7 +183,7 @@ def test_two_saved_runs_are_compared(lab, cli):
 
     third = run_bench(lab, ["other=-t 3"])
     with pytest.raises(Failure, match="share no arm"):
-        compare(runs.find_run(lab.project, "bench"), runs.find_run(lab.project, third.run))
+        compare(runs.find_run(lab.project, "1"), runs.find_run(lab.project, third.run))
 
 
 def test_a_comparison_points_out_other_temperatures(lab):

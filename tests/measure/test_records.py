@@ -157,7 +157,7 @@ def test_the_second_releases_results_open_whole_and_stay_as_they_are(lab):
     for result in results.values():
         stored = json.loads(Path(result.files["json"]).read_text())
         kept = set(stored) - {"version", "files"}
-        assert result.model_dump(mode="json", include=kept) == {key: stored[key] for key in kept}
+        assert result.model_dump(mode="json", include=kept, exclude_unset=True) == {key: stored[key] for key in kept}
     assert "different devices" in report_of(results["0005-bench"]).stamps[-1]
     assert find_run(lab.project, "5").state(lab.project) == "done without a passing gate"
     assert before == {path: path.read_bytes() for path in before}

@@ -71,7 +71,7 @@ def test_production_is_the_reference_with_its_own_binary_and_draft_model(lab):
     (lab.root / "service").mkdir()
     draft = lab.model("service/draft.gguf", mtp=False)
     lab.swap(lab.server("stock", speed=0.8), flags=f"-c 4096 -md {draft.name} --spec-type draft-simple")
-    result = run_bench(lab, from_swap="prod", flags="-t 3 --temp 0.6")
+    result = run_bench(lab, ["none", "mtp", "ngram-mod", "suffix"], from_swap="prod", flags="-t 3 --temp 0.6")
 
     assert list(result.arms) == ["production", "none", "draft", "ngram-mod+draft", "suffix+draft"]
     assert (result.reference, result.answer.of) == ("production", "suffix+draft")
@@ -88,7 +88,7 @@ def test_production_is_the_reference_with_its_own_binary_and_draft_model(lab):
 def test_what_alias_would_serve_is_measured_where_production_has_no_drafter(lab):
     lab.swap()
     result = run_bench(lab, from_swap="prod")
-    assert (result.answer.of, list(result.arms["suffix"].drafters)) == ("suffix", ["suffix"])
+    assert (result.answer.of, list(result.arms["fork"].drafters)) == ("fork", ["suffix"])
 
 
 @pytest.mark.parametrize(("mtp", "arm"), [(True, "suffix+mtp"), (False, "suffix")])
@@ -232,7 +232,7 @@ def test_a_build_that_does_not_run_the_draft_model_fails_the_gate(lab):
 def test_a_sampled_reply_that_is_no_text_neither_ends_the_run_nor_counts_in_its_time(lab, monkeypatch):
     requests, complete = [], Client.complete
     monkeypatch.setattr(Client, "complete", lambda *given, **named: requests.append(1) or complete(*given, **named))
-    monkeypatch.setattr("llama_suffix.measure.runner.time", SimpleNamespace(perf_counter=requests.__len__))
+    monkeypatch.setattr("llama_suffix.measure.passes.time", SimpleNamespace(perf_counter=requests.__len__))
     result = bench_suffix(lab, None, {"refuses_even_seeds": True}, flags="--temp 0.7")
     assert "asked for again with another seed" in " ".join(result.notes)
     launches = runs.find_run(lab.project, result.run).attempts()

@@ -27,6 +27,7 @@ class GitHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.routes = {}
         self.requests = []
+        self.listed = []
 
     def publish(self, tag, name, content, **overrides):
         asset = {
@@ -36,6 +37,8 @@ class GitHub(ThreadingHTTPServer):
             "browser_download_url": f"{self.url}/download/{name}",
         }
         self.routes[f"/releases/tags/{tag}"] = (200, {}, json.dumps({"assets": [asset | overrides]}).encode())
+        self.listed.insert(0, {"tag_name": tag, "prerelease": True, "assets": [asset | overrides]})
+        self.routes["/releases?per_page=20"] = (200, {}, json.dumps(self.listed).encode())
         self.routes[f"/download/{name}"] = (302, {"Location": "/storage"}, b"")
         self.routes["/storage"] = (200, {}, content)
 
