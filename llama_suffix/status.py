@@ -8,6 +8,7 @@ from llama_suffix.build import stage
 from llama_suffix.build.plan import BuildPlan, with_flags
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.hints import typed
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SHORT_COMMIT
 from llama_suffix.llama.known_flags import flags_of
@@ -15,10 +16,10 @@ from llama_suffix.llama.server_files import binary_fingerprint
 from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.series.carried import read_items
 from llama_suffix.series.patch_folder import inputs_hash
-from llama_suffix.series.worktree import WorkTree
+from llama_suffix.series.worktree import BRANCH, WorkTree
 from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.stack.pull import Pull
-from llama_suffix.stack.releases import has_older_series
+from llama_suffix.stack.releases import changed_since
 from llama_suffix.swap.config import SwapConfig
 from llama_suffix.swap.promotions import in_effect
 from llama_suffix.toolchain.build_tools import Toolchain
@@ -37,17 +38,18 @@ def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
     up_to_date = bool(staged) and not pull and _is_up_to_date(with_flags(project, graft={"stock": stock}), built_as)
     gate = _gate(project, staged.server) if staged and staged.server.exists() else Standing("none", "nothing is built")
     stopped, unfinished = workspace.stopped_command(), project.journal.is_unfinished
-    patches, is_older = project.resource("patches"), has_older_series(project)
-    flags = ["--profile", built_as, *(["--stock", stock] if stock else [])] if built_as else []
+    patches, is_older = project.resource("patches"), bool(changed_since(project))
     steps = (
-        (unfinished, "export" if own else "apply"),
-        (stopped, f"{stopped} --continue"),
-        (pull, "upgrade"),
-        (is_older, "export" if own else "upgrade"),  # before a build, which the new series would make out of date
-        (not up_to_date, for_shell(["build", *flags])),
-        (own, "export"),
-        (not gate.passed, "gate"),
+        (unfinished, typed("export" if own else "apply")),
+        (stopped, typed(f"{stopped}", continue_=True)),
+        (pull, typed("upgrade")),
+        # Before a build, which the new release would make out of date.
+        (is_older, _to_export(tree) if own else typed("upgrade")),
+        (not up_to_date, typed("build", **stage.flags_to_rebuild(workspace, project.pin.name, built_as))),
+        (own, own and _to_export(tree)),
     )
+    # Measuring commands take the latest stage, unless they are told otherwise.
+    candidate = staged.path.name if staged and staged != stage.current(workspace) else None
     return {
         "pin": project.pin.name,
         "tag": project.pin.tag,
@@ -71,8 +73,24 @@ def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
         "rebase_in_progress": stopped is not None,
         "unfinished_change": unfinished,
         "pull_conflicts": pull.conflicts if pull else [],
-        "next": f"{PROGRAM} {next((step for due, step in steps if due), 'bench')}",
+        "next": next((step for due, step in steps if due), None) or _to_prove(gate, candidate),
     }
+
+
+def _to_export(tree: WorkTree) -> str:
+    """`export` takes only commits, and only from our branch."""
+    contents, git = tree.contents(), for_shell(["git", "-C", tree.path])
+    if tree.unfinished:
+        return f"{git} status"  # which says how to finish or abort that git command
+    if contents.branch != BRANCH:
+        return f"{git} switch {BRANCH}"
+    return f"{git} add --all; {git} commit; " * bool(contents.edited) + typed("export")
+
+
+def _to_prove(gate: Standing, candidate: str | None) -> str:
+    if gate.state == "fail":
+        return typed("report", str(gate.run))
+    return typed("bench" if gate.state in ("pass", "inconclusive") else "gate", candidate=candidate)
 
 
 def _tested(project: Project, *, is_older: bool) -> str | None:

@@ -7,7 +7,8 @@ import pytest
 
 from llama_suffix.core.project import Project
 
-from support.miniature import Miniature
+from support.hints import commands_in, faults_in_hints
+from support.miniature import Miniature, git
 
 pytest.register_assert_rewrite("support.back_ends")
 
@@ -94,8 +95,22 @@ def cli(cli_argv):
             errors="replace",
         )
         assert "Traceback" not in done.stderr, done.stderr
+        assert not faults_in_hints(done.stdout + done.stderr)
         assert expect is None or done.returncode == expect, done.stdout + done.stderr
         return done
+
+    return run
+
+
+@pytest.fixture
+def follow(cli):
+    """Runs, as printed, the first command of a message that has `words` in it. The message may be a finished `cli`."""
+
+    def run(folder, message, words="", **options):
+        text = message if isinstance(message, str) else message.stdout + message.stderr
+        found = [argv for argv in commands_in(text) if words in " ".join(argv)]
+        assert found, text
+        return git(folder, *found[0][1:]) if found[0][0] == "git" else cli(folder, *found[0][1:], **options)
 
     return run
 

@@ -12,6 +12,7 @@ from typing import Literal
 
 from llama_suffix.build import graft
 from llama_suffix.core import console, process
+from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import scratch_folder
 from llama_suffix.core.git import Repo
@@ -105,7 +106,10 @@ def _git() -> str:
 
 def _program(tools: Toolchain, name: str) -> str:
     if is_older(version := version_of(tools.program(name)), oldest := _OLDEST.get(name, ())):
-        raise Failure("{} is older than {}.{}.".format(version, *oldest), f"pip install --upgrade {name}")
+        raise Failure(
+            "{} is older than {}.{}.".format(version, *oldest),
+            for_shell([sys.executable, "-m", "pip", "install", "--upgrade", name]),
+        )
     return version
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from llama_suffix.build import stage
 from llama_suffix.build.plan import BuildPlan
 from llama_suffix.core import console, process
-from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import scratch_folder
+from llama_suffix.core.hints import again
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin
 from llama_suffix.llama.environment import bare_environment
@@ -138,5 +138,5 @@ def _advice(plan: BuildPlan) -> str:
     for folder in sorted(plan.project.workspace.stages.glob("*-*")):
         with suppress(Failure):
             if (staged := stage.Stage.holding(folder)) and not _difference(plan, staged.manifest):
-                return f"A stage of yours fits. Add `{for_shell(['--stock', folder])}`."
+                return f"A stage of yours fits. Run {again(stock=folder)}."
     return _BUILD_ONE

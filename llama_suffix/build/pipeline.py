@@ -7,6 +7,7 @@ from llama_suffix.build import stage
 from llama_suffix.build.plan import BuildPlan, with_flags
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.hints import again
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.carried import find_item
@@ -32,7 +33,7 @@ def build(
         project = with_flags(project, build=settings, graft={"stock": stock})
         tools = Toolchain(project, load_profile(project))
         if stock and not tools.profile.graft:
-            raise Failure(f"The profile {tools.profile.name} has no use for --stock.", "Add `--profile graft`.")
+            raise Failure(f"The profile {tools.profile.name} has no use for --stock.", f"Run {again(profile='graft')}.")
         without = sorted({find_item(project, name).name for name in without})
         if is_first := stage.current(project.workspace, tools.profile.name) is None:
             _check_machine(tools, use_cards)  # before a download

@@ -17,6 +17,7 @@ from llama_suffix.build import batches, stage
 from llama_suffix.core import console, process
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import temporary
+from llama_suffix.core.hints import given, typed
 from llama_suffix.core.project import Project
 from llama_suffix.llama.environment import bare_environment
 from llama_suffix.llama.server import CPU, Devices, Server, ServerFailure, parse_devices, serve
@@ -39,10 +40,6 @@ INTEL, NVIDIA, AMD = "8086", "10de", "1002"
 _DISPLAY_CLASS = "0x03"
 _MAKERS = {"sycl": ("Intel card", {INTEL}), "cuda": ("NVIDIA card", {NVIDIA})}
 _ANY_MAKER = ("graphics card", {INTEL, NVIDIA, AMD})
-_WHAT_TO_DO = (
-    f"Run `{PROGRAM} doctor`, and update the card's driver. "
-    f"`{PROGRAM} build --no-cards` stages the server without testing the cards, so that you can look into it."
-)
 _Check = Callable[[Devices], None]
 
 
@@ -170,7 +167,7 @@ def _as_it_is(project: Project, folder: Path, *, patched: bool, yes: bool) -> di
             raise no_card("The server ran on the CPU.")
         wanted = sycl_backend_wanted(project) if backend == "sycl" else backend
         if devices.backend == CPU or (backend == "sycl" and devices.backend != wanted):
-            raise Failure(f"The server fell back to {devices}, though {wanted} cards were asked for.", _WHAT_TO_DO)
+            raise Failure(f"The server fell back to {devices}, though {wanted} cards were asked for.", _what_to_do())
 
     def run() -> dict[str, Any]:
         env = card_environment(project)
@@ -187,6 +184,15 @@ def _as_it_is(project: Project, folder: Path, *, patched: bool, yes: bool) -> di
             if started:
                 raise
             if fitted:
-                raise Failure(failure.cause, f"{failure.next_step} {_WHAT_TO_DO}") from None
+                raise Failure(failure.cause, f"{failure.next_step} {_what_to_do()}") from None
             reason = re.search(r"what\(\): +(.*)", failure.log_text)
             raise no_card(f"{failure.summary}: {reason[1].strip()}" if reason else f"{failure.summary}.") from None
+
+
+def _what_to_do() -> str:
+    profile, stock = given().get("profile"), given().get("stock")
+    return (
+        f"Run `{typed('doctor', profile=profile)}`, and update the card's driver. "
+        f"`{typed('build', profile=profile, stock=stock, no_cards=True)}` stages the server without testing the cards, "
+        "so that you can look into it."
+    )

@@ -125,6 +125,14 @@ def named_stock(workspace: Workspace, profile: str | None) -> str | None:
     return choice.stock if choice else None
 
 
+def flags_to_rebuild(workspace: Workspace, pin: str, profile: str | None = None) -> dict[str, str | None]:
+    """Those that the profile's stage, or the latest, was built with. Its --stock fits only the pin of that time."""
+    if not (staged := current(workspace, profile)):
+        return {"profile": profile}
+    built = staged.manifest
+    return {"profile": built.profile, "stock": named_stock(workspace, built.profile) if built.pin_name == pin else None}
+
+
 def still_needed(workspace: Workspace) -> set[Path]:
     """The stage of each profile, and the stages that grafts among them are built on."""
     choices = _read_pointer(workspace).profiles.values()

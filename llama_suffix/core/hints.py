@@ -30,6 +30,11 @@ def running(invocation: Invocation) -> Iterator[None]:
         _running.reset(token)
 
 
+def given() -> dict[str, object]:
+    """The flags of the running command."""
+    return dict(now.flags) if (now := _running.get()) else {}
+
+
 def typed(*words: str, **flags: object) -> str:
     """A flag that is None or False is left out, and one that is a list is repeated."""
     return f"{PROGRAM} {for_shell([*words, *_spelt(flags)])}"
@@ -37,14 +42,13 @@ def typed(*words: str, **flags: object) -> str:
 
 def with_same_setup(name: str, **changes: object) -> str:
     """Another command on the server, model and flags that the running one was given. Keys change no measurement."""
-    given = now.flags if (now := _running.get()) else {}
-    return typed(name, **{flag: given.get(flag) for flag in _SETUP} | changes)
+    return typed(name, **{flag: given().get(flag) for flag in _SETUP} | changes)
 
 
 def again(**changes: object) -> str:
     """The running command with these flags changed, as the object of "Run". With a key in it, it is only described."""
     if (now := _running.get()) and not now.had_keys:
-        return f"`{typed(now.name, **{**now.flags, **changes})}`"
+        return f"`{typed(now.name, **given() | changes)}`"
     added = for_shell(_spelt(changes))
     dropped = for_shell(_spelt({name: True for name, value in changes.items() if value in (None, False)}))
     parts = [*[f"with {added}"] * bool(added), *[f"without {dropped}"] * bool(dropped)]

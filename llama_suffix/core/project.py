@@ -100,7 +100,8 @@ class Workspace:
     def require_no_rebase(self) -> None:
         if command := self.stopped_command():
             raise Failure(
-                f"A run of `{command}` is in progress.", f"Run `{PROGRAM} {command}` with --continue or with --abort."
+                f"A run of `{command}` is in progress.",
+                f"Run `{PROGRAM} {command} --continue`, or `{PROGRAM} {command} --abort`.",
             )
 
     def build_dir(self, profile: str) -> Path:

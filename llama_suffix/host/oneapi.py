@@ -21,7 +21,7 @@ INSTALL = (
     if _WINDOWS
     else "Install Intel's oneAPI Toolkit, 2025.3 or newer."  # Deep Learning Essentials 2026 has no oneDNN
 )
-GRAFT_OFFER = f"\nOr build without oneAPI: `{PROGRAM} build --profile graft` runs our server on a stock back end."
+GRAFT_OFFER = f"\nOr, if your pin is a tag, build without oneAPI: `{PROGRAM} build --profile graft`."
 
 Capture = Callable[[Sequence[Path]], vendor_scripts.Captured]
 

@@ -94,7 +94,7 @@ def _require_whole_patches(templates: Templates) -> None:
             if _ASKS_FOR_A_GROUP.search(read_text(path)):
                 raise Failure(
                     f"{path} is cut up by `groups`, as in earlier releases. A branch is now made of whole patches.",
-                    f"Run `{PROGRAM} upgrade` first. If the template is your own, split it into one for each group.",
+                    f"If `init` wrote it, run `{PROGRAM} upgrade` first. If it is your own, make one for each group.",
                 )
 
 

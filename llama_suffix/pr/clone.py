@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from llama_suffix.core.command_line import for_shell
+from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.git import Repo, identity
 from llama_suffix.core.settings import Pin
@@ -28,7 +30,7 @@ class Clone:
             raise Failure(
                 f"The base in {self.repo.path} was imported from an archive. It shares no history with upstream, "
                 "so a branch on it could not be merged.",
-                f"Run `git clone {pin.url}`, and name that folder with --clone.",
+                f"Run `{for_shell(['git', 'clone', without_credentials(pin.url)])}`, and give --clone that folder.",
             )
         return base
 

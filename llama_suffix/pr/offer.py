@@ -132,7 +132,8 @@ def offering(
         try:
             yield offer
         except SeriesDoesNotFit as stop:
-            stop.next_step = f"No branch was changed. Move the patches there first with `{PROGRAM} rebase --onto`."
+            move = f"Move the patches there first with `{PROGRAM} rebase --onto {offer.base}`."
+            stop.next_step = f"No branch was changed. {move if onto else 'Correct the patch.'}"
             if offer.left_out:
                 stop.next_step += (
                     f" Or the patch needs one of these, which are left out: {', '.join(offer.left_out)}. "

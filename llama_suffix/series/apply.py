@@ -8,6 +8,7 @@ from typing import NamedTuple
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.git import Repo
+from llama_suffix.core.hints import typed
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.carried import Item
@@ -47,7 +48,12 @@ def apply(
         if exported and exported.stack == read_stack(project):
             _, tip, stack = exported
         else:
-            tip = compose(repo, source.base, load_series(project, repo))
+            try:
+                tip = compose(repo, source.base, load_series(project, repo))
+            except DoesNotApply as failure:
+                rebase = typed("rebase", onto=project.pin.tag or project.pin.commit)
+                failure.next_step += f" If you changed the pin yourself, restore it and run `{rebase}`."
+                raise
             stack = format_stack(project, repo, source.base, tip)
         if list(stack.values()) != list(read_stack(project).values()):
             console.warn(
@@ -70,9 +76,10 @@ def switched_off(project: Project, whole: Applied, items: Sequence[str]) -> Iter
         kept = [change for change in series.changes if change.item not in items]
         tip = compose(tree.repo, whole.source.base, replace(series, changes=kept))
     except (DoesNotApply, AnchorFailure) as error:
+        drops = " and ".join(f"`{typed('carry', drop=item)}`" for item in items)
         raise Failure(
             f"Without {', '.join(items)}, {error.cause}",
-            f"Switch off the items that build on it too. `{PROGRAM} carry --drop` lets you resolve the conflict.",
+            f"Switch off the items that build on it too. Or resolve the conflict for good, with {drops}.",
         ) from None
     reduced = Applied(
         source=whole.source,

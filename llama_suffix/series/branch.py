@@ -38,7 +38,7 @@ def read_branch(repo: Repo, base: str, tip: str, known: Collection[Change] = ())
         else:
             raise Failure(
                 f"{change.name} changes nothing, and `git am` stops at an empty patch.",
-                "Drop it with `git rebase -i`.",
+                f"Drop it with `git rebase -i {commit[:12]}~`.",
             )
     return list(changes.values())
 

@@ -8,7 +8,8 @@ from typing import ClassVar, Literal, cast
 
 from pydantic import Field
 
-from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.hints import typed
 from llama_suffix.core.project import CONFIG, Project
 from llama_suffix.core.reading import StrictWithPaths, load_toml, saved_like, toml_text
 
@@ -73,7 +74,7 @@ def read_items(project: Project) -> list[Item]:
         if not is_placed or path.suffix == ".diff":
             raise Failure(
                 f"{path} is not part of an item: those are .patch files in folders such as {FOLDER}/0010-my-fix.",
-                f"Rename it, or move it out of {FOLDER}/ and take it in with `{PROGRAM} carry --patch`.",
+                f"Rename it, or move it to {project.root} and run `{typed('carry', patch=project.root / path.name)}`.",
             )
     items = [Item(folder) for folder in sorted({path.parent for path in files})]
     names = [item.name for item in items]

@@ -105,7 +105,7 @@ def describe(repo: Repo, *revisions: str) -> dict[str, Change]:
         except UnicodeDecodeError:
             raise Failure(
                 f"The message or the author of commit {entry[:9].decode()} is not valid UTF-8.",
-                "Reword it with `git rebase -i`.",
+                f"Reword it with `git rebase -i {entry[:9].decode()}~`.",
             ) from None
         blank = Change(f"commit {commit[:9]} ({subject})", "", "", (), author, email, date)
         changes[commit] = blank.with_message(subject, body)

@@ -19,7 +19,6 @@ from llama_suffix.series.stored import read_stack
 
 _AFTER_A_BAD_PATCH = (
     "Correct the patch, or its place in patches/series and groups.toml. "
-    f"If you changed the pin, restore it and run `{PROGRAM} rebase --onto TAG`. "
     f"If a `git pull` changed what your carried items apply to, run `{PROGRAM} carry --refit`."
 )
 _AFTER_A_BAD_FIXUP = (

@@ -3,11 +3,13 @@
 import re
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import PurePath
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import scratch_folder
 from llama_suffix.core.git import Repo
+from llama_suffix.core.hints import typed
 from llama_suffix.series.change import EPOCH, Change, describe_one
 from llama_suffix.series.hunks import Diff, FileDiff
 
@@ -28,7 +30,6 @@ _READS_AS_A_HEADER = re.compile(r"(From|Subject|Date):|>From\s|\[PATCH\]\s", re.
 _PREFIX = re.compile(r"^\[[^\]]*\bPATCH(v\d+)?\b[^\]]*\] *")
 _HAS_A_DIFF = re.compile(rb"^(diff -|@@ -)", re.M)
 _NEXT_FILE = re.compile(rb"^(?=diff --git )", re.M)
-_REWORD = "Reword it with `git rebase -i`"
 
 
 def split(content: bytes, start: re.Pattern[bytes], name: str) -> dict[str, bytes]:
@@ -73,7 +74,8 @@ def parse_patches(repo: Repo, name: str, content: bytes) -> list[Change]:
         if not (change.diffs and change.subject and change.author):
             raise Failure(
                 f"{change.name} is not a `git format-patch` file: it needs From, Subject and a diff.",
-                f"Take it in with `{PROGRAM} carry --patch`, or commit it in the work tree and run `{PROGRAM} export`.",
+                "Take it out of the patches, put it in this folder, "
+                f"and run `{typed('carry', patch=PurePath(name).name)}`.",
             )
         files_of(change, Diff(name, content, content))
     return changes
@@ -81,21 +83,22 @@ def parse_patches(repo: Repo, name: str, content: bytes) -> list[Change]:
 
 def read_commit(repo: Repo, commit: str, change: Change) -> Change:
     """`change`, which describes the commit, with its diff if it has one."""
+    reword = f"Reword it with `git rebase -i {commit[:12]}~`"
     if not change.subject:
-        raise Failure(f"The {change.name.removesuffix(' ()')} has no message.", f"{_REWORD}.")
+        raise Failure(f"The {change.name.removesuffix(' ()')} has no message.", f"{reword}.")
     if not repo.changed_files(f"{commit}^", commit):
         return change
     if _ENDS_THE_MESSAGE.search(change.body):
         raise Failure(
             f"The message of {change.name} has a line that `git am` would take for the start of the diff.",
-            f"{_REWORD}, and indent lines that begin with ---, diff -, Index: or From.",
+            f"{reword}, and indent lines that begin with ---, diff -, Index: or From.",
         )
     read = parse(repo, change.name, format_commit(repo, commit, change))
     for part in ("subject", "body", "author", "email"):
         if getattr(read, part) != getattr(change, part):
             raise Failure(
                 f"A patch file cannot hold the {part} of {change.name}: it would be read as {getattr(read, part)!r}.",
-                f"{_REWORD}, or give it another author with `git commit --amend --author`.",
+                f"{reword}, or give it another author there.",
             )
     return replace(change, diffs=read.diffs)
 

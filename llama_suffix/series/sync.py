@@ -19,7 +19,7 @@ def sync(project: Project, kind: SourceKind | None) -> tuple[Applied, Contents]:
         if own := tree.own_work(applied, contents):
             console.warn(
                 f"The patches or templates changed, but the work tree has {own}, so it is built as it is. "
-                f"`{PROGRAM} export` saves that work as patches, and `{PROGRAM} apply --force` sets it aside."
+                f"`{PROGRAM} export` saves commits as patches, and `{PROGRAM} apply --force` sets that work aside."
             )
             return applied, contents
 

@@ -78,7 +78,7 @@ def _own_part(repo: Repo, pin: Pin, tip: str, theirs: list[str], shown: str) -> 
     if not parents:
         raise Failure(
             f"{shown} has no commits that upstream lacks.",
-            f"If upstream has merged it, move there with `{PROGRAM} rebase --onto`, or {_NAME_THE_START}",
+            f"If upstream has merged it after your pin, run `{PROGRAM} rebase --onto latest`. Or {_NAME_THE_START}",
         )
     if not all(parents.values()):
         raise Failure(

@@ -9,6 +9,7 @@ from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.git import AUTHOR_EMAIL, Repo
+from llama_suffix.core.hints import again, typed
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.apply import apply, base_in
@@ -52,7 +53,7 @@ def export(project: Project, *, force: bool = False) -> list[Path]:
         if contents.branch != BRANCH:
             raise Failure(
                 f"The work tree {tree.path} is not on the branch {BRANCH}.",
-                f"Run `git switch {BRANCH}` there; `{PROGRAM} export --from` adopts any other branch.",
+                f"Run `{for_shell(['git', '-C', tree.path, 'switch', BRANCH])}`, and export again.",
             )
         base = applied.source.base
         before = read_commits(repo, base, applied.tip).values()
@@ -76,7 +77,8 @@ def adopt(project: Project, clone: Path, branch: str, kind: SourceKind | None, *
         raise Failure(f"{clone} is not a git clone with a branch {branch}.", "Check --from and --branch.")
     with Transaction.begin(project, "export", merges=False) as transaction:
         project = transaction.project
-        changes = read_branch(theirs, _pin_in(theirs, project.pin, tip), tip)
+        instead = typed("carry", from_=clone, branch=branch)
+        changes = read_branch(theirs, _pin_in(theirs, project.pin, tip, instead), tip)
         if not changes:
             raise Failure(
                 f"{branch} in {clone} has no commits on top of {project.pin.name}.", "Name one with --branch."
@@ -86,7 +88,6 @@ def adopt(project: Project, clone: Path, branch: str, kind: SourceKind | None, *
         present = _as_stored(repo, source.base, series.changes)
         kept = [each for each in present if each.item]
         changes = [each for each in changes if not each.item and each.identity not in {one.identity for one in kept}]
-        instead = f"{PROGRAM} carry {for_shell(['--from', clone, '--branch', branch])}"
         _announce_removals([each for each in present if not each.item], changes, instead, force=force)
         borrow_originals(repo, changes, [theirs.path])
         adopted = compose(repo, source.base, replace(series, changes=kept + _with_retired(changes, present)))
@@ -134,7 +135,7 @@ def _announce_removals(series: Sequence[Change], adopted: Sequence[Change], inst
     if removed and len(removed) == len(series) and not force:
         raise Failure(
             f"That branch has none of the series' {len(series)} patches, so adopting it would remove the whole series.",
-            f"{advice} To replace the series, add --force.",
+            f"{advice} To replace the series, run {again(force=True)}.",
         )
     if removed:
         console.warn("\n  ".join(["That branch lacks these patches, so they are removed:", *removed]) + f"\n{advice}")
@@ -154,20 +155,21 @@ def _refuse_to_overwrite(project: Project, applied: Applied, exported: Stack) ->
         )
 
 
-def _pin_in(clone: Repo, pin: Pin, tip: str) -> str:
+def _pin_in(clone: Repo, pin: Pin, tip: str, instead: str) -> str:
     candidates = filter(None, map(clone.resolve, [*pin.revisions, "refs/tags/base"]))
     base = next((commit for commit in candidates if clone.is_ancestor(commit, tip)), None)
     tags = clone.lines("tag", "--merged", tip, *(["--no-merged", base] if base else []), "--list", "b[0-9]*")
     newer = [tag for tag in tags if tag[1:].isdigit() and tag != pin.tag]
     for master in upstream_masters(clone, pin) if base else []:
         if (shared := clone.attempt("merge-base", tip, master)) and not clone.is_ancestor(shared, base or ""):
-            newer = newer or [f"upstream's later commit {shared[:9]}"]
+            newer = newer or [shared]
     if base is None or newer:
-        start = f" but at {max(newer, key=lambda tag: (len(tag), tag))}" if newer else ""
+        start = max(newer, key=lambda tag: (len(tag), tag), default="")
+        named = start if start in tags else f"upstream's later commit {start[:9]}"
+        move = f", or move the pin first with `{typed('rebase', onto=start)}`" * bool(start)
         raise Failure(
-            f"That branch of {clone.path} does not start at {pin.name}{start}.",
-            f"Rebase it onto {pin.name} there, or move the pin first with `{PROGRAM} rebase --onto`. "
-            f"`{PROGRAM} carry --from` takes a branch from any base.",
+            f"That branch of {clone.path} does not start at {pin.name}{f' but at {named}' * bool(start)}.",
+            f"Rebase it onto {pin.name} there{move}. `{instead}` takes a branch from any base.",
         )
     return base
 
@@ -175,7 +177,7 @@ def _pin_in(clone: Repo, pin: Pin, tip: str) -> str:
 def find_drift(project: Project, kind: SourceKind | None) -> list[str]:
     """It changes none of the three."""
     if project.journal.is_unfinished:
-        return ["an interrupted command left its changes unfinished: run that command again"]
+        return [f"an interrupted command left its changes unfinished: run `{PROGRAM} apply`"]
     with project.locked() as project:
         tree = WorkTree(project.workspace.tree)
         repo, source = base_in(tree, project.pin, kind)

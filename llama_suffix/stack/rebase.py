@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import PROGRAM
 from llama_suffix.core.files import write_atomic
 from llama_suffix.core.git import Repo
+from llama_suffix.core.hints import again
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.series.change import describe, identified
@@ -71,7 +71,8 @@ def try_out(project: Project, target: Pin, kind: SourceKind, *, check: bool = Tr
         try:
             return _move(transaction, target, kind, check=check)
         except SeriesDoesNotFit as stop:
-            stop.next_step = f"Nothing was changed. Run `{PROGRAM} rebase --onto {target.name}` to resolve it."
+            for_real = again(onto=target.tag or target.commit, dry_run=False)
+            stop.next_step = f"Nothing was changed. To resolve it, run {for_real}."
             raise
 
 

@@ -50,7 +50,7 @@ def init(folder: Path) -> None:
     if taken:
         raise Failure(
             f"{folder} already has {', '.join(sorted(taken))}.",
-            "Run `llama-suffix init` in an empty folder, or `llama-suffix upgrade` to bring a project up to date.",
+            "Name an empty folder with --folder. If that one is a project, `llama-suffix upgrade` there updates it.",
         )
     for_git = {name: text.encode() for name, text in _FOR_GIT.items() if not (folder / name).exists()}
     files = bundled | for_git | {RECORD: record_of(bundled)}
@@ -71,15 +71,19 @@ def is_clone(root: Path) -> bool:
     return (root / "llama_suffix" / "cli.py").exists()
 
 
-def has_older_series(project: Project) -> bool:
-    """Whether `init` of another release wrote the series, and `upgrade` would change it."""
+def changed_since(project: Project) -> list[str]:
+    """The files that the installed release has changed since the one that `init` or `upgrade` wrote."""
     if is_clone(project.root) or project.resource("patches") != project.root / "patches":
-        return False
+        return []
     newest = installed()
     ours = release_of(project.root, newest)
     if not any((project.root / name).exists() for name in ours if name.endswith((".patch", "/patch.toml"))):
-        return False  # the series is wholly the user's
-    return any(ours.get(name) != data for name, data in newest.items() if name.startswith(("patches/", "templates/")))
+        return []  # the series is wholly the user's
+    return [name for name in ours | newest if ours.get(name) != newest.get(name) and name != CONFIG]
+
+
+def has_older_series(project: Project) -> bool:
+    return any(name.startswith(("patches/", "templates/")) for name in changed_since(project))
 
 
 def _lines(files: Release) -> Counter[tuple[str, bytes]]:

@@ -41,9 +41,9 @@ Going = Literal["continue", "skip"]
 
 _ALL_PATCHES = "carried/ or patches/"
 _HOW_TO_GO_ON = {
-    "conflict": "Resolve it in {tree}, then run `{command} --continue`. `--skip` leaves that patch out",
+    "conflict": "Resolve it in {tree}, then run `{command} --continue`. `{command} --skip` leaves that patch out",
     "missing anchor": "Compare with {tree}, correct the anchor in {templates}, then run `{command} --continue`",
-    "different version": "`{command} --skip` takes that version and drops yours. `--continue` merges yours into it",
+    "different version": "`{command} --skip` takes that version in place of yours. `{command} --continue` merges both",
 }
 _AFTER_A_FAILED_CHECK = "Correct the code in {tree}, or generated code in {templates}, then run `{command} --continue`"
 
@@ -89,7 +89,7 @@ class Transaction:
         with project.locked() as project:
             if project.workspace.stopped_command() != command:
                 project.workspace.require_no_rebase()
-                raise Failure(f"No {command} is in progress.", f"`{PROGRAM} --help {command}` says how to start one.")
+                raise Failure(f"No {command} is in progress.", f"`{PROGRAM} {command} --help` says how to start one.")
             self = cls(project, load_json(State, project.workspace.rebase_state), project.workspace.nested("rebase"))
             self.tree.open()
             yield self
@@ -142,7 +142,7 @@ class Transaction:
         self._require_unchanged(self.project)
         if going == "skip" and not (progress.conflicted or progress.disputed):
             raise Failure(
-                "It did not stop at a patch that can be skipped.", f"Run `{command} --continue` or `--abort`."
+                "It did not stop at a patch that can be skipped.", f"Run `{command} --continue` or `{command} --abort`."
             )
         if not self.tree.repo.resolve(progress.tip):
             raise Failure(f"The commits in {self.tree.path} are gone.", f"Run `{command} --abort`, and start again.")
@@ -157,7 +157,7 @@ class Transaction:
             next_step = f"Run `{command} --continue` or `{command} --abort`."
             raise Failure("Interrupted.", next_step, exit_code=INTERRUPTED) from None
         except SeriesDoesNotFit as stop:
-            how = _HOW_TO_GO_ON.get(stop.kind, _AFTER_A_FAILED_CHECK) + ", and `--abort` restores everything."
+            how = _HOW_TO_GO_ON.get(stop.kind, _AFTER_A_FAILED_CHECK) + ", and `{command} --abort` restores everything."
             stop.next_step = how.format(tree=self.tree.path, templates=self.templates.folder, command=command)
             raise
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.hints import again
 from llama_suffix.core.journal import Files, content_of, with_edits
 from llama_suffix.core.project import Project
 from llama_suffix.stack.transaction import editing, update_work_tree
@@ -45,7 +46,7 @@ def undo(project: Project, first: int | None = None, *, force: bool = False) -> 
             names = ", ".join(path.relative_to(project.root).as_posix() for path in plan.edited)
             raise Failure(
                 f"{names} changed afterwards, and an undo would replace that. Nothing was changed.",
-                "Add --force to go on. Your version is kept, and the undo can be taken back.",
+                f"To go on, run {again(force=True)}. Your version is kept, and the undo can be taken back.",
             )
         project.journal.write("undo", plan.files)
         update_work_tree(project)

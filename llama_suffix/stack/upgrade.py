@@ -118,8 +118,8 @@ class Upgrade(Transaction):
         if conflicts := unresolved(staged, [name for name, action in waiting.files.items() if action == CONFLICT]):
             raise Failure(
                 f"Your edits conflict with the release's:\n{show_hunks(staged, conflicts)}",
-                f"Resolve that in {staged}, then run `{PROGRAM} upgrade --continue`; or `--abort`. "
-                "Your project is unchanged so far.",
+                f"Resolve that in {staged}, then run `{PROGRAM} upgrade --continue`. "
+                f"Your project is unchanged so far, and `{PROGRAM} upgrade --abort` leaves it so.",
             )
         self.merge(going, check=check)
         written, changed = _fingerprint(staged), self.write_merged()
@@ -193,6 +193,8 @@ def start(
             if pull:
                 plan = _Plan.between(project, pull.release(pull.base), pull.release(pull.pulled))
             elif (plan := _Plan.of(project)).report.is_empty:
+                if releases.changed_since(project):  # the user has made the same changes, and `status` should know
+                    write_atomic(project.root / releases.RECORD, releases.record_of(plan.new))
                 return plan.report
             else:
                 agree(plan.report)

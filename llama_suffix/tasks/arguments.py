@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.hints import typed
 
 if TYPE_CHECKING:
     from llama_suffix.core.project import Project
@@ -74,6 +75,14 @@ class StopFlags:
 
 def describe_written(root: Path, paths: Sequence[Path]) -> list[str]:
     return [f"{'wrote' if path.exists() else 'removed'} {path.relative_to(root).as_posix()}" for path in sorted(paths)]
+
+
+def hint_after_a_change() -> str:
+    from llama_suffix.build.stage import flags_to_rebuild
+
+    project = find_project()
+    build = typed("build", **flags_to_rebuild(project.workspace, project.pin.name))
+    return f"next: Run `{build} gate`, then commit the changed files."
 
 
 def find_project() -> "Project":

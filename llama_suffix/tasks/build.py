@@ -8,6 +8,7 @@ from invoke.exceptions import Exit
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM
+from llama_suffix.core.hints import again, typed
 from llama_suffix.tasks.arguments import SourceFlags, find_project, flag, number
 from llama_suffix.tasks.command import command
 from llama_suffix.tasks.line import begin_line
@@ -33,8 +34,9 @@ def build(
     from llama_suffix.build import pipeline
     from llama_suffix.core.settings import Jobs
 
+    project = upstream.project()
     stage = pipeline.build(
-        upstream.project(),
+        project,
         upstream.kind,
         profile=profile,
         jobs=number("--jobs", jobs, Jobs),
@@ -50,15 +52,16 @@ def build(
         console.note(f"`{PROGRAM} smoke` tests it on a machine that has the card.")
     for name, extra in {"the web UI": stage.manifest.web_ui, "HTTPS": stage.manifest.https}.items():
         if extra and extra.fix:
-            console.warn(f"This stage lacks {name}. {extra.detail} {extra.fix} Then run `{PROGRAM} build --recheck`.")
+            console.warn(f"This stage lacks {name}. {extra.detail} {extra.fix} Then run {again(recheck=True)}.")
     if stage.manifest.unexported:
         console.warn("This stage was built with commits or edits that are not exported.")
     if stage.manifest.without:
         console.warn(
             f"This stage is without {', '.join(stage.manifest.without)}, and is the latest until you build again. "
-            f"To see what that gains, run `{PROGRAM} build gate --baseline previous`."
+            f"To see what that gains, run {again(without=None)} and then `{PROGRAM} gate --baseline previous`."
         )
-    start = for_shell([stage.server, "-m", "MODEL.gguf", "--spec-type", "suffix,draft-mtp"])
+    model = project.path(named) if (named := project.config.measure.model) else "MODEL.gguf"
+    start = for_shell([stage.server, "-m", model, "--spec-type", "suffix,draft-mtp"])
     how = f"Run the server (leave out `,draft-mtp` for a model with no MTP head):\n  {start}"
     data = {"stage": stage.path, "server": stage.server, "manifest": stage.manifest.model_dump()}
     console.result(f"{_describe_smoke(stage.manifest.smoke)}\n{how}", data)
@@ -109,8 +112,8 @@ def doctor(
         console.out.print(f"{finding.name:<16}{finding.detail}")
         for index, line in enumerate(finding.fix.splitlines()):
             console.out.print(f"{'' if index else 'fix:':>23} {line}")
-    again = "Fix what failed, open a new shell, and run this again."
+    build = f"Run `{typed('build', profile=chosen.name)}`."
     data = {"version": 1, "profile": chosen.name, "ok": ready, "checks": findings}
-    console.result(f"Next: {PROGRAM} build --profile {chosen.name}" if ready else again, data)
+    console.result(f"next: {build if ready else f'Fix what failed, open a new shell, and run {again()}.'}", data)
     if not ready:
         raise Exit(code=1)

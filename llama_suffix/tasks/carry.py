@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.tasks.arguments import SourceFlags, StopFlags, describe_written, flag
-from llama_suffix.tasks.command import command
+from llama_suffix.tasks.arguments import SourceFlags, StopFlags, describe_written, flag, hint_after_a_change
+from llama_suffix.tasks.command import command, refusal_of_dry
 
 if TYPE_CHECKING:
     from llama_suffix.core.project import Project
@@ -68,7 +68,7 @@ def carry(
         console.result(_describe_items(items), {"items": items})
         return
     if dry:
-        raise Failure("`carry` cannot be run with --dry, so nothing was done.", "Run it without --dry.")
+        raise refusal_of_dry("carry")
 
     from llama_suffix.stack import carry as operations
     from llama_suffix.stack.transaction import Transaction
@@ -97,7 +97,7 @@ def carry(
         ),
         *describe_written(project.root, report.changed),
     ]
-    done = f"next: Run `{PROGRAM} build gate`, then commit those files." if report.changed else "Nothing has changed."
+    done = hint_after_a_change() if report.changed else "Nothing has changed."
     console.result("\n".join([*lines, done]), report)
 
 
@@ -107,4 +107,4 @@ def _describe_items(items: "list[Listed]") -> str:
         lines.append(f"{item.name}: {item.origin}" + (f", at {item.commit[:9]}" if item.commit else ""))
         lines += [f"  reason: {item.reason}"] if item.reason else []
         lines += [f"  {item.folder.parent.name}/{item.folder.name}/{patch}" for patch in item.patches]
-    return "\n".join(lines) or f"Nothing is carried. Add something with `{PROGRAM} carry --pr`, `--from` or `--patch`."
+    return "\n".join(lines) or f"Nothing is carried. `{PROGRAM} carry --help` says how to add something."

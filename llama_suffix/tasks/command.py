@@ -43,15 +43,17 @@ def command(*, json: bool = False, only_reads: bool = False, dry_hint: str = "")
         declared = {each.name: each.default for each in parameters if each.name not in groups}
         declared |= {field.name: field for group in groups.values() for field in dataclasses.fields(group)}
         declared |= {"json": flag("Print the result as JSON.", False)} if json else {}
+        defaults = {name: each.default for name, each in declared.items()}
 
         @functools.wraps(body)
         def guarded(context: Context, /, **given: Any) -> None:
             _prepare_process()
-            flags = {name: each.default for name, each in declared.items()} | given
-            invocation = _invocation(body.__name__, flags, {name: each.default for name, each in declared.items()})
+            flags = defaults | given
+            dry = bool(context.config.run.dry)
+            invocation = _invocation(body.__name__, flags | {"dry": dry}, defaults | {"dry": False})
             for name, group in groups.items():
                 flags[name] = group(**{field.name: flags.pop(field.name) for field in dataclasses.fields(group)})
-            console.out.quiet, dry = flags.pop("json", False), bool(context.config.run.dry)
+            console.out.quiet = flags.pop("json", False)
             with hints.running(invocation):
                 try:
                     if dry and not (only_reads or takes_dry):
@@ -63,7 +65,7 @@ def command(*, json: bool = False, only_reads: bool = False, dry_hint: str = "")
                     raise Exit(code=failure.exit_code) from None
 
         # Invoke reads a command's flags from its signature.
-        named = [Parameter(name, Parameter.KEYWORD_ONLY, default=each.default) for name, each in declared.items()]
+        named = [Parameter(name, Parameter.KEYWORD_ONLY, default=default) for name, default in defaults.items()]
         vars(guarded)["__signature__"] = inspect.Signature([Parameter("_", Parameter.POSITIONAL_ONLY), *named])
         helps = {name: each.metadata["help"] for name, each in declared.items()}
         repeatable, optional = (

@@ -39,7 +39,8 @@ def init(folder: str = flag("Where to write it; by default the current folder.",
     from llama_suffix.stack.releases import init
 
     init(Path(folder))
-    console.out.print(f"Wrote {', '.join(project.RESOURCES)} in {Path(folder).resolve()}. Next: `llama-suffix build`.")
+    console.out.print(f"Wrote {', '.join(project.RESOURCES)} in {Path(folder).resolve()}.")
+    console.out.print("next: In that folder, run `llama-suffix build`.")
 
 
 @command()

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.tasks.arguments import SourceFlags, StopFlags, flag
-from llama_suffix.tasks.command import command
+from llama_suffix.core.hints import again
+from llama_suffix.tasks.arguments import SourceFlags, StopFlags, flag, hint_after_a_change
+from llama_suffix.tasks.command import command, refusal_of_dry
 from llama_suffix.tasks.line import begin_line
 
 if TYPE_CHECKING:
@@ -14,8 +15,9 @@ if TYPE_CHECKING:
     from llama_suffix.stack.rebase import RebaseReport
 
 
-@command(json=True, dry_hint="Use `--onto TAG --dry-run`, which tries the rebase in a temporary folder.")
+@command(json=True)
 def rebase(
+    dry: bool,
     upstream: SourceFlags,
     stop: StopFlags,
     onto: str | None = flag("An upstream tag, branch or commit; latest; or tested, the newest that was tested."),
@@ -40,6 +42,9 @@ def rebase(
             "`rebase` needs exactly one action.",
             "Give one of --onto TARGET [--dry-run], --bisect [--from START], --continue, --skip and --abort.",
         )
+    if dry:
+        trial = f"To try it in a temporary folder, run {again(dry=False, dry_run=True)}."
+        raise refusal_of_dry("rebase", "" if stop.count else trial)
     begin_line()
     project, kind = upstream.project(), upstream.kind
     if onto and tested.commit_named(onto) and has_older_series(project):
@@ -100,7 +105,7 @@ def _describe(report: "RebaseReport", details: Path | None) -> str:
     lines += [
         f"The range-diff of the patches is in {details}",
         f"The pin moved from {report.old_tag} to {report.new_tag}, so earlier gates no longer count.",
-        f"next: Run `{PROGRAM} build gate`, then commit fork.toml and the patch files.",
+        hint_after_a_change(),
     ]
     return "\n".join(lines)
 

@@ -4,9 +4,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llama_suffix.core import console
-from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.tasks.arguments import SourceFlags, StopFlags, between, describe_written, flag, number
-from llama_suffix.tasks.command import command
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.hints import again
+from llama_suffix.tasks.arguments import (
+    SourceFlags,
+    StopFlags,
+    between,
+    describe_written,
+    flag,
+    hint_after_a_change,
+    number,
+)
+from llama_suffix.tasks.command import command, refusal_of_dry
 
 if TYPE_CHECKING:
     from llama_suffix.stack.upgrade import UpgradeReport
@@ -86,13 +95,13 @@ def upgrade(
     def agree(plan: "UpgradeReport") -> None:
         console.note(_describe_plan(plan))
         if not (yes or console.confirmed("Go on?")):
-            raise Failure("The upgrade needs your consent; nothing was changed.", "Run it again with --yes.")
+            raise Failure("The upgrade needs your consent; nothing was changed.", f"Run {again(yes=True)}.")
 
     if stop.count > 1:
         raise Failure("Those flags of `upgrade` do not go together.", "Give one of --continue, --skip and --abort.")
     if dry:
         if stop.count:
-            raise Failure("That cannot be run with --dry, so nothing was done.", "Run it without --dry.")
+            raise refusal_of_dry(f"upgrade --{'abort' if stop.abort else stop.going}")
         plan = upgrading.preview(upstream.project())
         console.result(_UP_TO_DATE if plan.is_empty else _describe_plan(plan), plan)
         return
@@ -115,7 +124,7 @@ def _describe_plan(plan: "UpgradeReport") -> str:
 
 def _show(report: "UpgradeReport") -> None:
     lines = [f"Dropped, since the fork has it already or you left nothing of it: {each}" for each in report.dropped]
-    lines.append(f"The project is upgraded.\nnext: Run `{PROGRAM} build gate`, then commit the changed files.")
+    lines.append(f"The project is upgraded.\n{hint_after_a_change()}")
     console.result("\n".join(lines) if report.upgraded else _UP_TO_DATE, report)
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from llama_suffix.core import fingerprints, process
+from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import CMakeOptions
@@ -72,7 +73,10 @@ class Toolchain:
         path = joined(os.environ.get("PATH", ""), *map(os.path.expandvars, self.profile.here.path))
         if found := process.find_program(name, {"PATH": path}):
             return found
-        raise Failure(f"{name} was not found.", self.profile.here.programs.get(name, f"pip install {name}"))
+        raise Failure(
+            f"{name} was not found.",
+            self.profile.here.programs.get(name, for_shell([sys.executable, "-m", "pip", "install", name])),
+        )
 
     def compiler_cache(self) -> Path | None:
         """None where none is wanted. A warning says why one that is wanted cannot be used."""

@@ -17,7 +17,8 @@ from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
 from llama_suffix.core import process
-from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.hints import given, typed
 from llama_suffix.toolchain.profile import Platform
 
 _OWN_FOLDER = "$ORIGIN"
@@ -194,5 +195,6 @@ class Closure:
         places = "".join(f"\n  {folder}" for folder in self._folders)
         return Failure(
             f"{name} is missing; it is needed by {needed_by}. It is not on the system, or in:{places}",
-            f"Install or repair the package that it comes from; `{PROGRAM} doctor` checks the toolchain.",
+            "Install or repair the package that it comes from. "
+            f"`{typed('doctor', profile=given().get('profile'))}` checks the toolchain.",
         )

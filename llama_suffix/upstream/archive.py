@@ -16,7 +16,7 @@ from llama_suffix.core.files import remove, scratch_folder
 from llama_suffix.core.git import AUTHOR, AUTHOR_EMAIL, GitFailure, Repo
 from llama_suffix.core.settings import Pin
 from llama_suffix.upstream import tested
-from llama_suffix.upstream.source import ARCHIVE_MARK, TAG_ARCHIVES, Unreachable, package_of
+from llama_suffix.upstream.source import ARCHIVE_MARK, TAG_ARCHIVES, USE_GIT, Unreachable, package_of
 
 _GIT_OBJECT = re.compile(
     r"[^/]+/\.git/modules/vendor/llama\.cpp/objects/(?:([0-9a-f]{2}/[0-9a-f]{38})|pack/[^/]+\.pack)"
@@ -39,7 +39,7 @@ def fetch_pin(pin: Pin, expected: str, into: Repo) -> str:
     name, _, version = package_of(pin.tag, pin.commit).partition("==")
     with _index(pin, name) as (index, sdists):
         if not (package := sdists.get(version)):
-            raise Failure(f"There is no source archive of {pin.name}.", "Check the tag, or use `--source git`.")
+            raise Failure(f"There is no source archive of {pin.name}.", f"Check the tag. {USE_GIT}")
         _require_hash(pin, package.digests.get("sha256", expected), expected)
         index.download_package(package, download, verify=False, timeout=_TIMEOUT)
     _require_hash(pin, fingerprints.of_file(download), expected)
@@ -50,7 +50,7 @@ def fetch_pin(pin: Pin, expected: str, into: Repo) -> str:
             commit = import_archive(download, pin.name, into)
     except GitFailure as error:
         cause = f"The source archive does not hold the whole commit {pin.name}:\n{process.tail(error.output)}"
-        raise Failure(cause, "Do not trust the archive: use `--source git`.") from None
+        raise Failure(cause, f"Do not trust the archive. {USE_GIT}") from None
     remove(download)
     return commit
 
@@ -99,7 +99,7 @@ def _require_hash(pin: Pin, actual: str, expected: str) -> None:
     if actual != expected:
         raise Failure(
             f"Wrong hash: the archive of {pin.name} has sha256 {actual}, but the pin says {expected}.",
-            "Restore upstream.archive_sha256 if it was changed. Otherwise do not trust the archive: use --source git.",
+            f"Restore upstream.archive_sha256 if it was changed. Otherwise do not trust the archive. {USE_GIT}",
         )
 
 

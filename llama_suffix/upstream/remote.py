@@ -42,7 +42,7 @@ def fetch_pin(pin: Pin, commit: str, into: Repo) -> str:
         raise Failure(
             f"Wrong commit: {pin.tag} is {tagged} in {where}, but the pin says {commit}.",
             "Correct upstream.commit or upstream.mirror, or empty upstream.tag if the commit has none. "
-            f"`{PROGRAM} rebase --onto` is the way to move the pin.",
+            f"To move to that tag, restore the pin and run `{PROGRAM} rebase --onto {pin.tag}`.",
         )
     fetch(location(pin), into, [f"refs/tags/{pin.tag}" if tagged else commit], "--depth=1")
     if into.resolve("FETCH_HEAD") != commit:

@@ -14,6 +14,9 @@ from llama_suffix.upstream import tested
 TAG_ARCHIVES = "llama-cpp-bin"
 ARCHIVE_MARK = "imported from a source archive"
 
+# Not every command that needs the source has --source, and without that flag git has been tried already.
+USE_GIT = "To use git, leave out `--source archive`, or set upstream.mirror if upstream cannot be reached."
+
 
 class Unreachable(Failure):
     """The other side did not answer, as opposed to answering wrongly."""

@@ -13,7 +13,7 @@ from llama_suffix.core.git import Repo
 from llama_suffix.core.listings import made_once
 from llama_suffix.core.settings import Pin, SourceKind
 from llama_suffix.upstream import archive, remote
-from llama_suffix.upstream.source import TAG_ARCHIVES, Source, Unreachable, cached_repository, proof_for
+from llama_suffix.upstream.source import TAG_ARCHIVES, USE_GIT, Source, Unreachable, cached_repository, proof_for
 
 Result = TypeVar("Result")
 KINDS: tuple[SourceKind, ...] = ("git", "archive")
@@ -24,7 +24,7 @@ def obtain(pin: Pin, forced: SourceKind | None = None) -> Source:
     """The pin's source: from the cache with no network, else from git, else from the archive."""
     if not (proofs := {kind: proof for kind, proof in _proofs(pin).items() if forced in (None, kind)}):
         if forced == "archive" and not pin.tag:
-            raise Failure(f"{pin.name} has no tag, and no source archive of it is known.", "Use `--source git`.")
+            raise Failure(f"{pin.name} has no tag, and no source archive of it is known.", USE_GIT)
         missing = {"git": "commit", "archive": "archive_sha256", None: "commit or archive_sha256"}[forced]
         raise Failure(f"The pin of {pin.name} has no {missing} to verify the source by.", "Add it to fork.toml.")
     cached = [kind for kind in cached_kinds(pin) if kind in proofs]

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.hints import again
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import TAG_PATTERN, Pin, SourceKind
 from llama_suffix.upstream import archive, releases, remote, source_cache, tested
-from llama_suffix.upstream.source import Unreachable, known_proofs, pin_at
+from llama_suffix.upstream.source import USE_GIT, Unreachable, known_proofs, pin_at
 
 _RELEASES_ASKED = 10  # GitHub allows 60 anonymous calls an hour
 
@@ -52,7 +53,7 @@ class TagList:
         if tag is None:
             raise Failure(
                 f"None of the tags from {newest[-1]} to {newest[0]} has a release for this machine.",
-                f"Try again later, or name a tag: with `--onto {newest[0]}`, the gate builds stock itself.",
+                f"Try again later, or run {again(onto=newest[0])}. The gate then builds stock itself.",
             )
         if tag != newest[0]:
             console.note(f"Taking {tag}, since the newest tag has no release yet. `--onto {newest[0]}` takes that one.")
@@ -84,7 +85,7 @@ def require_revision(wanted: str, forced: SourceKind | None) -> None:
             "Give a tag such as b10825, a branch such as master, a commit, latest or tested.",
         )
     if forced == "archive" and not (names_a_tag(wanted) or tested.commit_named(wanted)):
-        raise Failure(f"{wanted} is no tag, and no source archive of it is known.", "Use `--source git`.")
+        raise Failure(f"{wanted} is no tag, and no source archive of it is known.", USE_GIT)
 
 
 def resolve_target(project: Project, wanted: str, forced: SourceKind | None) -> tuple[Pin, SourceKind]:

@@ -255,7 +255,7 @@ def test_without_oneapi_doctor_and_build_both_offer_the_graft(cli, tmp_path):
 @pytest.mark.skipif(sys.platform == "win32" and not os.environ.get("CI"), reason="needs Visual Studio")
 @pytest.mark.quick
 def test_this_machine_can_build_for_the_cpu(cli, tmp_path):
-    assert "Next: llama-suffix build --profile cpu" in cli(tmp_path, "doctor", "--profile", "cpu").stdout
+    assert "next: Run `llama-suffix build --profile cpu`." in cli(tmp_path, "doctor", "--profile", "cpu").stdout
 
 
 @pytest.mark.parametrize(
