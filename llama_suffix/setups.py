@@ -33,7 +33,7 @@ from llama_suffix.swap.processes import working_folder
 
 DEFAULT_CONTEXT = 36864  # room for the longest workload
 
-ROUTER_ADVICE = "Give the model a llama-swap entry of its own, which names it with -m."
+ROUTER_ADVICE = "In llama-swap, give the model an entry of its own, which names it with -m."
 
 _AS_FLAGS = DRAFTER_VARIABLES | {f"LLAMA_ARG_{flag[2:].upper().replace('-', '_')}": flag for flag in REMOTE}
 _SAYS_WHERE_A_KIT_IS = re.compile(r"(?!GGML_).*_(ROOT|HOME|PATH\w*|VERSION|SDK)")

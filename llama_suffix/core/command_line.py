@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 WINDOWS = sys.platform == "win32"
 
@@ -13,17 +14,32 @@ _WINDOWS_WORD = re.compile(r'(?:\\[\\"]|"(?:\\[\\"]|[^"])*+"|[^\s"])+', re.ASCII
 _POSIX_WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.ASCII | re.DOTALL)
 
 
+class Word(NamedTuple):
+    value: str
+    written: str
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.written)
+
+
 def split(text: str, *, windows: bool = WINDOWS) -> list[str]:
     """Drop comment lines and line continuations, then split. Raises ValueError on an open quote."""
     if windows and '"' in _WINDOWS_WORD.sub("", _joined(text)):
         raise ValueError("No closing quotation")
-    return [word for word, _ in spellings(text, windows=True)] if windows else shlex.split(_joined(text))
+    return [word.value for word in words(_joined(text), windows=True)] if windows else shlex.split(_joined(text))
 
 
-def spellings(text: str, *, windows: bool = WINDOWS) -> list[tuple[str, str]]:
-    """Each word, and how it was written."""
-    written = (_WINDOWS_WORD if windows else _POSIX_WORD).findall(_joined(text))
-    return [("".join(_windows_parts(raw) if windows else shlex.split(raw)), raw) for raw in written]
+def words(text: str, *, windows: bool = WINDOWS) -> list[Word]:
+    """Of a text that has no comments or continuations."""
+    found = (_WINDOWS_WORD if windows else _POSIX_WORD).finditer(text)
+    return [Word("".join((_windows_parts if windows else shlex.split)(raw[0])), raw[0], raw.start()) for raw in found]
+
+
+def blanked(text: str) -> str:
+    """With spaces for its comment lines and line continuations, so that each word keeps its place."""
+    return re.sub(r"(?m)^[ \t]*#.*|\\(?=[ \t\r]*$)", lambda found: " " * len(found[0]), text)
 
 
 def _joined(text: str) -> str:

@@ -10,24 +10,28 @@ from typing import Any
 from llama_suffix.core import console, templates
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.project import Project
-from llama_suffix.deploy.entry_command import HIDDEN, EntryCommand, Outcome, production_entry
+from llama_suffix.deploy.entry_command import EntryCommand, Outcome, production_entry
+from llama_suffix.deploy.entry_text import HIDDEN, without_keys
 from llama_suffix.llama.flags import ADDRESS, PRODUCTION_FILES, TUNNEL, Flags
 from llama_suffix.llama.server import LOOPBACK
 from llama_suffix.measure import tested_servers
 from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.setups import SetupChoice, resolve_setup
-from llama_suffix.swap.config import Entry, SwapConfig, group_of, places_naming, router_of, section
+from llama_suffix.swap.config import Entry, SwapConfig, group_of, places_naming, router_of, section, strings
 from llama_suffix.swap.config_editor import ConfigFile, quoted, seal
 from llama_suffix.swap.control import Control
+from llama_suffix.swap.edits import applied
 from llama_suffix.swap.reservation import reserved, restore_after_kill
 
 _ENDING = "-suffix"
 _IDLE_TTL = 600
 # Never names or aliases, which would take production's traffic.
-_COPIED = ("useModelName", "checkEndpoint", "concurrencyLimit", "filters", "timeouts", "capabilities", "capacities")
-_DROPPED_ENV = re.compile(
-    r"LLAMA_ARG_(SPEC_SUFFIX_CACHE_FILE|SLOT_SAVE_PATH|HOST|PORT|CONNECT|CONNECT_CODE|LOG_FILE)=|LLAMA_LOG_FILE="
-)
+_COPIED = (
+    "useModelName", "checkEndpoint", "concurrencyLimit", "filters", "timeouts", "capabilities", "capacities",
+    "disableKeepAlives", "unloadTimeout", "sendLoadingState", "compat", "macros",
+)  # fmt: skip
+_ALONE = ("SPEC_SUFFIX_CACHE_FILE", "SLOT_SAVE_PATH", "HOST", "PORT", "CONNECT", "CONNECT_CODE", "LOG_FILE")
+_PRODUCTIONS_VARIABLES = ("LLAMA_LOG_FILE", *(f"LLAMA_ARG_{name}" for name in _ALONE))
 
 
 def alias(project: Project, request: SetupChoice, id: str | None = None, *, add: bool) -> Outcome:
@@ -42,9 +46,11 @@ def alias(project: Project, request: SetupChoice, id: str | None = None, *, add:
     if id in config.merged("selectors"):
         raise Failure(f"{id!r} is the name of a selector.", "Choose another with --id.")
     extra = Flags.parse(request.flags or "", "--flags", binary.known_flags)
-    fields, without_keys = sibling_of(project, production, id, binary.path, extra)
+    command = sibling_of(project, production, id, binary.path, extra)
+    command.check(project, binary.path)
+    fields = fields_of(command)
     group = group_of(config, production.id).keys
-    shown = "models:\n" + textwrap.indent(entry_text(project, id, without_keys), "  ")
+    shown = "models:\n" + textwrap.indent(without_keys(entry_text(project, id, fields), command), "  ")
     shown += f"# Add {quoted(id)} to the members of the group {quoted(group[-1])}.\n" if group else ""
     result = Outcome(id, "printed", group[-1] if group else None, shown)
     try:
@@ -134,22 +140,35 @@ def entry_text(project: Project, id: str, fields: dict[str, Any]) -> str:
     return templates.render(project.resource("templates") / "llama-swap.yaml.j2", values, {"quoted": quoted})
 
 
-def sibling_of(project: Project, production: Entry, id: str, server: Path, extra: Flags) -> list[dict[str, Any]]:
-    """The fields of an entry like production's that runs our server: as they are, and without keys."""
+def sibling_of(project: Project, production: Entry, id: str, server: Path, extra: Flags) -> EntryCommand:
+    """Production's command on our server, without what is production's alone."""
     if not re.fullmatch(r"\w[\w.:/+@ -]*", id) or id != id.strip():
         raise Failure(f"{id!r} cannot be an id.", "Give --id a name of letters, digits and . : / + @ _ -")
-    # In a path, ${MODEL_ID} must go on naming production's file. The name that the server reports follows the entry.
-    cmd, *env = (text.replace("${MODEL_ID}", production.id) for text in [production.cmd, *production.env])
-    command = EntryCommand.of(project, replace(production, cmd=cmd, env=env), server, extra.known)
+    command = EntryCommand.of(project, _with_own_id(production), server, extra)
     alias = Flags.parse(production.command(filled=False).arguments).only("--alias".__eq__)
     flags = command.flags.without((PRODUCTION_FILES | TUNNEL | ADDRESS).__contains__).overridden_by(alias)
-    flags = Flags((("--host", LOOPBACK), ("--port", "${PORT}"))).overridden_by(flags)
-    command = replace(command, flags=flags, env=[each for each in command.env if not _DROPPED_ENV.match(each)])
-    command = command.completed(project, production, id, extra.without(ADDRESS.__contains__))
-    for warning in command.warnings:
-        console.warn(warning)
-    rest = {"proxy": f"http://{LOOPBACK}:${{PORT}}", "ttl": production.ttl or _IDLE_TTL, **_copied_fields(production)}
-    return [command.fields() | rest, command.without_keys().fields() | rest]
+    flags = flags.plus(("--host", LOOPBACK), ("--port", "${PORT}"))
+    command = replace(command, flags=flags, dropped=[*command.dropped, *_PRODUCTIONS_VARIABLES])
+    return command.for_suffix(project, id, extra.without(ADDRESS.__contains__))
+
+
+def _with_own_id(entry: Entry) -> Entry:
+    """In a path, ${MODEL_ID} must go on naming production's file. Only --alias follows the new entry."""
+
+    def own(text: str) -> str:
+        return text.replace("${MODEL_ID}", entry.id)
+
+    pairs = zip(strings(entry.fields.get("env")), entry.env, strict=True)
+    fields = entry.fields | {"env": [written if own(plain) == plain else own(plain) for written, plain in pairs]}
+    return replace(entry, fields=fields, cmd=own(entry.cmd), env=list(map(own, entry.env)))
+
+
+def fields_of(command: EntryCommand) -> dict[str, Any]:
+    production, env = command.entry, list(filter(None, command.env()))
+    cmd = applied(production.fields["cmd"], command.edits(redirected=False))  # not into production's log
+    fields: dict[str, Any] = {"cmd": cmd.strip() + "\n"} | ({"env": env} if env else {})
+    rest = {"proxy": f"http://{LOOPBACK}:${{PORT}}", "ttl": production.ttl or _IDLE_TTL}
+    return fields | rest | _copied_fields(production)
 
 
 def _copied_fields(production: Entry) -> dict[str, Any]:
@@ -158,8 +177,4 @@ def _copied_fields(production: Entry) -> dict[str, Any]:
         # Each key there becomes an alias, so only those that follow the entry's own id can be shared.
         own = {key: value for key, value in by_id.items() if "${MODEL_ID}" in key}
         copied["filters"] = copied["filters"] | {"setParamsByID": own}
-    needed: dict[str, Any] = {}
-    for name, value in reversed(section(production.fields, "macros").items()):
-        if f"${{{name}}}" in quoted([copied, needed]):
-            needed = {name: value} | needed
-    return copied | ({"macros": needed} if needed else {})
+    return copied

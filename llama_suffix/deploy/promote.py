@@ -1,14 +1,12 @@
 """Makes a build production under the same id, and undoes that."""
 
-import difflib
 import shutil
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
-from llama_suffix.build.stage import Stage, changed_files
+from llama_suffix.build.stage import MANIFEST, Stage, changed_files
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import appearing
@@ -16,7 +14,8 @@ from llama_suffix.core.listings import write_listing
 from llama_suffix.core.project import Project
 from llama_suffix.deploy.checks import check_reply, reply_before, soak
 from llama_suffix.deploy.entry_command import EntryCommand, Outcome, production_entry
-from llama_suffix.llama.flags import ADDRESS, SPEC_TYPE, Flags
+from llama_suffix.deploy.entry_text import rewrite
+from llama_suffix.llama.flags import ADDRESS, Flags
 from llama_suffix.llama.server_files import binary_fingerprint, libraries_in
 from llama_suffix.measure import tested_servers
 from llama_suffix.measure.definitions import GateDefinition, MeasureRequest
@@ -27,8 +26,8 @@ from llama_suffix.measure.runs import all_runs
 from llama_suffix.measure.standing import gate_standing
 from llama_suffix.measure.tested_servers import TestedServer
 from llama_suffix.setups import Setup, resolve_setup
-from llama_suffix.swap.config import Entry, SwapConfig, parse
-from llama_suffix.swap.config_editor import ConfigFile, seal
+from llama_suffix.swap.config import SwapConfig, parse
+from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.control import Evicted
 from llama_suffix.swap.processes import swap_process
 from llama_suffix.swap.promotions import RECORD, Evidence, Promotion, all_promotions, is_named_in, new_folder
@@ -45,22 +44,18 @@ def promote(
     file, extra = ConfigFile.read(entry.file), Flags.parse(request.flags or "", "--flags", binary.known_flags)
     if moved := ADDRESS & set(extra.names):
         raise Failure(f"With another {min(moved)}, llama-swap would not find the server.", "Take it out of --flags.")
-    setup = resolve_setup(project, replace(request, from_swap=entry.id), binary.known_flags)
     folder = new_folder(project, binary.fingerprint)
-    command = EntryCommand.of(project, entry, folder / "server" / binary.path.name, binary.known_flags)
-    command = command.completed(project, entry, entry.id, extra)
-    flags_now = Flags.parse(command.production.arguments, known=binary.known_flags)
+    command = EntryCommand.of(project, entry, folder / "server" / binary.path.name, extra)
+    command = command.for_suffix(project, entry.id, extra)
+    command.check(project, binary.path)
+    setup = resolve_setup(project, replace(request, from_swap=entry.id), binary.known_flags)
     serving = [each for each in all_promotions(project) if each.is_in_effect(config)]
     is_served = any((each.id, each.binary_fingerprint) == (entry.id, binary.fingerprint) for each in serving)
-    if is_served and command.flags.identity() == flags_now.identity():
+    if is_served and command.flags.identity() == command.flags_now.identity():
         return Outcome(entry.id, "unchanged")
     evidence = _evidence(project, binary, setup, skip_gate=skip_gate)
-    for warning in command.warnings:
-        console.warn(warning)
-    fields: dict[str, Any] = {"cmd": command.fields(redirected=True)["cmd"]}
-    fields |= {"env": command.env} if command.env != entry.env else {}
-    file.set_fields(entry.id, fields)
-    result = Outcome(entry.id, "shown", change=_shown_change(entry, flags_now, command))
+    result = Outcome(entry.id, "shown", change=rewrite(file, command))
+    fields = sorted(file.fields_set[entry.id])
     if dry:
         return result
     file.require_writable()
@@ -86,8 +81,8 @@ def promote(
             config=entry.file,
             config_sha256_before=fingerprints.of_bytes([file.original]),
             config_sha256_after=fingerprints.of_bytes([file.content]),
-            fields=list(fields),
-            fields_sha256=seal(entry.id, fields),
+            fields=fields,
+            fields_sha256=file.seal_of(entry.id, fields),
             evidence=evidence,
             way_back=f"Run `{PROGRAM} rollback`. By hand, copy the entry from the file config-before beside this one.",
         )
@@ -97,8 +92,7 @@ def promote(
             _copy_server(binary, command.server)
             before = reply_before(reservation.control, entry.id)
             if soak_minutes:
-                flags = setup.runnable(setup.flags if SPEC_TYPE in extra.names else setup.flags.with_suffix())
-                ours = Arm("candidate", replace(binary, path=command.server), flags)
+                ours = Arm("candidate", replace(binary, path=command.server), setup.our_flags)
                 evidence.soak = soak(reservation, setup, ours, workloads, soak_minutes, folder)
             project.workspace.drafter_caches.mkdir(exist_ok=True)
             result.backups, result.reloaded = reservation.change_config([file])
@@ -109,7 +103,8 @@ def promote(
                 raise Failure("llama-swap still runs the old command.", advice)
             evidence.reply = check_reply(reservation.control, entry.id, before)
         except Failure as failure:
-            promotion.update(failure=failure.cause.splitlines()[0], evidence=evidence)
+            with suppress(OSError):  # a full disk must not hide the cause
+                promotion.update(failure=failure.cause.splitlines()[0], evidence=evidence)
             raise Failure(f"{entry.id!r} was not promoted. {failure.cause}", failure.next_step) from None
         promotion.update(finished=datetime.now(UTC), evidence=evidence, backups=result.backups)
         reservation.keep()
@@ -130,29 +125,14 @@ def _evidence(project: Project, binary: TestedServer, setup: Setup, *, skip_gate
     return evidence
 
 
-def _shown_change(entry: Entry, flags_now: Flags, new: EntryCommand) -> str:
-    """With macros filled in and keys hidden."""
-    now = new.production
-    old = EntryCommand(now, Path(now.program), flags_now, now.env).without_keys()
-    new = new.without_keys()
-    kept = set(old.env) & set(new.env)
-
-    def lines(command: EntryCommand) -> list[str]:
-        fields = command.fields(redirected=True)
-        env = [f"  - {each}" for each in fields.get("env", []) if each not in kept]
-        return ["cmd:", *(f"  {line}" for line in fields["cmd"].splitlines()), *["env:"] * bool(env), *env]
-
-    changes = (line for line in difflib.ndiff(lines(old), lines(new)) if not line.startswith("?"))
-    return "\n".join([f"The entry {entry.id!r} in {entry.file}:", *changes])
-
-
 def _copy_server(binary: TestedServer, server: Path) -> None:
     """A folder of its own, which no build, `clean` or other entry touches."""
     origin = binary.path.parent
     stage = Stage.holding(origin)
     if stage and (changed := changed_files(origin, stage.manifest)):
         raise Failure(f"{changed[0]} in {origin} has changed since it was built.", f"Run `{PROGRAM} build` again.")
-    files = list(origin.iterdir()) if stage else [binary.path, *libraries_in(origin).values(), *origin.glob("*.so.*")]
+    files = [binary.path, *libraries_in(origin).values(), *origin.glob("*.so.*")]
+    files = [origin / name for name in (*stage.manifest.files, MANIFEST)] if stage else files
     with appearing(server.parent) as draft:
         draft.mkdir()
         for path in filter(Path.is_file, files):

@@ -158,6 +158,16 @@ class Flags:
         older = older.with_drafters([]) if SPEC_TYPE in names else older
         return older.without(names.__contains__).plus(*newer.groups)
 
+    def ordered_as(self, older: "Flags") -> "Flags":
+        """Each flag keeps the place and the spelling that it has in `older`, and the others come last."""
+        rest, placed = list(self.groups), []
+        for old, name in zip(older.groups, older.names, strict=True):
+            changed = (each for each in rest if self.long_name(each[0]) == name and each not in older.groups)
+            if group := old if old in rest else next(changed, None):
+                rest.remove(group)
+                placed.append((old[0], *group[1:]))
+        return replace(self, groups=(*placed, *rest))
+
     @property
     def drafters(self) -> list[str]:
         written = [name.strip() for value in self.values(SPEC_TYPE) for name in value.partition(":")[0].split(",")]

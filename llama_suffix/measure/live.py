@@ -2,11 +2,14 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from statistics import variance
 from typing import Any, Literal
 from urllib.parse import unquote
 
+import psutil
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from llama_suffix.core.errors import Failure
@@ -16,7 +19,7 @@ from llama_suffix.llama.client import check_reached, session_for
 from llama_suffix.measure.intervals import Answer, Contrast
 from llama_suffix.swap import api
 from llama_suffix.swap.config import SwapConfig
-from llama_suffix.swap.processes import ModelServer
+from llama_suffix.swap.processes import ModelServer, listening_at
 
 MIN_SPELLS = 10  # in each group; the spread of fewer says too little about the long requests that are still to come
 _TIMEOUT = 120  # /slots is answered between two batches, and a batch of a long prompt is slow
@@ -88,6 +91,8 @@ def live_at(url: str) -> LiveResult:
                 session.headers["Authorization"] = f"Bearer {key}"
             swap = api.Swap(swap_url, str(session.headers.get("Authorization", "")).removeprefix("Bearer ") or None)
             _loaded(swap, swap.active_pins().get(unquote(name)) or unquote(name))
+        else:
+            _require_real_drafts(root)
         return _read(lambda route: check_reached(session.get(root + route, timeout=_TIMEOUT)).json())
 
 
@@ -105,7 +110,20 @@ def _loaded(swap: api.Swap, id: str) -> api.Running:
             f"{id!r} is not loaded, and was left so. Loaded now: {', '.join(ready) or 'nothing'}.",
             "Run this again while it is in use. With a cache file, its counts are kept until then.",
         )
+    _require_real_drafts(ready[id].proxy, ready[id].cmd)
     return ready[id]
+
+
+def _require_real_drafts(url: str, cmd: str = "") -> None:
+    """The server does not tell, so only llama-swap or the process itself can."""
+    words = cmd.split()
+    with suppress(psutil.Error):
+        words += [word for process in listening_at(url) for word in (*process.cmdline(), *process.environ())]
+    if faking := next(filter(re.compile(r"--spec[-_]synth[-_]|LLAMA_ARG_SPEC_SYNTH_").match, words), None):
+        raise Failure(
+            f"With {faking}, the server accepts drafts by chance, so neither its speed nor its text is real.",
+            "Start it without that, and delete its --spec-suffix-cache-file, which holds those counts.",
+        )
 
 
 def _read(ask: Callable[[str], Any]) -> LiveResult:

@@ -8,6 +8,7 @@ from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 
 from llama_suffix.core import command_line
+from llama_suffix.core.command_line import Word
 from llama_suffix.llama.environment import Wrapper
 from llama_suffix.llama.flags import Flags
 
@@ -16,7 +17,7 @@ _SHELLS = ("sh", "bash", "dash", "zsh")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SCRIPT_WORD = re.compile(r"""\\\n|\d?[<>]+&?|[;&|\n]+|(?:[^\s;&|<>'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\[\s\S])*")+""")
 _SEPARATOR = re.compile(r"[;&|\n]+")
-_OPERATOR = re.compile(r"[;&|\n]+$|\d?[<>]")
+OPERATOR = re.compile(r"[;&|\n]+$|\d?[<>]")
 
 
 class Unsupported(Exception):
@@ -28,15 +29,16 @@ class ServerCommand:
     program: str
     arguments: list[str]
     wrapper: Wrapper = field(default_factory=Wrapper)
-    env: list[str] = field(default_factory=list)  # what a leading `env` sets
+    env: list[str] = field(default_factory=list)  # the entry's
     folder: str = ""  # where the wrapper changes to
     after: tuple[str, ...] = ()  # redirections, as they were written
     spelling: dict[str, str] = field(default_factory=dict)  # of words whose quotes decide how they are expanded
     windows: bool = command_line.WINDOWS
+    leading: tuple[str, ...] = ()  # an `env` at the very start, with what it sets
 
     @property
     def variables(self) -> dict[str, str]:
-        return dict(each.split("=", 1) for each in self.env)
+        return dict(each.split("=", 1) for each in [*self.env, *self.leading[1:]])
 
     def expanded(self) -> "ServerCommand":
         """With the variables that a shell would fill in."""
@@ -53,16 +55,15 @@ class ServerCommand:
         arguments = list(map(value, self.arguments))
         return replace(self, program=value(self.program), arguments=arguments, folder=value(self.folder))
 
-    def text(self, server: Path, flags: Flags, *, redirected: bool = False) -> str:
+    def text(self, server: Path, flags: Flags) -> str:
         """A cmd that runs `server` in the same way."""
-        after = self.after if redirected else ()
         if self.wrapper.script is None:
             self.wrapper.check([str(server), *(word for word in flags.words if word not in self.arguments)])
-            groups = [self.wrapper.words_for(server), (str(server),), *flags.groups, after]
+            groups = [self.leading, self.wrapper.words_for(server), (str(server),), *flags.groups, self.after]
             return "".join(" ".join(map(self._spelled, group)) + "\n" for group in groups if group)
         words = [self.spelling.get(word) or command_line.join([word], windows=False) for word in flags.words]
-        script = " ".join([self.wrapper.script_for(server), *words, *after])
-        return command_line.join([*self.wrapper.words_for(server), script], windows=self.windows) + "\n"
+        script = " ".join([self.wrapper.script_for(server), *words, *self.after])
+        return command_line.join([*self.leading, *self.wrapper.words_for(server), script], windows=self.windows) + "\n"
 
     def _spelled(self, word: str) -> str:
         return self.spelling.get(word) or command_line.join([word], windows=self.windows)
@@ -72,31 +73,38 @@ def parse_command(cmd: str, *, windows: bool = command_line.WINDOWS) -> ServerCo
     """Raises ValueError on an open quote."""
     words = command_line.split(cmd, windows=windows)
     env = list(takewhile(_ASSIGNMENT.match, words[1:])) if _name(words[0]) == "env" else []
-    words = words[1 + len(env) :] if env else words
+    leading = tuple(words[: 1 + len(env)]) if env else ()
+    words = words[len(leading) :]
     place = next((place for place, word in enumerate(words) if _name(word) in (*_SHELLS, "cmd")), len(words))
     if place + 2 < len(words) and _only_passes_on(words[:place]):
         if _name(words[place]) != "cmd":
-            return replace(_in_shell(words, place), env=env, windows=windows)
+            return replace(_in_shell(words, place), leading=leading, windows=windows)
         words = [*words[:-1], *command_line.split(words[-1], windows=True)] if len(words) - place <= 4 else words
         start = next((at + 1 for at, word in enumerate(words) if word.lower() == "/c"), len(words))
         command = _around_server(words, start)
     else:
         command = _around_server(words, 0, has_operators=False)
-    spelling = {word: raw for word, raw in command_line.spellings(cmd, windows=windows) if "${env." in raw}
-    return replace(command, env=env, spelling=spelling, windows=windows)
+    written = command_line.words(command_line.blanked(cmd), windows=windows)
+    spelling = {word.value: word.written for word in written if "${env." in word.written}
+    return replace(command, leading=leading, spelling=spelling, windows=windows)
 
 
 def _in_shell(outer: list[str], place: int) -> ServerCommand:
     if not re.fullmatch(r"-\w*c", outer[-2]) or not all(word.startswith("-") for word in outer[place + 1 : -1]):
         raise Unsupported("runs a script, in which the server's flags cannot be seen")
-    found = [each for each in _SCRIPT_WORD.finditer(outer[-1].strip()) if each[0] != "\\\n"]
-    words = [each[0] if _OPERATOR.match(each[0]) else shlex.split(each[0])[0] for each in found]
-    inner = _around_server(words, 0)
-    script = outer[-1].strip()[: found[len(inner.wrapper.words)].start()]
-    after = (outer[-1].strip()[found[-len(inner.after)].start() :],) if inner.after else ()
-    spelling = {word: each[0] for word, each in zip(words, found, strict=True) if re.search(r"[$`~]", each[0])}
+    found = script_words(outer[-1].strip())
+    inner = _around_server([word.value for word in found], 0)
+    script = outer[-1].strip()[: found[len(inner.wrapper.words)].start]
+    after = (outer[-1].strip()[found[-len(inner.after)].start :],) if inner.after else ()
+    spelling = {word.value: word.written for word in found if re.search(r"[$`~]", word.written)}
     wrapper = replace(inner.wrapper, words=tuple(outer[:-1]), script=script)
     return replace(inner, wrapper=wrapper, after=after, spelling=spelling)
+
+
+def script_words(script: str) -> list[Word]:
+    """Those of a POSIX shell, with its operators."""
+    found = (each for each in _SCRIPT_WORD.finditer(script) if each[0] != "\\\n")
+    return [Word(raw[0] if OPERATOR.match(raw[0]) else shlex.split(raw[0])[0], raw[0], raw.start()) for raw in found]
 
 
 def _around_server(words: list[str], first: int, *, has_operators: bool = True) -> ServerCommand:
@@ -107,15 +115,19 @@ def _around_server(words: list[str], first: int, *, has_operators: bool = True) 
         own = words[start:end]
         if own[:1] == ["cd"]:
             folder = str(Path(folder, next((word for word in own[1:] if word.lower() != "/d"), "")))
-        place = next((at for at, word in enumerate(own) if re.search(r"llama[-_]server", _name(word))), None)
+        place = next((at for at, word in enumerate(own) if is_server(word)), None)
         if place is not None and _only_passes_on(own[:place]):
             before, rest = words[: start + place], words[start + place + 1 :]
-            arguments = list(takewhile(lambda word: not (has_operators and _OPERATOR.match(word)), rest))
+            arguments = list(takewhile(lambda word: not (has_operators and OPERATOR.match(word)), rest))
             if any(re.match(r"LLAMA_ARG_\w+=", word) for word in before):
                 raise Unsupported("sets a LLAMA_ARG_ variable in its cmd and not under env")
             wrapper = Wrapper(tuple(before), written_for=Path(own[place]))
             return ServerCommand(own[place], arguments, wrapper, [], folder, tuple(rest[len(arguments) :]))
     raise Unsupported("does not start a program named llama-server, directly or through a known wrapper")
+
+
+def is_server(word: str) -> bool:
+    return bool(re.search(r"llama[-_]server", _name(word)))
 
 
 def _only_passes_on(words: list[str]) -> bool:

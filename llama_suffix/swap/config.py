@@ -16,11 +16,11 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import read_text
 from llama_suffix.swap.command import ServerCommand, Unsupported, parse_command
+from llama_suffix.swap.edits import MACRO
 
 MAX_CONFIG_BYTES = 1 << 20
 
 ENV_MACRO = re.compile(r"\$\{env\.([A-Za-z_]\w*)\}")
-_MACRO = re.compile(r"\$\{([\w-]+)\}")
 # llama-swap fills in ${env.X} before it parses, so one may stand bare in a list such as [${env.KEY}].
 # We parse first, with a plain word of the same length in its place, and so need only the variables that we use.
 _MASKED_ENV_MACRO = re.compile("\u00abenv\u00bb\\.([A-Za-z_]\\w*)\u00bb")
@@ -84,17 +84,17 @@ class Entry:
     env: list[str]
     ttl: int  # with globalTTL applied; 0 for none
     has_several_keys: bool  # in llama-swap's apiKeys
+    macros: dict[str, str]  # the global ones and its own
     windows: bool = command_line.WINDOWS  # whose rules of quoting hold
 
     def filled(self, text: str) -> str:
         return with_environment(text.replace("${MODEL_ID}", self.id))
 
     def command(self, *, filled: bool) -> ServerCommand:
-        """Its `env` is all of the entry's."""
         where = f"The llama-swap entry {self.id!r} in {self.file}"
         try:
             command = parse_command(self.filled(self.cmd) if filled else self.cmd, windows=self.windows)
-            env = [*(map(self.filled, self.env) if filled else self.env), *command.env]
+            env = list(map(self.filled, self.env)) if filled else self.env
             return replace(command.expanded() if filled else command, env=env)
         except ValueError:
             raise Failure(f"{where} has a quote that is never closed.", "Correct its cmd.") from None
@@ -132,7 +132,7 @@ class SwapConfig:
     def expanded(self, text: object, id: str | None = None) -> str:
         """With the global macros filled in, and with those of the model `id`."""
         macros = self.merged("macros")
-        return _expand(str(text), {"MODEL_ID": id} | macros | self.merged("models", id, "macros") if id else macros)
+        return expand(str(text), {"MODEL_ID": id} | macros | self.merged("models", id, "macros") if id else macros)
 
     def _api_keys(self) -> list[str]:
         return [self.expanded(key) for each in self.documents.values() for key in strings(each.get("apiKeys"))]
@@ -164,32 +164,37 @@ class SwapConfig:
             known = ", ".join(self.merged("models")) or "none"
             raise Failure(f"The llama-swap config has no model {name!r}.", f"Use one of its models: {known}.")
         fields = section(self.documents[file], "models", id)
-        macros = self.merged("macros") | section(fields, "macros")
+        macros = {name: _spelt(each) for name, each in (self.merged("macros") | section(fields, "macros")).items()}
         where = f"The llama-swap entry {id!r} in {file}"
         lines = cmd.split("\n") if isinstance(cmd := fields.get("cmd"), str) else []
-        cmd = _expand("\n".join(line for line in lines if not line.strip().startswith("#")), macros)
+        cmd = expand("\n".join(line for line in lines if not line.strip().startswith("#")), macros)
         if not cmd.strip():
             raise Failure(f"{where} has no cmd.", "Choose an entry that starts llama-server.")
-        if unknown := sorted(set(_MACRO.findall(cmd)) - {"PORT", "MODEL_ID"}):
+        if unknown := sorted(set(MACRO.findall(cmd)) - {"PORT", "MODEL_ID"}):
             raise Failure(f"{where} uses the unknown macro ${{{unknown[0]}}}.", "Define it above its first use.")
-        env = [_expand(each, macros) for each in strings(fields.get("env"))]
+        env = [expand(each, macros) for each in strings(fields.get("env"))]
         if not isinstance(fields.get("env"), list | None) or any("=" not in each for each in env):
             raise Failure(f"{where} has an env that is not a list of NAME=value.", "Correct the entry.")
-        ttls = [_expand(str(each), macros) for each in (fields.get("ttl"), self.merged().get("globalTTL"), 0)]
-        return Entry(id, file, fields, cmd, env, int(next(filter(str.isdecimal, ttls))), len(set(self._api_keys())) > 1)
+        ttls = [expand(str(each), macros) for each in (fields.get("ttl"), self.merged().get("globalTTL"), 0)]
+        ttl = int(next(filter(str.isdecimal, ttls)))
+        return Entry(id, file, fields, cmd, env, ttl, len(set(self._api_keys())) > 1, macros)
 
 
 def strings(value: object) -> list[str]:
     return [str(each) for each in value] if isinstance(value, list) else []
 
 
-def _expand(text: str, macros: dict[str, Any]) -> str:
+def expand(text: str, macros: dict[str, Any]) -> str:
     # Last first, so that a macro can use those above it.
     for name, value in reversed(macros.items()):
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        text = text.replace(f"${{{name}}}", str(value).lower() if isinstance(value, bool) else str(value))
+        text = text.replace(f"${{{name}}}", _spelt(value))
     return text
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,12 @@ from ruamel.yaml import YAML
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from llama_suffix.core import fingerprints
+from llama_suffix.core.command_line import blanked
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import appearing
-from llama_suffix.swap.config import masked, parse, section
+from llama_suffix.swap.config import masked, parse, section, strings
+from llama_suffix.swap.edits import Edit, applied, smallest
+from llama_suffix.swap.scalars import edited_scalar
 
 _BOM = "\ufeff"
 _ABSENT = object()
@@ -70,6 +75,45 @@ class ConfigFile:
     def set_fields(self, id: str, fields: dict[str, Any]) -> None:
         for name, value in fields.items():
             self._set_field(id, name, value, self._field_text(id, name, value))
+
+    def edit_cmd(self, id: str, edits: Sequence[Edit]) -> None:
+        """One that comes from an anchor becomes the entry's own."""
+        old = self._document()["models"][id]["cmd"]
+        if node := self._own(id, "cmd"):
+            self._edit(node, edits, ["models", id, "cmd"], applied(old, edits))
+            self.fields_set.setdefault(id, []).insert(0, "cmd")
+        else:
+            self.set_fields(id, {"cmd": applied(old, edits)})
+
+    def set_env(self, id: str, items: Sequence[str | None]) -> None:
+        """None takes an item out."""
+        old = strings(self._document()["models"][id].get("env"))
+        if list(items) == old:
+            return None
+        if not any(items) or not self._own(id, "env"):
+            return self.set_fields(id, {"env": list(filter(None, items))})
+        for place, item in reversed(list(enumerate(items))):
+            node = self._pair(["models", id, "env"])[1].value[place]
+            if item is None:
+                self._remove_item(["models", id, "env"], place)
+            elif item != old[place]:
+                self._edit(node, [smallest(old[place], item)], ["models", id, "env", place], item)
+        return self.fields_set.setdefault(id, []).insert(0, "env")
+
+    def _own(self, id: str, name: str) -> Node | None:
+        """An alias gives the node of its anchor, which lies further up."""
+        pairs = (pair for pair in self._entry(id)[1].value if pair[0].value == name)
+        return next((node for key, node in pairs if node.start_mark.index > key.end_mark.index), None)
+
+    def _edit(self, node: Node, edits: Sequence[Edit], keys: Sequence[Any], wanted: str) -> None:
+        """Only the spaces between the words may turn out otherwise than `wanted` has them."""
+        start, end, expected = node.start_mark.index, node.end_mark.index, self._document()
+        new = edited_scalar(self.text[start:end], node.value, edits, self._newline)
+        with suppress(Failure, LookupError, TypeError, AttributeError):
+            result: Any = reduce(getitem, keys, parse(self.text[:start] + new + self.text[end:], self.path))
+            if blanked(result).split() == blanked(wanted).split():
+                reduce(getitem, keys[:-1], expected)[keys[-1]] = result
+        self._replace(start, end, new, expected)
 
     def take_fields(self, id: str, names: Sequence[str], earlier: "ConfigFile") -> None:
         """Write them as `earlier` has them, to the byte."""
@@ -139,13 +183,20 @@ class ConfigFile:
 
     def remove_member(self, group: Sequence[str], id: str) -> None:
         members, ours = self._member(group, id)
-        expected = self._document()
-        section(expected, *group)["members"].remove(id)
-        start, end = ours.start_mark.index, ours.end_mark.index
-        if members.flow_style:
-            start = self.text.rfind(",", members.start_mark.index, start)
+        self._remove_item([*group, "members"], members.value.index(ours))
+
+    def _remove_item(self, keys: Sequence[str], place: int) -> None:
+        items, expected = self._pair(keys)[1], self._document()
+        del section(expected, *keys[:-1])[keys[-1]][place]
+        item = items.value[place]
+        start, end = item.start_mark.index, item.end_mark.index
+        is_flow = isinstance(items, SequenceNode) and items.flow_style
+        if is_flow and place:
+            start = self.text.rfind(",", items.start_mark.index, start)
+        elif is_flow:
+            end = items.value[1].start_mark.index if items.value[1:] else end
         else:
-            start, end = start - ours.start_mark.column, self._line_end(end)
+            start, end = start - item.start_mark.column, self._line_end(end)
             start -= 0 if self.text[end - 1] == "\n" else len(self._newline)
         self._replace(start, end, "", expected)
 

@@ -1,6 +1,7 @@
 """llama-swap's own process and the servers of its models, looked at without making it load anything."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,17 +28,22 @@ class SwapProcess:
     watches_config: bool
 
 
+def listening_at(url: str) -> Iterator[psutil.Process]:
+    """On this machine. Looking at them may raise psutil.Error."""
+    address = urlsplit(url)
+    own = {"localhost", *(each.address for card in psutil.net_if_addrs().values() for each in card)}
+    for each in psutil.net_connections("tcp") if address.hostname in own else []:
+        if each.status == psutil.CONN_LISTEN and each.pid and each.laddr[1:] == (address.port,):
+            yield psutil.Process(each.pid)
+
+
 def swap_process(project: Project) -> SwapProcess | None:
-    address = urlsplit(project.config.swap.url or "")
     with suppress(psutil.Error):
-        own = {"localhost", *(each.address for card in psutil.net_if_addrs().values() for each in card)}
-        for each in psutil.net_connections("tcp") if address.hostname in own else []:
-            if each.status == psutil.CONN_LISTEN and each.pid and each.laddr[1:] == (address.port,):
-                process = psutil.Process(each.pid)
-                words = process.cmdline()
-                if any(re.match(r"--?config", word) for word in words) or "llama-swap" in process.name():
-                    watches = any(re.fullmatch(r"--?watch-config(=(1|t|true))?", word.lower()) for word in words)
-                    return SwapProcess(process, Path(process.cwd()), watches)
+        for process in listening_at(project.config.swap.url or ""):
+            words = process.cmdline()
+            if any(re.match(r"--?config", word) for word in words) or "llama-swap" in process.name():
+                watches = any(re.fullmatch(r"--?watch-config(=(1|t|true))?", word.lower()) for word in words)
+                return SwapProcess(process, Path(process.cwd()), watches)
     return None  # a proxy or a container may hold the port
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from llama_suffix.core import fingerprints
+from llama_suffix.core.command_line import blanked
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Stored, StoredFile
@@ -58,7 +59,7 @@ class Promotion(StoredFile):
         return bool(self.finished) and not self.rolled_back
 
     def is_in_effect(self, config: SwapConfig) -> bool:
-        return is_named_in(self.folder, config.expanded(config.merged("models", self.id).get("cmd")))
+        return is_named_in(self.folder, blanked(config.expanded(config.merged("models", self.id).get("cmd"), self.id)))
 
     def old_config(self) -> ConfigFile:
         """Half a file would give half a command."""

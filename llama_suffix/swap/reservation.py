@@ -65,7 +65,7 @@ class Reservation(Ledger):
 
     def keep(self, renamed: Mapping[str, str] | None = None) -> None:
         models = [(renamed or {}).get(model, model) for model in self.owed.models]
-        self.owed.update(changes=[], models=list(dict.fromkeys(models)))
+        self.owed.note(changes=[], models=list(dict.fromkeys(models)))
 
     @contextmanager
     def using_cards(self) -> Iterator[None]:
@@ -125,11 +125,11 @@ def reserved(
             ask(control, plan, yes=yes)
             try:
                 yield reservation
-            except BaseException:
+            except BaseException as error:
                 try:
                     reservation.restore()
-                except Failure as failure:  # the first error is the one to raise
-                    console.warn(f"{failure.cause} {failure.next_step}")
+                except Failure as failure:  # the first error is the one to raise, and this is printed last
+                    error.add_note(f"{failure.cause} {failure.next_step}")
                 raise
             reservation.restore()
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from llama_suffix.core import console, fingerprints, reaper
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.core.files import remove
+from llama_suffix.core.files import remove, rename
 from llama_suffix.core.process import GUARD_GROUP
 from llama_suffix.core.project import cache_dir
 from llama_suffix.core.reading import StoredFile
@@ -68,6 +68,14 @@ class TentativeChange(BaseModel):
                 return file.content
         return None
 
+    def put_back(self, content: bytes) -> None:
+        try:
+            ConfigFile.read(self.file).write(content)
+        except OSError:
+            if content != self.backup.read_bytes():
+                raise
+            rename(self.backup, self.file.resolve())  # this needs no room on the disk
+
 
 class Owed(StoredFile):
     version: Literal[1] = 1
@@ -77,6 +85,11 @@ class Owed(StoredFile):
     changes: list[TentativeChange] = Field(default_factory=list)
     reload_by: float = 0  # until this time, a reload may still come and unload everything
     server: list[str] = Field(default_factory=list)  # the process of ours that last used the cards
+
+    def note(self, **changes: object) -> None:
+        """While things are put back. The file only serves after a kill, so a full disk is no reason to stop."""
+        with suppress(OSError):
+            self.update(**changes)
 
 
 def owed_file(url: str) -> Path:
@@ -102,15 +115,22 @@ class Ledger:
         try:
             if self.owed.server and reaper.identify(int(self.owed.server[0])) == self.owed.server:
                 reaper.kill_tree(int(self.owed.server[0]))
-            self._undo_changes()
+            unwritten = self._undo_changes()
             if not self.control.is_stopped():
                 self._await_reload()
                 self._load_again()
-        except Failure as failure:
+        except (Failure, OSError) as error:
+            models = ", ".join(self.owed.models) or "its config"
             raise Failure(
-                f"llama-swap has not loaded {', '.join(self.owed.models) or 'its config'} again. {failure.cause}",
-                f"Check llama-swap, then run `{PROGRAM} restore`. To give up on that, delete {self.owed.file}.",
+                f"llama-swap has not loaded {models} again. {error}",
+                f"Check llama-swap, where {models} is not loaded, then run `{PROGRAM} restore`. "
+                f"To give up on that, delete {self.owed.file}.",
             ) from None
+        if unwritten:
+            raise Failure(
+                f"The config could not be put back. {unwritten}",
+                f"Correct that, then run `{PROGRAM} restore`. Until then the entry as it was is not loaded.",
+            )
         remove(self.owed.file)
         self.owed = Owed(file=self.owed.file, models=[])
 
@@ -118,13 +138,14 @@ class Ledger:
         if self.owed.reload_by:
             self.control.await_reload(self.control.feed.streams, self.owed.reload_by)
 
-    def _undo_changes(self) -> None:
+    def _undo_changes(self) -> OSError | None:
+        """Returns what kept a file from being written. Its change then stays owed."""
         stays = list(self.owed.changes)
 
         def write() -> None:
             for each in reversed(self.owed.changes):
                 if (content := each.undone()) is not None:
-                    ConfigFile.read(each.file).write(content)
+                    each.put_back(content)
                     stays.remove(each)
 
         if any(each.undone() is not None for each in stays):
@@ -132,15 +153,19 @@ class Ledger:
             with suppress(Failure):  # the file goes back even if llama-swap is down
                 self._await_reload()
                 self.control.unload_for_reload()
-            self.owed.update(reload_by=self.control.reload_deadline())
-            self.control.reloads_after(write)
-            self.owed.update(reload_by=0)
+            self.owed.note(reload_by=self.control.reload_deadline())
+            try:
+                self.control.reloads_after(write)
+            except OSError as error:
+                return error
+            self.owed.note(reload_by=0)
         for each in stays:
             if not each.has_backup:
                 say(f"The backup {each.backup} is missing or damaged, so any change to {each.file} stays. Check it.")
             elif each.file.exists() and each.file.read_bytes() != each.backup.read_bytes():
                 say(f"{each.file} was edited meanwhile, so the change to it stays. The old text is in {each.backup}.")
-        self.owed.update(changes=[])
+        self.owed.note(changes=[])
+        return None
 
     def _load_again(self) -> None:
         self.put_profile_back()
@@ -188,7 +213,7 @@ class Ledger:
             return self.control.load(model, name)
         # The active profile redirects every name of the model.
         profile, _ = swap.profiles()
-        self.owed.update(profile=profile)
+        self.owed.note(profile=profile)
         swap.activate(None)
         try:
             return self.control.load(model, model)

@@ -61,7 +61,7 @@ def command(*, json: bool = False, only_reads: bool = False, dry_hint: str = "")
                     body(**flags, **{"dry": dry} if takes_dry else {})
                 except (Failure, OSError, KeyboardInterrupt) as error:
                     failure = _as_failure(error)
-                    _report(failure)
+                    _report(failure, getattr(error, "__notes__", []))
                     raise Exit(code=failure.exit_code) from None
 
         # Invoke reads a command's flags from its signature.
@@ -135,8 +135,11 @@ def _as_failure(error: BaseException) -> Failure:
     return Failure(str(error), "Correct that, and run the command again.")
 
 
-def _report(failure: Failure) -> None:
+def _report(failure: Failure, notes: list[str]) -> None:
+    """`notes` say what then could not be put back."""
     console.err.print(f"error: {failure.cause}", style="red")
     if failure.next_step:
         console.note(f"next: {failure.next_step}")
-    console.result("", {"error": failure.cause, "next": failure.next_step})
+    for note in notes:
+        console.err.print(f"error: {note}", style="red")
+    console.result("", {"error": "\n".join([failure.cause, *notes]), "next": failure.next_step})

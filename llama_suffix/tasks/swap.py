@@ -14,6 +14,7 @@ from llama_suffix.tasks.command import command
 class EntryFlags:
     from_swap: str | None = flag("The entry that is in production. By default measure.from_swap.")
     candidate: str | None = flag("The server to run, or its folder. By default the latest stage.")
+    model: str | None = flag("The model's file, if the entry downloads it. This only finds the runs that measured it.")
     flags: str | None = flag("Server flags to add to production's, such as those that `tune` printed.")
 
 

@@ -2,16 +2,20 @@ import json
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 
 import pytest
 from ruamel.yaml import YAML
 
 from llama_suffix.core import command_line
 from llama_suffix.core.errors import Failure
-from llama_suffix.deploy.alias import alias, entry_text, remove_alias, sibling_of
+from llama_suffix.deploy.alias import alias, entry_text, fields_of, remove_alias, sibling_of
+from llama_suffix.deploy.entry_text import without_keys
+from llama_suffix.deploy.promote import promote
 from llama_suffix.llama.flags import Flags
 from llama_suffix.llama.server import free_port
+from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.measure.gate import gate
 from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.swap.config import SwapConfig
@@ -20,6 +24,7 @@ from llama_suffix.swap.reservation import restore_after_kill
 from support.lab import lab_fixture, wait_for  # noqa: F401
 from support.swap_configs import WINDOWS_CONFIG, config_of
 
+OURS = Path("ours/llama-server")
 LAYOUTS = {
     "block group": "# mine\nmodels:  # all\n  # the big one\n  prod:\n    cmd: |+\n      {cmd}\n\n"
     "groups:\n  gpu:\n    members:\n    - other\n    - prod  # keep\n",
@@ -45,27 +50,24 @@ def request(lab, **options):
 @pytest.mark.windows
 def test_a_sibling_keeps_quoting_and_leaves_out_what_is_productions_alone(lab):
     entry = replace(config_of(lab, WINDOWS_CONFIG).entry("qwen"), windows=True)
-    fields, shown = sibling_of(lab.project, entry, "qwen-suffix", Path("my stage"), Flags.parse("--ctx-size 8192"))
-    *lines, cache = fields["cmd"].splitlines()
-    flag, path = command_line.split(cache, windows=True)
-    assert flag == "--spec-suffix-cache-file"
-    assert path.startswith(str(lab.project.workspace.drafter_caches / "qwen-suffix"))
-    assert lines == [
-        '"my stage"',
-        "--host 127.0.0.1",
-        "--port ${PORT}",
-        r'''-m "${env.MODELS}\Bob's\new #1.gguf"''',
-        r'--chat-template-kwargs "{\"effort\": \"low\"}"',
-        "--api-key hush",
-        "--spec-type suffix,draft-mtp",
-        "--alias ${MODEL_ID}",
-        "--ctx-size 8192",
+    command = sibling_of(
+        lab.project, entry, "qwen-suffix", PurePosixPath("my stage/llama-server"), Flags.parse("--ctx-size 8192")
+    )
+    fields = fields_of(command)
+    kept, _, cache = fields["cmd"].partition(" --spec-suffix-cache-file ")
+    assert cache.strip('"').startswith(str(lab.project.workspace.drafter_caches / "qwen-suffix"))
+    assert kept.splitlines() == [
+        "# ${retired} --split-mode row",
+        '"my stage/llama-server" --port ${PORT} \\',
+        r"""-m "${env.MODELS}\Bob's\new #1.gguf" --alias ${MODEL_ID}""",
+        r'-c 8192 --chat-template-kwargs "{\"effort\": \"low\"}"',
+        "--api-key hush --spec-type suffix,draft-mtp --host 127.0.0.1",
     ]
     assert "aliases" not in fields
     assert list(fields["filters"]["setParamsByID"]) == ["${MODEL_ID}:low"]
     assert fields["macros"] == {"ctx": 131072}
     assert YAML(typ="safe").load(entry_text(lab.project, "qwen-suffix", fields)) == {"qwen-suffix": fields}
-    assert "hush" not in entry_text(lab.project, "qwen-suffix", shown)
+    assert "hush" not in without_keys(entry_text(lab.project, "qwen-suffix", fields), command)
 
 
 @pytest.mark.parametrize("saved_on_windows", [False, True])
@@ -223,7 +225,7 @@ def test_a_config_that_llama_swap_refuses_is_put_back(lab):
 )
 def test_a_sibling_keeps_several_keys_apart_unless_the_entry_has_settled_that(lab, keys, flags, env, modes):
     text = f"apiKeys: {keys}\nmodels:\n  prod:\n    cmd: llama-server -m m.gguf {flags}\n    env: {env}\n"
-    fields, _ = sibling_of(lab.project, config_of(lab, text).entry("prod"), "new", Path(lab.server("ours")), Flags())
+    fields = fields_of(sibling_of(lab.project, config_of(lab, text).entry("prod"), "new", OURS, Flags()))
     assert Flags.parse(command_line.split(fields["cmd"])[1:]).values("--spec-suffix-keys") == modes
 
 
@@ -294,5 +296,23 @@ def test_a_link_in_a_config_folder_stays_one(lab):
 @pytest.mark.parametrize("cmd", ["nice env HF_TOKEN=hush llama-server", "sh -c 'export HF_TOKEN=hush; llama-server'"])
 def test_a_key_in_a_wrapper_is_not_shown(lab, cmd):
     entry = replace(config_of(lab, f"models:\n  prod:\n    cmd: {cmd}\n").entry("prod"), windows=False)
-    real, shown = sibling_of(lab.project, entry, "new", Path("ours"), Flags())
-    assert ("hush" in real["cmd"], "hush" in shown["cmd"]) == (True, False)
+    command = sibling_of(lab.project, entry, "new", OURS, Flags())
+    real = fields_of(command)["cmd"]
+    assert ("hush" in real, "hush" in without_keys(real, command)) == (True, False)
+
+
+def test_a_sibling_keeps_the_connections_settings_and_stays_out_of_productions_log(lab):
+    text = "models:\n  prod:\n    disableKeepAlives: true\n    cmd: sh -c 'llama-server -m m 2>&1 | tee prod.log'\n"
+    entry = replace(config_of(lab, text).entry("prod"), windows=False)
+    fields = fields_of(sibling_of(lab.project, entry, "new", OURS, Flags()))
+    assert (fields["disableKeepAlives"], "tee" in fields["cmd"], "2>" in fields["cmd"]) == (True, False, False)
+
+
+@pytest.mark.parametrize("flags", ["--models-dir models", "--models-preset models.ini --spec-default", ""])
+def test_the_router_is_refused_with_what_to_do(lab, flags):
+    config_of(lab, f"models:\n  prod:\n    cmd: llama-server {flags} --port ${{PORT}}\n")
+    lab.configure(swap={"config": "config.yaml"})
+    for attempt in (partial(alias, add=False), partial(promote, dry=True), resolve_setup):
+        with pytest.raises(Failure, match="router") as raised:
+            attempt(lab.project, MeasureRequest(from_swap="prod", candidate=lab.server("ours")))
+        assert "an entry of its own" in raised.value.next_step

@@ -56,7 +56,7 @@ def test_several_keys_are_kept_apart_by_a_build_that_can(lab, capsys):
     lab.swap(key="a", more="apiKeys: [a, b]", watches_config=True)
     older = {"help": "--spec-suffix-cache-file FNAME"}
     assert [run_promote(lab, "older", older).action for _ in range(2)] == ["promoted", "unchanged"]
-    assert (modes(), capsys.readouterr().err.count("--spec-suffix-keys")) == ([], 1)
+    assert (modes(), capsys.readouterr().err.count("from before --spec-suffix-keys")) == ([], 2)
 
     newer = {"help": "--spec-suffix-cache-file FNAME\n--spec-suffix-keys MODE"}
     assert [run_promote(lab, "ours", newer).action for _ in range(2)] == ["promoted", "unchanged"]
@@ -78,8 +78,12 @@ def test_from_a_gate_to_production_and_back(lab, cli):
     gate(lab.project, lab.request(ours, from_swap="prod", yes=True))
     swap.history.clear()
     refused = cli(lab.root, *command, expect=1).stderr
-    assert ("+   --spec-type suffix,draft-mtp" in refused, "--yes" in refused, "hush" in refused) == (True, True, False)
-    assert "-   --spec-type draft-mtp" in cli(lab.root, "--dry", *command).stdout
+    assert ("suffix,draft-mtp --host" in refused, "--yes" in refused, "hush" in refused) == (
+        True,
+        True,
+        False,
+    )
+    assert "--spec-type draft-mtp --host" in cli(lab.root, "--dry", *command).stdout
     assert (swap.history, swap.config.read_bytes(), all_promotions(lab.project)) == ([], original, [])
 
     result = json.loads(cli(lab.root, *command, "--yes", "--json").stdout)
@@ -131,7 +135,7 @@ def test_a_rollback_keeps_other_edits_and_asks_before_it_drops_one(lab):
     original = swap.config.read_text()
     run_promote(lab)
     swap.history.clear()
-    swap.config.write_text(edited(swap.config.read_text()).replace("-c 4096\n", "-c 2048\n", 1))
+    swap.config.write_text(edited(swap.config.read_text()).replace("-c 4096 ", "-c 2048 ", 1))
     wait_for(lambda: "reload" in swap.history)
     with pytest.raises(Failure, match="was edited after the promotion"):
         rollback(lab.project)
@@ -327,7 +331,7 @@ def test_a_script_that_is_promoted_twice_runs_on_the_latest_libraries_and_comes_
     original = swap.config.read_bytes()
     for name in ("first", "second"):
         before, result = SwapConfig.of(lab.project).entry("prod").fields["cmd"], run_promote(lab, name)
-        (removed,) = (line for line in result.change.splitlines() if line.startswith("-"))
+        (removed,) = (line for line in result.change.splitlines() if line.startswith("- "))
         assert removed.count("/server") == before.count("/server")
         assert removed.count("LD_LIBRARY_PATH") == before.count("LD_LIBRARY_PATH")
         first, *_, last = lab.calls()[-1]["env"]["LD_LIBRARY_PATH"].split(":")
@@ -413,6 +417,38 @@ def test_only_what_was_built_and_gated_is_promoted(lab, monkeypatch, is_stage):
     assert swap.history == []
 
 
+def test_what_the_user_put_beside_a_stage_is_not_copied(lab):
+    lab.swap(watches_config=True)
+    server = Path(lab.server("ours"))
+    staged(server.parent, files={server.name: fingerprints.of_file(server)})
+    lab.model("ours/big.gguf")
+    copied = run_promote(lab).record.with_name("server")
+    assert {path.name for path in copied.iterdir()} == {server.name, "manifest.json"}
+
+
+def test_a_key_that_is_rotated_after_a_promotion_reaches_the_server(lab):
+    cmd = lab.production_cmd(flags="--api-key ${key} --spec-type mtp:n_max=3")
+    entries = {"prod": f"cmd: |\n  # the big one\n  {cmd}"}
+    swap = lab.swap(watches_config=True, entries=entries, more="macros: {key: hush}")
+    assert "hush" not in run_promote(lab).change
+    swap.history.clear()
+    swap.config.write_text(swap.config.read_text().replace("{key: hush}", "{key: newer}"))
+    wait_for(lambda: "reload" in swap.history)
+    assert (answers(swap), "# the big one" in swap.config.read_text()) == ("ours", True)
+    flags = Flags.parse(lab.calls()[-1]["argv"])
+    assert (flags.values("--api-key"), flags.values("--spec-type")) == (["newer"], ["suffix,draft-mtp"])
+
+
+def test_flags_that_the_server_refuses_are_all_named_before_anything_is_done(lab):
+    swap = lab.swap(flags="--merge-qkv -c 4096 -fmoe", watches_config=True)
+    original, script = swap.config.read_bytes(), {"refuses": ["--merge-qkv", "-fmoe"]}
+    with pytest.raises(Failure, match=r"--merge-qkv \(it has no such flag\); -fmoe"):
+        run_promote(lab, script=script)
+    with pytest.raises(Failure, match="--merge-qkv"):
+        alias(lab.project, SetupChoice(from_swap="prod", candidate=lab.server("ours", **script)), add=False)
+    assert (swap.history, swap.config.read_bytes(), all_promotions(lab.project)) == ([], original, [])
+
+
 def test_a_llama_swap_that_cannot_be_looked_at_and_kept_the_old_command_is_no_success(lab, monkeypatch):
     swap = lab.swap(reload_seconds=0.01)
     original = swap.config.read_bytes()
@@ -423,10 +459,10 @@ def test_a_llama_swap_that_cannot_be_looked_at_and_kept_the_old_command_is_no_su
 
 
 def test_an_old_entry_whose_macro_is_gone_is_not_put_back(lab):
-    entries = {"prod": f"cmd: |\n  {lab.production_cmd(flags='${context}')}"}
-    swap = lab.swap(watches_config=True, entries=entries, more="macros: {context: -c 4096}")
+    entries = {"prod": f"cmd: |\n  {lab.production_cmd(flags='${limit}')}"}
+    swap = lab.swap(watches_config=True, entries=entries, more="macros: {limit: --spec-draft-n-max 3}")
     run_promote(lab)
-    swap.config.write_text(text := swap.config.read_text().replace("macros: {context: -c 4096}", ""))
+    swap.config.write_text(text := swap.config.read_text().replace("macros: {limit: --spec-draft-n-max 3}", ""))
     with pytest.raises(Failure, match="unknown macro"):
         rollback(lab.project)
     assert swap.config.read_text() == text

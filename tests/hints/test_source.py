@@ -15,9 +15,7 @@ PACKAGE = Path(llama_suffix.__file__).parent
 # What the source puts into its strings. Anything else is a value.
 FILLED = {"PROGRAM": "invoke", "command": "rebase", "state.command": "rebase", "run.kind": "gate"}
 # Flags that hints name, of llama-server, git, llama-swap and pip.
-OF_OTHERS = re.compile(
-    r"--(spec-.*|no-slots|FLAG|fixup|binary|unidiff-zero|unshallow|tags|watch-config|upgrade)"
-)
+OF_OTHERS = re.compile(r"--(spec-.*|no-slots|FLAG|fixup|binary|unidiff-zero|unshallow|tags|watch-config|upgrade)")
 
 
 @pytest.fixture(scope="module")

@@ -30,11 +30,11 @@ def group(count, speed):
     return {"requests": count, "spells": count, "tokens": [100] * count, "microseconds": microseconds}
 
 
-def comparing(lab, counts=None, *, script=None, more=""):
+def comparing(lab, counts=None, *, script=None, **options):
     told = {"version": 1, "share": 0.2, "is_saved": True, "suffix": group(60, 60), "stock": group(20, 50)}
     script = {"slot": {"speculative_suffix": {"compare": told | (counts or {})}}} | (script or {})
     server = lab.server("ours", calls=lab.root / "production-calls.jsonl", **script)
-    return lab.swap(server, key="hush-hush", more=more)
+    return lab.swap(server, key="hush-hush", **options)
 
 
 @pytest.mark.thorough
@@ -93,3 +93,14 @@ def test_a_server_that_cannot_tell_says_why(lab, counts, script, cause):
     comparing(lab, counts, script=script)
     with pytest.raises(Failure, match=cause):
         live_from_swap(lab.project, "prod")
+
+
+@pytest.mark.parametrize("given", ["--spec-synth-len", "LLAMA_ARG_SPEC_SYNTH_LEN"])
+@pytest.mark.thorough
+def test_a_server_that_fakes_its_acceptance_gives_no_figure(lab, given):
+    as_flag = given.startswith("-")
+    swap = comparing(lab, **{"flags": f"{given} 3"} if as_flag else {"entries": {"prod": f"env: [{given}=3]"}})
+    (running,) = swap.request("GET", "/running").json()["running"]
+    for ask in (lambda: live_from_swap(lab.project, "prod"), lambda: live_at(running["proxy"])):
+        with pytest.raises(Failure, match=f"With {given}, the server accepts drafts by chance"):
+            ask()

@@ -172,7 +172,9 @@ def exit_slowly(*_):
     os._exit(0)
 
 
-if ARGV == ["--help"]:
+if "--help" in ARGV:
+    for word in (word for word in ARGV if word in SCRIPT.get("refuses", [])):
+        sys.exit(f"error: invalid argument: {word}")
     log("-ot,   --override-tensor <pattern>\n--spec-draft-device, -devd, --device-draft <dev>")
     log("--spec-draft-hf, -hfd, -hfrd, --hf-repo-draft <user>/<model>[:quant]")
     log(SCRIPT.get("help", ""))

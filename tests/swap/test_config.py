@@ -59,7 +59,7 @@ def test_a_windows_command_that_calls_setvars_first_gets_another_server(quote):
     inner = r"call C:\oneAPI\setvars.bat && cd /d D:\llama && llama-server.exe -m m.gguf > prod.log"
     command = parse_command(f"cmd /c {quote}{inner}{quote}", windows=True)
     assert (command.program, command.arguments, command.folder) == ("llama-server.exe", ["-m", "m.gguf"], r"D:\llama")
-    text = command.text(Path("my stage"), Flags.parse(command.arguments), redirected=True)
+    text = command.text(Path("my stage"), Flags.parse(command.arguments))
     assert " ".join(text.split()) == "cmd /c " + inner.replace("llama-server.exe", '"my stage"')
     with pytest.raises(Failure, match="holds &"):
         command.text(Path("a&b"), Flags())
@@ -73,7 +73,7 @@ def test_a_script_keeps_its_variables_and_cannot_lend_stocks_libraries(monkeypat
     text = command.text(PurePosixPath("/ours/llama-server"), Flags.parse(command.arguments))
     assert command_line.split(text, windows=False)[2].splitlines()[1] == (
         'exec env LD_LIBRARY_PATH=/ours"${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" '
-        """/ours/llama-server -m "$MODELS/m.gguf" -a '$5\'"""
+        """/ours/llama-server -m "$MODELS/m.gguf" -a '$5' | tee log"""
     )
 
 
