@@ -17,7 +17,7 @@ _REFUSAL = re.compile(r'error: invalid argument: (\S+)|error while handling (?:a
 
 
 def refused(server: Path, flags: Flags, env: Mapping[str, str], folder: Path, *, sees_devices: bool) -> list[str]:
-    """With --help last, a server reads all its flags and then exits. It names only the first bad one."""
+    """After --help, which no flag can then take as its value, a server reads them until one is bad, and exits."""
     env = {name: value for name, value in env.items() if is_for_measuring(name) and "${" not in value}
     found, groups = [], []
     for name, group in zip(flags.names, flags.groups, strict=True):
@@ -27,7 +27,7 @@ def refused(server: Path, flags: Flags, env: Mapping[str, str], folder: Path, *,
         elif "--model" in flags.known and name not in flags.known:
             found.append(f"{group[0]} (it has no such flag)")
     while True:
-        argv = [str(server), *(word for group in groups for word in group), "--help"]
+        argv = [str(server), "--help", *(word for group in groups for word in group)]
         ran = process.run(argv, cwd=folder, env=inherited_environment() | env, timeout=120, check=False)
         if not ran.returncode:
             return found

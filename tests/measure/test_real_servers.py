@@ -16,6 +16,7 @@ from llama_suffix.core.settings import GateSettings
 from llama_suffix.deploy.alias import alias
 from llama_suffix.deploy.promote import promote, rollback
 from llama_suffix.llama.client import Client
+from llama_suffix.llama.flag_check import refused
 from llama_suffix.llama.flags import Flags
 from llama_suffix.llama.known_flags import flags_of
 from llama_suffix.llama.server import serve
@@ -168,6 +169,20 @@ def test_a_promotion_serves_compares_and_is_rolled_back(real, staged_server, tin
     assert swap.config.read_bytes() == config
     with pytest.raises(Failure, match="not comparing"):
         live_from_swap(real.project, "prod")
+
+
+def test_the_server_names_all_that_it_refuses_and_touches_nothing(lab, staged_server):
+    (log := lab.root / "prod.log").write_text("production's")
+    good = "-m absent.gguf --port ${PORT} --api-key hush --log-file prod.log --spec-type suffix,draft-mtp"
+
+    def named(flags, **env):
+        parsed = Flags.parse(f"{good} {flags}", known=flags_of(staged_server))
+        return [each.partition(" (")[0] for each in refused(staged_server, parsed, env, lab.root, sees_devices=True)]
+
+    assert (named("-c 4096"), named("--alias")) == ([], ["--alias"])
+    found = named("--merge-qkv -ctk turbo3 -c 4096 --slot-file ${env.X}", LLAMA_ARG_CACHE_TYPE_V="turbo4")
+    assert found == ["--slot-file", "LLAMA_ARG_CACHE_TYPE_V", "--merge-qkv", "-ctk turbo3"]
+    assert log.read_text() == "production's"
 
 
 def test_bench_samples_as_the_flags_say(real, staged_server):
