@@ -39,7 +39,7 @@ def words(text: str, *, windows: bool = WINDOWS) -> list[Word]:
 
 def blanked(text: str) -> str:
     """With spaces for its comment lines and line continuations, so that each word keeps its place."""
-    return re.sub(r"(?m)^[ \t]*#.*|\\(?=[ \t\r]*$)", lambda found: " " * len(found[0]), text)
+    return re.sub(r"(?m)^[ \t]*#.*|\\(?=[ \t\r]*\n)", lambda found: " " * len(found[0]), text)
 
 
 def _joined(text: str) -> str:

@@ -237,6 +237,8 @@ class ConfigFile:
         return parse(self.text, self.path)
 
     def _pair(self, keys: Sequence[str]) -> tuple[Node, Node]:
+        if re.search("\r(?!\n)", self.text):
+            raise Failure(f"{self.path} has lines that end in CR alone.", "Save it with LF or CRLF.")
         key = node = YAML(typ="safe", pure=True).compose(masked(self.text))
         for name in keys:
             pairs = [pair for pair in node.value if pair[0].value == name] if isinstance(node, MappingNode) else []

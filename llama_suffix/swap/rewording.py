@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher
 
 from llama_suffix.core import command_line
 from llama_suffix.core.command_line import Word
 from llama_suffix.core.errors import Failure
-from llama_suffix.swap.command import OPERATOR, parse_command, script_words
+from llama_suffix.swap.command import OPERATOR, Unsupported, parse_command, script_words
 from llama_suffix.swap.config import Entry, expand
 from llama_suffix.swap.edits import Edit, applied, smallest, through_macros, through_quoting, with_macros
 
@@ -17,7 +18,19 @@ _FLAG = re.compile(r"--?[A-Za-z]")
 def edits_for(entry: Entry, wanted: str) -> list[Edit]:
     """`wanted` has no macros. It keeps the order of the entry's flags, and has the new ones last."""
     written, windows = entry.fields["cmd"], entry.windows
-    text = with_macros(written, entry.macros)
+    with suppress(ValueError, Unsupported):
+        edits = through_macros(written, _edits(entry, wanted), entry.macros)
+        result = expand(command_line.blanked(applied(written, edits)), entry.macros)
+        if _meaning(result, windows) == _meaning(wanted, windows):
+            return edits
+    cause = f"The cmd of {entry.id!r} is written in a way that cannot be edited safely, so it was left alone."
+    raise Failure(cause, "Write the program and the drafter's flags into it without macros.")
+
+
+def _edits(entry: Entry, wanted: str) -> list[Edit]:
+    """To the cmd with its macros filled in."""
+    written, windows = entry.fields["cmd"], entry.windows
+    text = command_line.blanked(with_macros(written, entry.macros) + "\n")
     now, then = (parse_command(each, windows=windows) for each in (text, wanted))
     old, new = (command_line.words(each, windows=windows) for each in (text, wanted))
     programs, gap = (now.program, then.program), _gap(written, text, old)
@@ -30,11 +43,6 @@ def edits_for(entry: Entry, wanted: str) -> list[Edit]:
         bare = command_line.words(f"{text[:first]} {text[first + 1 : last]}", windows=True)
         edits = list(_word_edits(bare, new, programs))
         edits += [Edit(at, at + 1, "") for at in (first, last) if any('"' in edit.text for edit in edits)]
-    edits = through_macros(written, edits, entry.macros)
-    result = expand(command_line.blanked(applied(written, edits)), entry.macros)
-    if _meaning(result, windows) != _meaning(wanted, windows):
-        cause = f"The cmd of {entry.id!r} is written in a way that cannot be edited safely, so it was left alone."
-        raise Failure(cause, "Write the program and the drafter's flags into it without macros.")
     return edits
 
 

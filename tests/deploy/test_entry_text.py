@@ -192,3 +192,14 @@ def test_the_command_is_right_wherever_macros_cut_it(lab):
         command = replace(config_of(lab, file.text).entry("prod"), windows=False).command(filled=False)
         assert (command.wrapper.words, command.program, command.arguments) == (("nice",), "/new/llama-server", wanted)
         assert file.text.startswith(macros)
+
+
+def test_a_macro_may_be_a_windows_folder_that_ends_in_a_backslash(lab):
+    cmd = "«${dir}llama-server.exe→/new/llama-server» -m ${dir}m.gguf«→ --spec-type suffix CACHE»"
+    before, after = sides(f"macros:\n  dir: C:\\llama\\\nmodels:\n  prod:\n    cmd: {cmd}\n".replace("CACHE", CACHE))
+    assert rewritten(lab, before, windows=True)[0].text == after
+
+
+def test_lines_that_end_in_cr_alone_are_named(lab):
+    with pytest.raises(Failure, match="CR alone"):
+        rewritten(lab, "models:\r  prod:\r    cmd: |\r      llama-server -m m\r")
