@@ -11,7 +11,7 @@ from llama_suffix.llama.client import Client, Drafted
 from llama_suffix.llama.flags import SUFFIX, Flags, dropped_limits, is_speculative
 from llama_suffix.measure.arms import FORK, OFFICIAL, chosen_arms, is_fork
 from llama_suffix.measure.definitions import BenchDefinition, GateDefinition, MeasureRequest
-from llama_suffix.measure.duration import in_words, launch_seconds
+from llama_suffix.measure.duration import caveat, in_words, launch_seconds
 from llama_suffix.measure.intervals import Answer
 from llama_suffix.measure.metrics import Cell, TimedWorkloads
 from llama_suffix.measure.official import BestFlags, Official, short_search
@@ -88,7 +88,8 @@ def line_duration(project: Project, request: MeasureRequest, *, with_gate: bool,
     servers = (arms or len(beside or definition.arms)) + bool(setup.production)
     parts["the benchmark"] = definition.launches * servers * each
     listed = ", ".join(f"{in_words(seconds)} for {name}" for name, seconds in parts.items())
-    return f"Apart from compiling, this takes up to {in_words(sum(parts.values()))}: {listed}."
+    total = in_words(sum(parts.values()))
+    return f"Apart from compiling, this takes up to {total}: {listed}.{caveat(project, setup)}"
 
 
 def _result(

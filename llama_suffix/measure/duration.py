@@ -15,14 +15,14 @@ _CHARACTERS_A_TOKEN = 4
 
 
 def launch_seconds(project: Project, setup: Setup, workloads: Sequence[Workload], passes: int = 1) -> float:
-    start, write, read = _pace(project, setup)
+    start, write, read = _pace(project, setup) or _GUESSED_PACE
     written = sum(len(each.turns) * each.max_tokens for each in workloads)
     messages = {message for each in workloads for turn in each.turns for message in turn.messages}  # the rest is cached
     prompts = sum(len(each.text) for each in messages) / _CHARACTERS_A_TOKEN + sum(each.fill_to for each in workloads)
     return start + passes * (written * write + prompts * read)
 
 
-def _pace(project: Project, setup: Setup) -> tuple[float, float, float]:
+def _pace(project: Project, setup: Setup) -> tuple[float, float, float] | None:
     """As in the newest run of this model."""
     for run in (run for run in all_runs(project) if run.subject.model == setup.facts.fingerprint):
         with suppress(Failure, ZeroDivisionError):
@@ -32,7 +32,11 @@ def _pace(project: Project, setup: Setup) -> tuple[float, float, float]:
             write = sum(each.decode_ms for each in samples) / sum(each.decode_n for each in samples)
             read = sum(each.prompt_ms for each in samples) / sum(each.prompt_n for each in samples)
             return max(untimed, 0) / len(launches), write / 1000, read / 1000
-    return _GUESSED_PACE
+    return None
+
+
+def caveat(project: Project, setup: Setup) -> str:
+    return "" if _pace(project, setup) else " That is a guess for a large model, since this one was never timed."
 
 
 def in_words(seconds: float) -> str:

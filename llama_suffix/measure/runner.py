@@ -22,7 +22,7 @@ from llama_suffix.llama.server import REFUSED_A_FLAG, ServerFailure, parse_devic
 from llama_suffix.measure import runs
 from llama_suffix.measure.definitions import Definition, MeasureRequest
 from llama_suffix.measure.document import OTHER_DEVICES
-from llama_suffix.measure.duration import in_words, launch_seconds
+from llama_suffix.measure.duration import caveat, in_words, launch_seconds
 from llama_suffix.measure.output import write_reports
 from llama_suffix.measure.passes import fitting_prompts, timed_pass
 from llama_suffix.measure.results import AnyResult
@@ -84,7 +84,8 @@ class Runner:
 
     @contextmanager
     def on_cards(self, seconds: float) -> Iterator[None]:
-        console.note(f"This takes {in_words(seconds)}, or less if it has begun before or has an answer early.")
+        less = "or less if it was begun before or has an answer early"
+        console.note(f"Measuring takes {in_words(seconds)}, {less}.{caveat(self.project, self.setup)}")
         with cards_reserved(self.project, yes=self.request.yes or self.project.config.measure.yes) as self._cards:
             yield
 

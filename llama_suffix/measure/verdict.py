@@ -102,6 +102,4 @@ def _traffic(result: BenchResult, runner: Runner, production: Launches) -> str:
     speed = next(c.decode_tps.mean for c in result.cells if (c.arm, c.workload) == (PRODUCTION, OVERALL))
     requests = f"{count} request{'s' * (count > 1)} from {' and '.join(sources)}"
     found = f"On {requests}, production writes {speed:.1f} tokens a second."
-    return found + " That is not your own traffic: save some with `captures`, or set measure.conversations." * (
-        not logs
-    )
+    return found if logs else f"{found} {_NOT_OWN}"

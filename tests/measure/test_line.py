@@ -119,7 +119,11 @@ def test_three_servers_are_compared_with_no_flag_and_the_answer_comes_last(owner
     limits = [launched(owner, name)[-1].values("--spec-draft-n-max") for name in ("b10700", "ours")]
     assert (limits, {cell["phase"] for cell in result["cells"]}) == ([["5"], []], {"cold"})
     assert (swap.history, swap.config.read_bytes()) == (["unload prod", "load prod"], config)
-    assert done.stderr.index("This takes about") < done.stderr.index("Unloading") < done.stderr.index("Launch 6 of 6, ")
+    assert (
+        done.stderr.index("Measuring takes about")
+        < done.stderr.index("Unloading")
+        < done.stderr.index("Launch 6 of 6, ")
+    )
 
 
 def test_the_answer_names_the_winner(owner, github):

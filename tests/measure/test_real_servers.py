@@ -1,11 +1,13 @@
 """The measuring commands on the real server. No assertion here rests on a close race between timings."""
 
+import io
 import json
 import re
 import runpy
 import shutil
 import socket
 import sys
+import tarfile
 from dataclasses import replace
 
 import gguf
@@ -24,9 +26,12 @@ from llama_suffix.measure.bench import bench
 from llama_suffix.measure.definitions import MeasureRequest
 from llama_suffix.measure.gate import gate
 from llama_suffix.measure.live import live_from_swap
+from llama_suffix.measure.runs import all_runs
 from llama_suffix.measure.workloads import load_workloads, prompts_of
 from llama_suffix.setups import SetupChoice
+from llama_suffix.upstream import releases
 
+from support import github_stand_in
 from support.lab import BENCHMARKS, lab_fixture  # noqa: F401
 
 pytestmark = pytest.mark.real
@@ -62,6 +67,28 @@ def test_a_build_passes_against_itself_beside_a_live_llama_swap(real, staged_ser
     assert all(cell.acceptance.mean > 0.5 for cell in result.cells)
     assert swap.history == ["unload prod", "load prod"]
     assert swap.ask("prod", "/completion", {"prompt": [1, 300], "n_predict": 8})["tokens_predicted"] == 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the release is packed as for Linux")
+def test_the_weekly_answer_on_real_servers(real, staged_server, tiny_model, monkeypatch):
+    """Our own build stands in for the official release."""
+    real.swap(staged_server, tiny_model, "-c 4096 -np 1 -t 1 --spec-type draft-mtp --spec-draft-n-max 3")
+    real.configure(gate={"download": True})
+    search = "[stock]\nn_max = []\nrounds = 1\nngram = ['--spec-type ngram-cache']\n"
+    (real.root / "weekly.toml").write_text(f"beside_production = ['official', 'fork']\n{search}")
+    request = real.request(staged_server, from_swap="prod", yes=True, launches=2, definition="weekly.toml")
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
+        archive.add(staged_server.parent, "llama", filter=lambda each: None if ".json" in each.name else each)
+    with github_stand_in.serving() as github:
+        monkeypatch.setenv(releases.API_VARIABLE, github.url)
+        github.publish("b99999", releases.asset_name("b99999", "cpu"), packed.getvalue())
+        result = bench(real.project, request)
+    assert [(arm.role, arm.sound) for arm in result.arms.values()][1:] == [("official", True), ("fork", True)]
+    assert result.arms["fork"].drafters["draft-mtp"].drafted
+    assert "The newest official release b99999 with its best flags (" in result.verdict.sentences[1]
+    [search] = all_runs(real.project, "tune")
+    assert any("ngram-cache" in launch.drafters for launch in search.attempts())
 
 
 def test_a_slowed_build_fails(real, staged_server):
