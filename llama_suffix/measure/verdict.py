@@ -1,6 +1,7 @@
 """The weekly answer: how production, the official release and the fork compare, and what to run next."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from llama_suffix.core.hints import again, typed, with_same_setup
 from llama_suffix.core.settings import MAX_LAUNCHES
@@ -12,6 +13,7 @@ from llama_suffix.measure.results import BenchResult, Role, Verdict
 from llama_suffix.measure.runner import Runner
 from llama_suffix.measure.runs import OVERALL
 from llama_suffix.measure.tested_servers import PRODUCTION
+from llama_suffix.setups import resolve_setup
 
 _NOT_OWN = "That is not your own traffic: save some with the command captures, or set measure.conversations."
 _MOST_GROWTH = 4  # an estimate from few launches can ask for far more than are needed
@@ -52,7 +54,7 @@ def verdict_on(result: BenchResult, runner: Runner, done: Mapping[str, Launches]
         advice = f"When llama.cpp has moved on, run `{typed('rebase', '--onto', 'latest', 'build', 'gate', 'bench')}`."
     elif winner:
         conclusion = "The fork wins." if winner == "fork" else "Stock wins, so you do not need the fork for now."
-        advice = f"Run `{with_same_setup('promote', official=winner == 'official')}`."
+        advice = f"Run {_promoting(runner, winner)}."
     elif result.other_devices:
         conclusion, advice = f"There is no answer. {OTHER_DEVICES}", f"Run `{typed('doctor')}`."
     else:
@@ -60,8 +62,8 @@ def verdict_on(result: BenchResult, runner: Runner, done: Mapping[str, Launches]
         advice = _how_to_go_on(result.launches, more)
         ahead = [role for role, gain in sound.items() if gain.verdict == "faster"]
         if role_now := max(ahead, key=lambda role: sound[role].speedup.ratio, default=None):
-            promote = with_same_setup("promote", official=role_now == "official")
-            advice += f" Or run `{promote}` now, since {called[role_now]} is clearly ahead of production."
+            advice += f" Since {called[role_now]} is clearly ahead of production, you can also run "
+            advice += f"{_promoting(runner, role_now)}."
     sentences.append(conclusion)
     return Verdict(
         winner=winner, fork_over_official=duel, newest_release=official.newest, sentences=sentences, next=advice
@@ -79,6 +81,15 @@ def _winner(gains: Mapping[Role, Answer], duel: Answer | None) -> tuple[Role | N
     for role, gain in rivals.items():
         return (role, 0) if gain.verdict == "faster" else (None, gain.more or 1)
     return "production", 0
+
+
+def _promoting(runner: Runner, role: Role) -> str:
+    """`promote` takes the entry without what [measure] adds to it, and needs a benchmark of just that."""
+    if entry := runner.request.from_swap or runner.project.config.measure.from_swap:
+        bare = resolve_setup(runner.project, replace(runner.request, from_swap=entry), runner.binary.known_flags)
+        if not runner.run.is_of(bare) or bare.our_flags.identity() != runner.setup.our_flags.identity():
+            return f"{again(from_swap=entry, launches=None)}, which leaves out what [measure] changes in the entry"
+    return f"`{with_same_setup('promote', official=role == 'official')}`"
 
 
 def _how_to_go_on(launches: int, more: int) -> str:

@@ -60,7 +60,7 @@ def command(*, json: bool = False, only_reads: bool = False, dry_hint: str = "")
                         raise refusal_of_dry(body.__name__, dry_hint)
                     body(**flags, **{"dry": dry} if takes_dry else {})
                 except (Failure, OSError, KeyboardInterrupt) as error:
-                    failure = _as_failure(error)
+                    failure = _as_failure(error, body.__name__)
                     _report(failure, getattr(error, "__notes__", []))
                     raise Exit(code=failure.exit_code) from None
 
@@ -125,11 +125,12 @@ def _prepare_process() -> None:
             stream.reconfigure(errors="backslashreplace")  # a cp1252 console cannot show every path
 
 
-def _as_failure(error: BaseException) -> Failure:
+def _as_failure(error: BaseException, name: str) -> Failure:
     if isinstance(error, Failure):
         return error
     if not isinstance(error, OSError):
-        return Failure("Interrupted.", f"To go on, run {hints.again()}.", exit_code=INTERRUPTED)
+        rest = ", and then the rest of the line" * is_followed(name)
+        return Failure("Interrupted.", f"To go on, run {hints.again()}{rest}.", exit_code=INTERRUPTED)
     if error.errno in (errno.ENOSPC, errno.EDQUOT) or says_disk_full(str(error)):  # copytree keeps only the text
         return disk_full(error.filename2 or error.filename or error.strerror or "while copying a folder")
     return Failure(str(error), "Correct that, and run the command again.")

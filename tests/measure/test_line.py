@@ -119,11 +119,7 @@ def test_three_servers_are_compared_with_no_flag_and_the_answer_comes_last(owner
     limits = [launched(owner, name)[-1].values("--spec-draft-n-max") for name in ("b10700", "ours")]
     assert (limits, {cell["phase"] for cell in result["cells"]}) == ([["5"], []], {"cold"})
     assert (swap.history, swap.config.read_bytes()) == (["unload prod", "load prod"], config)
-    assert (
-        done.stderr.index("Measuring takes about")
-        < done.stderr.index("Unloading")
-        < done.stderr.index("Launch 6 of 6, ")
-    )
+    assert re.search(r"(?s)Measuring takes about .* a guess .*Unloading .*Launch 6 of 6, with about", done.stderr)
 
 
 def test_the_answer_names_the_winner(owner, github):
@@ -181,6 +177,14 @@ def test_saved_captures_are_the_traffic_where_no_log_is_named(owner):
     folder.mkdir(parents=True)
     shutil.copy(owner.root / "chats.jsonl", folder)
     assert weekly(owner).verdict.sentences[0].startswith("On 2 requests from your log prod,")
+
+
+def test_settings_that_change_the_entry_lead_to_a_benchmark_without_them(owner, cli):
+    owner.configure(measure={"flags": "-t 3"}, gate={"download": False})
+    first = cli(owner.root, "bench", "--candidate", owner.server("ours", factors={"suffix,": 1.5}))
+    second = cli(owner.root, *next_command(first.stdout))
+    assert next_command(first.stdout)[0] == "bench"
+    assert "--spec-type suffix" in cli(owner.root, *next_command(second.stdout), "--dry").stdout
 
 
 def test_a_search_goes_on_after_an_interruption(owner, github, monkeypatch):
