@@ -102,7 +102,7 @@ def _result(
     cold = TimedWorkloads(every).required()
     if not setup.has_mtp and not setup.flags.model_drafters:
         notes.append("The model has no MTP head, so no arm uses MTP.")
-    for timed in (cold, TimedWorkloads(every, "warm")):
+    for timed in (TimedWorkloads(every, phase) for phase in runner.phases):
         notes += timed.notes()
         for name, launches in done.items():
             cells += timed.cells(launches, None if name == reference else done[reference])

@@ -108,6 +108,8 @@ def test_three_servers_are_compared_with_no_flag_and_the_answer_comes_last(owner
     assert (verdict["winner"], next_command(done.stdout)) == ("fork", ["promote", "--candidate", ours])
     assert str(owner.root) not in Path(result["files"]["markdown"]).read_text()
 
+    assert [note.split(" `")[0] for note in result["notes"]] == ["The suffix drafter runs without"]
+
     official = arms["official"]
     assert [(each["role"], each["sound"]) for each in arms.values()] == [
         ("production", None),
@@ -184,7 +186,7 @@ def test_settings_that_change_the_entry_lead_to_a_benchmark_without_them(owner, 
     first = cli(owner.root, "bench", "--candidate", owner.server("ours", factors={"suffix,": 1.5}))
     second = cli(owner.root, *next_command(first.stdout))
     assert next_command(first.stdout)[0] == "bench"
-    assert "--spec-type suffix" in cli(owner.root, *next_command(second.stdout), "--dry").stdout
+    assert next_command(second.stdout)[0] == "promote"
 
 
 def test_a_search_goes_on_after_an_interruption(owner, github, monkeypatch):
