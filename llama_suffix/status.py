@@ -13,11 +13,12 @@ from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SHORT_COMMIT
 from llama_suffix.llama.known_flags import flags_of
 from llama_suffix.llama.server_files import binary_fingerprint
+from llama_suffix.measure.runs import all_runs
 from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.series.carried import read_items
 from llama_suffix.series.patch_folder import inputs_hash
 from llama_suffix.series.worktree import BRANCH, WorkTree
-from llama_suffix.setups import SetupChoice, resolve_setup
+from llama_suffix.setups import Setup, SetupChoice, resolve_setup
 from llama_suffix.stack.pull import Pull
 from llama_suffix.stack.releases import changed_since
 from llama_suffix.swap.config import SwapConfig
@@ -25,6 +26,8 @@ from llama_suffix.swap.promotions import in_effect
 from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.profile import load_profile
 from llama_suffix.upstream import tested
+
+_NEXT_WEEK = typed("rebase", "--onto", "latest", "build", "gate", "bench")
 
 
 def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
@@ -48,8 +51,6 @@ def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
         (not up_to_date, typed("build", **stage.flags_to_rebuild(workspace, project.pin.name, built_as))),
         (own, own and _to_export(tree)),
     )
-    # Measuring commands take the latest stage, unless they are told otherwise.
-    candidate = staged.path.name if staged and staged != stage.current(workspace) else None
     return {
         "pin": project.pin.name,
         "tag": project.pin.tag,
@@ -73,7 +74,7 @@ def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:
         "rebase_in_progress": stopped is not None,
         "unfinished_change": unfinished,
         "pull_conflicts": pull.conflicts if pull else [],
-        "next": next((step for due, step in steps if due), None) or _to_prove(gate, candidate),
+        "next": next((step for due, step in steps if due), None) or (staged and _to_prove(project, staged, gate)),
     }
 
 
@@ -87,10 +88,42 @@ def _to_export(tree: WorkTree) -> str:
     return f"{git} add --all; {git} commit; " * bool(contents.edited) + typed("export")
 
 
-def _to_prove(gate: Standing, candidate: str | None) -> str:
+def _to_prove(project: Project, staged: stage.Stage, gate: Standing) -> str:
+    """What leads from a finished build to production."""
+    # Commands take the latest stage, unless they are told otherwise.
+    flags: dict[str, object] = {"candidate": None if staged == stage.current(project.workspace) else staged.path.name}
+    binary, entry = binary_fingerprint(staged.server), project.config.measure.from_swap
+    if entry:
+        with suppress(Failure):  # the command that needs the entry says what is wrong with it
+            known = flags_of(staged.server, binary)
+            setup, configured = (resolve_setup(project, SetupChoice(from_swap=e), known) for e in (entry, None))
+            if (setup.model, setup.identities()) != (configured.model, configured.identities()):
+                flags["from_swap"], gate = entry, gate_standing(project, binary, setup)  # `promote` takes no others
+            if not gate.blocks and (step := _after_benchmark(project, setup, binary, flags)):
+                return step
+    elif not gate.blocks and any(run.finished and run.subject.binary == binary for run in all_runs(project, "bench")):
+        return _NEXT_WEEK
     if gate.state == "fail":
         return typed("report", str(gate.run))
-    return typed("bench" if gate.state in ("pass", "inconclusive") else "gate", candidate=candidate)
+    return typed("bench" if gate.state in ("pass", "inconclusive") else "gate", **flags)
+
+
+def _after_benchmark(project: Project, setup: Setup, binary: str, flags: dict[str, object]) -> str | None:
+    from llama_suffix.deploy.evidence import latest_benchmark, more_launches, production_now  # slow to load
+
+    bench, (served, _) = latest_benchmark(project, setup, binary), production_now(setup)
+    if not (bench and (verdict := bench.result.verdict)):
+        return _NEXT_WEEK if served == binary else None
+    rivals = [arm.binary for arm in bench.result.arms.values() if arm.role in ("official", "fork")]
+    if not bench.is_against(setup):
+        return _NEXT_WEEK if served in rivals else typed("bench", **flags)
+    if verdict.winner == "production":
+        return _NEXT_WEEK
+    if bench.result.other_devices:
+        return typed("report", bench.run.name)
+    if verdict.winner:
+        return typed("promote", **flags, official=verdict.winner == "official")
+    return more_launches(bench)
 
 
 def _tested(project: Project, *, is_older: bool) -> str | None:
@@ -118,7 +151,7 @@ def _serving(project: Project) -> list[str]:
             entry = SwapConfig.of(project).entry(name)
             serving[entry.id] = f"{entry.id} runs {entry.command(filled=False).program}"
     for record in reversed(in_effect(project)):
-        doubts = " without a passing gate" * record.evidence.gate_skipped + " and not checked" * (not record.finished)
+        doubts = " without evidence" * record.evidence.gate_skipped + " and not checked" * (not record.finished)
         when = f"promoted on {record.started:%Y-%m-%d %H:%M} UTC{doubts}"
         serving[record.id] = f"{record.id} runs {record.binary} ({record.folder.name}, {when})"
     return list(serving.values())

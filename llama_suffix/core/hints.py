@@ -30,6 +30,10 @@ def running(invocation: Invocation) -> Iterator[None]:
         _running.reset(token)
 
 
+def current() -> Invocation | None:
+    return _running.get()
+
+
 def given() -> dict[str, object]:
     """The flags of the running command."""
     return dict(now.flags) if (now := _running.get()) else {}

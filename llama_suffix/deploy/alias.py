@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from llama_suffix.core import console, templates
-from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.errors import Failure
+from llama_suffix.core.hints import with_same_setup
 from llama_suffix.core.project import Project
 from llama_suffix.deploy.entry_command import EntryCommand, Outcome, production_entry
 from llama_suffix.deploy.entry_text import HIDDEN, without_keys
@@ -59,7 +60,7 @@ def alias(project: Project, request: SetupChoice, id: str | None = None, *, add:
     except Failure as failure:  # an entry can be copied although its model cannot be read here
         gate = Standing("none", failure.cause.rstrip("."))
     if not gate.passed:
-        advice = f"Run `{PROGRAM} gate --from-swap {production.id}`."
+        advice = f"Run `{with_same_setup('gate', from_swap=production.id)}`."
         console.warn(f"This build has not passed the gate for this entry. Gate: {gate.reason}. {advice}")
     if danger := _danger(config, production.id):
         if add:

@@ -12,6 +12,7 @@ import psutil
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
+from llama_suffix.core.hints import with_same_setup
 from llama_suffix.core.reading import MIB
 from llama_suffix.llama.client import GREEDY, Client, Completion
 from llama_suffix.measure.reply_check import PROBING, common_length, fault_in, is_plausible
@@ -135,7 +136,7 @@ def check_reply(control: Control, id: str, before: Completion | None) -> str:
     if same < min(len(chances), len(now)) and not is_plausible(chances[same], now[same]):
         raise Failure(
             f"The reply of {id!r} has a token that the old server found implausible, after {same} equal ones.",
-            "Run the gate on this build and these flags.",
+            f"Run `{with_same_setup('bench', from_swap=id)}`, which checks more replies.",
         )
     if name := control.swap.name_for(id):
         chat = {"model": name, "messages": _MESSAGES, "max_tokens": _TOKENS}

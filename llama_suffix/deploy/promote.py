@@ -10,50 +10,49 @@ from llama_suffix.build.stage import MANIFEST, Stage, changed_files
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.files import appearing
+from llama_suffix.core.hints import again, typed
 from llama_suffix.core.listings import write_listing
 from llama_suffix.core.project import Project
 from llama_suffix.deploy.checks import check_reply, reply_before, soak
 from llama_suffix.deploy.entry_command import EntryCommand, Outcome, production_entry
 from llama_suffix.deploy.entry_text import rewrite
-from llama_suffix.llama.flags import ADDRESS, Flags
+from llama_suffix.deploy.evidence import Candidate, evidence_for, official_candidate
+from llama_suffix.llama.flags import ADDRESS, SPEC_TYPE, Flags
 from llama_suffix.llama.server_files import binary_fingerprint, libraries_in
 from llama_suffix.measure import tested_servers
 from llama_suffix.measure.definitions import GateDefinition, MeasureRequest
-from llama_suffix.measure.document import report_of
-from llama_suffix.measure.results import BenchResult, saved_result
 from llama_suffix.measure.runner import Arm
-from llama_suffix.measure.runs import all_runs
-from llama_suffix.measure.standing import gate_standing
 from llama_suffix.measure.tested_servers import TestedServer
-from llama_suffix.setups import Setup, resolve_setup
-from llama_suffix.swap.config import SwapConfig, parse
+from llama_suffix.setups import SetupChoice, resolve_setup
+from llama_suffix.swap.config import Entry, SwapConfig, parse
 from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.control import Evicted
 from llama_suffix.swap.processes import swap_process
-from llama_suffix.swap.promotions import RECORD, Evidence, Promotion, all_promotions, is_named_in, new_folder
+from llama_suffix.swap.promotions import RECORD, Promotion, all_promotions, is_named_in, new_folder
 from llama_suffix.swap.reservation import Reservation, reserved, restore_after_kill
 
 
 def promote(
-    project: Project, request: MeasureRequest, *, skip_gate: bool = False, soak_minutes: float = 0, dry: bool = False
+    project: Project,
+    request: MeasureRequest,
+    *,
+    official: bool = False,
+    skip_gate: bool = False,
+    soak_minutes: float = 0,
+    dry: bool = False,
 ) -> Outcome:
     if not dry:
         restore_after_kill(project)
-    binary, config = tested_servers.candidate(project, request.candidate), SwapConfig.of(project)
+    config = SwapConfig.of(project)
     entry = production_entry(project, config, request.from_swap)
-    file, extra = ConfigFile.read(entry.file), Flags.parse(request.flags or "", "--flags", binary.known_flags)
-    if moved := ADDRESS & set(extra.names):
-        raise Failure(f"With another {min(moved)}, llama-swap would not find the server.", "Take it out of --flags.")
-    folder = new_folder(project, binary.fingerprint)
-    command = EntryCommand.of(project, entry, folder / "server" / binary.path.name, extra)
-    command = command.for_suffix(project, entry.id, extra)
-    command.check(project, binary.path)
-    setup = resolve_setup(project, replace(request, from_swap=entry.id), binary.known_flags)
+    file = ConfigFile.read(entry.file)
+    candidate, command = _prepared(project, entry, replace(request, from_swap=entry.id), official=official)
+    binary, folder = candidate.binary, command.server.parents[1]
     serving = [each for each in all_promotions(project) if each.is_in_effect(config)]
     is_served = any((each.id, each.binary_fingerprint) == (entry.id, binary.fingerprint) for each in serving)
     if is_served and command.flags.identity() == command.flags_now.identity():
         return Outcome(entry.id, "unchanged")
-    evidence = _evidence(project, binary, setup, skip_gate=skip_gate)
+    evidence = evidence_for(project, candidate, entry.id, skip=skip_gate)
     result = Outcome(entry.id, "shown", change=rewrite(file, command))
     fields = sorted(file.fields_set[entry.id])
     if dry:
@@ -92,8 +91,8 @@ def promote(
             _copy_server(binary, command.server)
             before = reply_before(reservation.control, entry.id)
             if soak_minutes:
-                ours = Arm("candidate", replace(binary, path=command.server), setup.our_flags)
-                evidence.soak = soak(reservation, setup, ours, workloads, soak_minutes, folder)
+                copy = Arm("candidate", replace(binary, path=command.server), candidate.flags)
+                evidence.soak = soak(reservation, candidate.setup, copy, workloads, soak_minutes, folder)
             project.workspace.drafter_caches.mkdir(exist_ok=True)
             result.backups, result.reloaded = reservation.change_config([file])
             reservation.load(entry.id)
@@ -111,18 +110,24 @@ def promote(
     return replace(result, action="promoted", record=promotion.file)
 
 
-def _evidence(project: Project, binary: TestedServer, setup: Setup, *, skip_gate: bool) -> Evidence:
-    gate = gate_standing(project, binary.fingerprint, setup)
-    gate.require_no_failure("A promotion", skip=skip_gate)
-    if not gate.passed and not skip_gate:
-        raise Failure(f"A promotion needs a gate that passed. Gate: {gate.reason}.", f"Run `{PROGRAM} gate`.")
-    evidence = Evidence(gate=gate.reason, gate_skipped=not gate.passed)
-    for run in all_runs(project, "bench"):
-        with suppress(Failure):
-            if run.subject.binary == binary.fingerprint and run.is_of(setup):
-                evidence.bench = f"Run {run.name}: {report_of(saved_result(run, BenchResult)).headline}"
-                break
-    return evidence
+def _prepared(project: Project, entry: Entry, choice: SetupChoice, *, official: bool) -> tuple[Candidate, EntryCommand]:
+    """What is to be served, and the entry's command for a copy of it, whose flags that server has checked."""
+    stock = official_candidate(project, choice) if official else None
+    binary = stock.binary if stock else tested_servers.candidate(project, choice.candidate)
+    extra = Flags.parse(choice.flags or "", "--flags", binary.known_flags)
+    if moved := ADDRESS & set(extra.names):
+        raise Failure(f"With another {min(moved)}, llama-swap would not find the server.", "Take it out of --flags.")
+    copy = new_folder(project, binary.fingerprint) / "server" / binary.path.name
+    command = EntryCommand.of(project, entry, copy, extra)
+    if stock and (drafting := stock.stock_drafting):
+        command = command.for_stock(drafting, extra.with_stock_drafting(drafting))  # as the benchmark combined them
+        command.check(project, binary.path)
+        return stock, command
+    command = command.for_suffix(project, entry.id, extra)
+    command.check(project, binary.path)
+    setup = resolve_setup(project, choice, binary.known_flags)
+    flags = setup.runnable(setup.our_flags.overridden_by(extra.only(SPEC_TYPE.__eq__)))
+    return Candidate(binary, setup, flags), command
 
 
 def _copy_server(binary: TestedServer, server: Path) -> None:
@@ -130,8 +135,9 @@ def _copy_server(binary: TestedServer, server: Path) -> None:
     origin = binary.path.parent
     stage = Stage.holding(origin)
     if stage and (changed := changed_files(origin, stage.manifest)):
-        raise Failure(f"{changed[0]} in {origin} has changed since it was built.", f"Run `{PROGRAM} build` again.")
-    files = [binary.path, *libraries_in(origin).values(), *origin.glob("*.so.*")]
+        rebuild = typed("build", profile=stage.manifest.profile)
+        raise Failure(f"{changed[0]} in {origin} has changed since it was built.", f"Run `{rebuild}`.")
+    files = [binary.path, *libraries_in(origin).values(), *origin.glob("*.so.*"), *origin.glob("*.spv")]
     files = [origin / name for name in (*stage.manifest.files, MANIFEST)] if stage else files
     with appearing(server.parent) as draft:
         draft.mkdir()
@@ -140,7 +146,7 @@ def _copy_server(binary: TestedServer, server: Path) -> None:
         if not stage:  # a stage brings its manifest
             write_listing(server.parent, draft)
     if binary_fingerprint(server) != binary.fingerprint:
-        raise Failure(f"The copy of {origin} differs from what was gated.", "Run the command again.")
+        raise Failure(f"The copy of {origin} differs from what was measured.", "Run the command again.")
 
 
 def rollback(project: Project, *, now: bool = False, yes: bool = False) -> Outcome:
@@ -210,7 +216,7 @@ def _with_old_entry(config: SwapConfig, promotion: Promotion, *, yes: bool) -> C
     if file.seal_of(promotion.id, promotion.fields) != promotion.fields_sha256:
         edited = f"The {' or '.join(promotion.fields)} of {promotion.id!r} was edited after the promotion."
         if not yes and not console.confirmed(f"{edited} Undo that too?"):
-            raise Failure(f"{edited} A rollback would undo that too.", "Run it again with --yes. A backup is kept.")
+            raise Failure(f"{edited} A rollback would undo that too.", f"Run {again(yes=True)}. A backup is kept.")
     file.require_writable()
     file.take_fields(promotion.id, promotion.fields, promotion.old_config())
     SwapConfig(config.documents | {path: parse(file.text, path)}).entry(promotion.id)  # its macros may be gone

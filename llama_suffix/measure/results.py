@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
-from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.errors import Failure
 from llama_suffix.core.reading import load_json
 from llama_suffix.llama.client import Drafted
 from llama_suffix.measure.intervals import Answer, Mean, Ratio
@@ -139,12 +139,11 @@ SAVED_AS: dict[str, type[AnyResult]] = {"gate": GateResult, "bench": BenchResult
 
 
 def saved_result(run: Run, model: type[Saved]) -> Saved:
-    again = f"Run the same `{PROGRAM} {run.kind}` again"
     if not run.finished:
-        raise Failure(f"The run {run.name} is not finished.", f"{again} to go on.")
+        raise Failure(f"The run {run.name} is not finished.", f"To go on, run `{run.command()}`.")
     try:
         result = load_json(model, run.folder / RESULT)
     except Failure as failure:
-        raise Failure(failure.cause, f"{again}.") from None
+        raise Failure(failure.cause, f"To measure again, run `{run.command()}`.") from None
     result.files = {kind: str(run.folder / name) for kind, name in FILES.items()}
     return result

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TypeVar
 
-from llama_suffix.core import console, fingerprints
+from llama_suffix.core import console, fingerprints, hints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama import environment
@@ -111,7 +111,7 @@ class Runner:
             console.note(f"Continuing the run {run.name}. Use --fresh to start a new one.")
         else:
             run = new
-        run.update(finished=None, outcome=None, pin=new.pin, **noted)
+        run.update(finished=None, outcome=None, pin=new.pin, invocation=hints.current(), **noted)
         self.arms, self.run, self._attempt, self._expected = arms, run, run.last_attempt(), launches
         self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
 
@@ -216,7 +216,7 @@ class Runner:
         if earlier and not launch.error and sorted(earlier.backend) != sorted(launch.backend):
             raise Failure(
                 f"{arm.name} now runs on {launch.devices}, but earlier launches of this run used {earlier.devices}.",
-                "Bring those devices back and run it again, or start a new run with --fresh.",
+                f"Bring those devices back and run it again. Or, for a new run, run {hints.again(fresh=True)}.",
             )
 
     def _explained(self, arm: Arm, failure: ServerFailure) -> Failure:
@@ -224,7 +224,7 @@ class Runner:
         if self.setup.facts.has_mtp is None:
             cause += f"\nThe model {self.setup.model} looks damaged."
         if self._is_gate and arm.binary != self.binary and failure.why == REFUSED_A_FLAG:
-            advice += " If the baseline is too old for that flag, give --baseline pin."
+            advice += f" If the baseline is too old for that flag, run {hints.again(baseline='pin')}."
         if arm.binary.source == "release":
             instead = "give --baseline or set gate.download = false" if self._is_gate else "give bench --arm fork"
             advice += f" If the release cannot run here, {instead}."

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, TypeVar
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.hints import Invocation, typed
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import StoredFile, read_text
 from llama_suffix.llama.client import Drafted
@@ -85,12 +86,18 @@ class Run(StoredFile):
     facts: dict[str, str]
     release: str | None = None  # the tag of the official release that it measures
     search: str | None = None  # if it seeks that server's best flags, a fingerprint of all that they depend on
+    invocation: Invocation | None = None  # of the command that last worked on it
     finished: AwareDatetime | None = None
     outcome: Outcome | None = None
 
     @property
     def name(self) -> str:
         return self.folder.name
+
+    def command(self, **changes: object) -> str:
+        """The one that goes on with this run, as far as that was noted."""
+        noted = self.invocation or Invocation(self.kind, {})
+        return typed(noted.name, **{**noted.flags, "fresh": False, "json": False, **changes})
 
     def is_of(self, setup: Setup) -> bool:
         return self.subject.model == setup.facts.fingerprint and self.subject.flags in setup.identities()
@@ -121,8 +128,12 @@ class Run(StoredFile):
             if sample.attempt in launches:
                 launches[sample.attempt].samples.append(sample)
         if any(len(each.samples) < each.requests for each in launches.values() if not (each.void or each.error)):
-            raise Failure(f"The run {self.name} has lost some of its samples.", "Start a new run with --fresh.")
+            raise Failure(f"The run {self.name} has lost some of its samples.", self._start_anew)
         return list(launches.values())
+
+    @property
+    def _start_anew(self) -> str:
+        return f"Start a new run with `{self.command(fresh=True)}`."
 
     def last_round(self) -> int:
         return max((launch.round for launch in self.attempts()), default=0)
@@ -137,7 +148,7 @@ class Run(StoredFile):
         try:
             return [model.model_validate_json(line) for line in whole]
         except ValidationError:
-            raise Failure(f"{path} is damaged.", "Start a new run with --fresh.") from None
+            raise Failure(f"{path} is damaged.", self._start_anew) from None
 
 
 def runs_folder(project: Project) -> Path:

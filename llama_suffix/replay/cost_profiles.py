@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import write_atomic
+from llama_suffix.core.hints import typed
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Stored, Strict, parse_json, read_text, validate
 
@@ -90,7 +91,7 @@ def choose_profile(path: Path, name: str | None) -> tuple[str, CostProfile]:
     """The named profile, or else the file's first."""
     profiles = load_profiles(path)
     if not profiles:
-        raise Failure(f"{path} holds no cost profile.", f"Measure one with `{PROGRAM} costs --url URL`.")
+        raise Failure(f"{path} holds no cost profile.", f"Measure one with `{typed('costs', url='URL', out=path)}`.")
     if (name := name or next(iter(profiles))) not in profiles:
         raise Failure(f"{path} has no cost profile {name!r}.", f"Give --cost-profile one of: {', '.join(profiles)}.")
     return name, profiles[name]

@@ -19,10 +19,13 @@ from llama_suffix.swap.config_editor import ConfigFile
 RECORD = "promotion.json"
 _FOLDERS = "[0-9]" * 4 + "-*"
 
+Basis = Literal["gate", "bench"]
+
 
 class Evidence(Stored):
+    rests_on: Basis | None = None  # earlier releases took only the gate, and did not say so
     gate: str
-    gate_skipped: bool
+    gate_skipped: bool  # there was no evidence of either kind
     bench: str | None = None
     soak: dict[str, Any] | None = None
     reply: str | None = None

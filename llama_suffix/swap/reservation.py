@@ -8,6 +8,7 @@ from typing import TypeVar
 from llama_suffix.core import console, reaper
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import locked
+from llama_suffix.core.hints import again
 from llama_suffix.core.process import wait_until
 from llama_suffix.core.project import Project
 from llama_suffix.llama.server import Displaced, interlock
@@ -134,13 +135,14 @@ def reserved(
             reservation.restore()
 
 
-def ask(control: Control, plan: str, *, yes: bool) -> None:
+def ask(control: Control, plan: str, *, yes: bool, command: str = "") -> None:
     loaded = ", ".join(each.id for each in control.loaded()) or "nothing"
     situation = f"llama-swap at {control.swap.url} has {loaded} loaded. {plan}"
     if yes:
         console.note(situation)
     elif not console.confirmed(f"{situation} Go on?"):
-        raise Failure(f"{situation} That needs your consent; nothing was changed.", "Run it again with --yes.")
+        consents = command or again(yes=True)
+        raise Failure(f"{situation} That needs your consent; nothing was changed.", f"Run {consents}.")
 
 
 @contextmanager

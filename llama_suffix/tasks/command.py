@@ -87,6 +87,15 @@ def line() -> list[tuple[str, dict[str, Any]]]:
     return [(each.name, each.as_kwargs) for each in parser.parse_argv(sys.argv[1:]) if each.name]
 
 
+def line_with_consent() -> str:
+    """As `hints.again`, for a whole line that has `bench` in it, since not all its commands take --yes."""
+    words = sys.argv[1:]
+    if _without_keys(words) != words:
+        return "it again, and give `bench` the flag --yes"
+    place = words.index("bench") + 1
+    return f"`{hints.typed(*words[:place], '--yes', *words[place:])}`"
+
+
 def is_followed(name: str) -> bool:
     """Whether the line goes on to another command after this one, as `invoke gate bench` does."""
     names = [each for each, _ in line()]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llama_suffix.core import console
 from llama_suffix.tasks.arguments import find_project
-from llama_suffix.tasks.command import line
+from llama_suffix.tasks.command import line, line_with_consent
 
 _STEPS = ("rebase", "build", "gate")
 _PLAN = "This unloads its models for each step that needs the cards, once it is idle, and then restores them."
@@ -33,5 +33,5 @@ def begin_line() -> bool:
     console.note(line_duration(project, MeasureRequest(**given), with_gate="gate" in commands, arms=arms))
     if project.config.swap.configured:
         yes = project.config.measure.yes or any(flags.get("yes") for flags in commands.values())
-        ask(Control(project, []), _PLAN, yes=yes)
+        ask(Control(project, []), _PLAN, yes=yes, command=line_with_consent())
     return True

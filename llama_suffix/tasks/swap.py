@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from llama_suffix.core import console
 from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.hints import again
 from llama_suffix.tasks.arguments import find_project, flag, number
 from llama_suffix.tasks.command import command
 
@@ -37,19 +38,20 @@ def alias(
     said = result.entry if result.action == "printed" else f"The entry {result.id!r} is {result.action}."
     _show((said or "").rstrip("\n"), vars(result))
     if result.action == "printed":
-        console.note("next: Run it again with --add to write this into the config.")
+        console.note(f"next: To write this into the config, run {again(add=True)}.")
 
 
 @command(json=True)
 def promote(
     dry: bool,
     shared: EntryFlags,
+    official: bool = flag("Serve the official release of the latest benchmark, with its best flags.", False),
     soak: str = flag("First run the workloads on the candidate for this many minutes.", "0"),
     workloads: str | None = flag("The workloads of the soak, with commas between them. By default the gate's."),
-    skip_gate: bool = flag("Go ahead without a passing gate. The record says so.", False),
+    skip_gate: bool = flag("Go ahead without evidence from a gate or a benchmark. The record says so.", False),
     yes: bool = flag("Change the entry without asking.", False),
 ) -> None:
-    """Make the new build production under the same id, so that no client changes."""
+    """Make the new build, or the official one, production under the same id, so that no client changes."""
     from pydantic import Field
 
     from llama_suffix.deploy.promote import promote
@@ -58,11 +60,12 @@ def promote(
     minutes = number("--soak", soak, Annotated[float, Field(ge=0, le=24 * 60)])
     found, request = find_project(), MeasureRequest(**vars(shared), workloads=workloads, yes=yes)
     with nullcontext(found) if dry else found.locked() as project:
-        result = promote(project, request, skip_gate=skip_gate, soak_minutes=minutes, dry=dry)
+        result = promote(project, request, official=official, skip_gate=skip_gate, soak_minutes=minutes, dry=dry)
+    what = "the official build" if official else "the new build"
     said = {
         "shown": result.change,
         "unchanged": f"{result.id!r} already runs this build with these flags.",
-        "promoted": f"{result.id!r} now runs the new build, and has answered. `{PROGRAM} rollback` undoes that.",
+        "promoted": f"{result.id!r} now runs {what}, and has answered. `{PROGRAM} rollback` undoes that.",
     }
     _show(said[result.action], vars(result))
 

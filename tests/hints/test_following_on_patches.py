@@ -192,4 +192,4 @@ def test_a_project_without_a_series_and_an_upgrade_without_consent(tmp_path, cli
     write_atomic(tmp_path / releases.RECORD, releases.record_of(older))
     write(tmp_path, {"ci/gate.toml": "version = 1\n"})
     asked = follow(tmp_path, cli(tmp_path, "status"), "upgrade", expect=1)
-    assert ["llama-suffix", "upgrade", "--yes"] in commands_in(asked.stderr)
+    assert ["invoke", "upgrade", "--yes"] in commands_in(asked.stderr)

@@ -13,7 +13,7 @@ from support.hints import OURS, commands_in, contexts, fault_of
 
 PACKAGE = Path(llama_suffix.__file__).parent
 # What the source puts into its strings. Anything else is a value.
-FILLED = {"PROGRAM": "invoke", "command": "rebase", "state.command": "rebase", "run.kind": "gate"}
+FILLED = {"PROGRAM": "invoke", "command": "rebase", "state.command": "rebase"}
 # Flags that hints name, of llama-server, git, llama-swap and pip.
 OF_OTHERS = re.compile(r"--(spec-.*|no-slots|FLAG|fixup|binary|unidiff-zero|unshallow|tags|watch-config|upgrade)")
 
@@ -72,6 +72,11 @@ def test_hints_name_no_flag_that_does_not_exist(nodes):
             named += [(file, flag) for each in ast.walk(hint) for flag in re.findall(r"--\w[\w-]*", text_of(each))]
     assert len(named) > 50
     assert [(file, flag) for file, flag in named if flag not in known and not OF_OTHERS.fullmatch(flag)] == []
+
+
+def test_no_hint_leaves_the_user_to_remember_a_command(nodes):
+    vague = re.compile(r"same options|Run (it|this) again with|[Rr]un the same")
+    assert [(file, text_of(node)) for file, node in nodes if vague.search(text_of(node))] == []
 
 
 @pytest.mark.parametrize("command", ["rebase --onto", "rebase --onto TAG", "gate --official", "prove"])

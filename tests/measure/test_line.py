@@ -1,12 +1,10 @@
 """The weekly question, on scripted servers behind a llama-swap, with releases from a stand-in for GitHub."""
 
-import io
 import json
 import re
 import shlex
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -23,52 +21,14 @@ from llama_suffix.measure.workloads import load_workloads
 from llama_suffix.setups import SetupChoice, resolve_setup
 from llama_suffix.upstream import releases
 
-from support import github_stand_in
 from support.lab import lab_fixture  # noqa: F401
 from support.sycl_log import sycl_log
+from support.weekly import github_fixture, owner_fixture, release, write_log  # noqa: F401
 
 pytestmark = [
     pytest.mark.thorough,
     pytest.mark.skipif(sys.platform != "linux", reason="a release's server is a shell script here"),
 ]
-
-SHIPPED = Path(__file__).parents[2] / "ci"
-SMALL_SEARCH = "[stock]\nn_max = [5]\np_min = [0]\nrounds = 1\nngram = ['--spec-type ngram-cache']\n"
-
-
-@pytest.fixture
-def github(monkeypatch):
-    with github_stand_in.serving() as server:
-        monkeypatch.setenv(releases.API_VARIABLE, server.url)
-        yield server
-
-
-@pytest.fixture
-def owner(lab, github):
-    """Production has MTP with a tuned limit, and the settings name its entry and a chat log."""
-    shutil.copytree(SHIPPED, lab.root / "ci")
-    definition = (SHIPPED / "bench.toml").read_text().replace("launches = 4", "launches = 2")
-    (lab.root / "ci" / "bench.toml").write_text(definition + SMALL_SEARCH)
-    shutil.copy(SHIPPED.parent / "fork.toml", lab.root)
-    for name in ("templates", "buildenv"):
-        (lab.root / name).symlink_to(SHIPPED.parent / name)
-    write_log(lab, "one", "two")
-    del lab.settings["measure"]["model"]
-    lab.configure(measure={"from_swap": "prod", "conversations": "chats.jsonl", "yes": True}, gate={"download": True})
-    lab.swap(flags="-c 4096 --spec-type draft-mtp --spec-draft-n-max 3")
-    return lab
-
-
-def write_log(lab, *questions):
-    chats = [[{"role": "user", "content": each}, {"role": "assistant", "content": "yes"}] for each in questions]
-    (lab.root / "chats.jsonl").write_text("\n".join(json.dumps({"messages": each}) for each in chats))
-
-
-def release(lab, github, tag, **script):
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        archive.add(lab.server(tag, **script), f"llama-{tag}/llama-server")
-    github.publish(tag, releases.asset_name(tag, "cpu"), packed.getvalue())
 
 
 def weekly(lab, script=None, **options):

@@ -32,3 +32,8 @@ def second_release_runs(folder):
     5 is a benchmark with no gate whose arms ran on different devices, and 6 is a tuning.
     """
     shutil.unpack_archive(Path(__file__).with_name("second_release_runs.zip"), folder)
+
+
+def second_release_promotion(folder):
+    """swap.yaml and the record in .work after commit 99be26f gated and promoted a scripted server."""
+    shutil.unpack_archive(Path(__file__).with_name("second_release_promotion.zip"), folder)
