@@ -120,12 +120,12 @@ def _message(role: str, parts: list[dict[str, Any]], written: dict[str, Any], le
 
 def _with_counts(reply: Message, usage: Any) -> Message:
     """What the server counted gives away text that the log does not show."""
-    tokens = next((count for key in _COUNTS if isinstance(count := member(usage, key), int)), 0)
+    tokens = next(filter(None, (count_in(usage, key) for key in _COUNTS)), 0)
     details = member(usage, "completion_tokens_details") or member(usage, "output_tokens_details")
     if tokens > _EMPTY_REPLY_TOKENS and not reply.has_text:
         raise TextMissing("a reply has no text, though the server counted tokens for it")
     shown = reply.reasoning or reply.content.rpartition("</think>")[0]
-    hides = (member(details, "reasoning_tokens") or 0) > len(shown.encode()) + _EMPTY_REPLY_TOKENS
+    hides = count_in(details, "reasoning_tokens") > len(shown.encode()) + _EMPTY_REPLY_TOKENS
     return replace(reply, counted_tokens=tokens, hides_reasoning=reply.hides_reasoning or hides)
 
 
@@ -157,6 +157,11 @@ def parsed(value: Any) -> Any:
 
 def member(value: Any, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else None
+
+
+def count_in(value: Any, key: str) -> int:
+    """An export of a database may have it as text."""
+    return int(count) if (count := str(member(value, key))).isdecimal() else 0
 
 
 def _string(value: object) -> str:

@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llama_suffix.chats.messages import ASSISTANT
-from llama_suffix.chats.parts import NoChat, TextMissing, member, parsed
+from llama_suffix.chats.parts import NoChat, TextMissing, count_in, member, parsed
 from llama_suffix.chats.records import MAX_RECORD_BYTES
-from llama_suffix.chats.responses import body
+from llama_suffix.chats.responses import FAILED, body
 
 Record = dict[str, Any]
 
+_LINES = "lines of a session"
 _REQUESTS = ("request", "request_body", "body", "chat")
 _RESPONSES = ("response", "response_body", "output")
 _OF_A_SESSION = {"harness", "sessionId", "leafUuid", "messageId"}
@@ -32,7 +33,7 @@ def whole_chats(records: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]
         if lines and (
             kind == "session" or (is_line and not (record.get("parentUuid", 1) or record.get("isSidechain")))
         ):
-            yield first, {"lines": lines}
+            yield first, {_LINES: lines}
             lines = []
         if is_line:
             first = first if lines else where
@@ -40,7 +41,7 @@ def whole_chats(records: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]
         elif not (kind and record.keys() & _OF_A_SESSION) or record.keys() & {"messages", *_REQUESTS}:
             yield where, record
     if lines:
-        yield first, {"lines": lines}
+        yield first, {_LINES: lines}
 
 
 def _open_webui(record: Record) -> Record | None:
@@ -56,11 +57,11 @@ def _open_webui(record: Record) -> Record | None:
 
 def _claude_code(record: Record) -> Record | None:
     """Each block of a reply has a line, and the results of calls that were made together look like branches."""
-    if not any("parentUuid" in line for line in record.get("lines", ())):
+    if not any("parentUuid" in line for line in record.get(_LINES, ())):
         return None
     tree: dict[str, Record] = {}
     owners: dict[str, Any] = {}  # the message that each line is part of, or follows
-    for line in (each for each in record["lines"] if each["uuid"] not in owners):
+    for line in (each for each in record[_LINES] if each["uuid"] not in owners):
         message, parent = line.get("message") or {}, owners.get(line["parentUuid"])
         parts = message["content"] if isinstance(message.get("content"), list) else [message.get("content")]
         if line["type"] not in ("user", ASSISTANT) or message.get("model") == "<synthetic>":
@@ -77,10 +78,10 @@ def _claude_code(record: Record) -> Record | None:
 
 
 def _llama_web_ui(record: Record) -> Record | None:
-    if "conv" not in record and "lines" not in record:
+    if _LINES not in record and not ("conv" in record and all("parent" in each for each in record["messages"])):
         return None
     tree = {}
-    for each in record["messages"] if "conv" in record else (line["message"] for line in record["lines"]):
+    for each in record["messages"] if "conv" in record else (line["message"] for line in record[_LINES]):
         files = (file for file in each.get("extra") or () if file.get("content"))
         tree[each["id"]] = each | {
             "content": [each["content"], *(f"\n\n--- File: {file['name']} ---\n{file['content']}" for file in files)],
@@ -93,29 +94,32 @@ def _llama_web_ui(record: Record) -> Record | None:
 
 
 def _opencode(record: Record) -> Record | None:
-    if not (isinstance(record.get("messages"), list) and any(member(each, "info") for each in record["messages"][:1])):
+    """Version 1 keeps a message's facts in `info` and its text in `parts`. Version 2 has a `type` for each message."""
+    if not record.keys() >= {"info", "messages"} or any("role" in each for each in record["messages"]):
         return None
     tree = {}
     for place, each in enumerate(record["messages"]):
-        steps: list[list[Record]] = [[], []]  # what the model wrote, then what its tools gave, and so on
-        for part in each["parts"]:
+        info, parts = each.get("info", each), each.get("parts") or each.get("content") or []
+        kinds = {info.get("role", info.get("type")), *(part["type"] for part in parts)}
+        steps = [[each.get("text", each.get("summary"))], []]  # what was written, then what tools gave, and so on
+        for part in parts:
             if part["type"] == "step-start":
                 steps += [[], []]
             elif part["type"] == "tool":
-                state, call = part["state"], {"name": part["tool"], "call_id": part.get("callID")}
-                steps[-2].append(call | {"type": "tool_use", "input": state.get("input")})
-                steps[-1].append(call | {"type": "tool_result", "content": state.get("output", state.get("error"))})
+                state, id = part["state"], part.get("callID", part.get("id"))
+                given = next(filter(None, map(state.get, ("output", "content", "error"))), "")
+                call = {"call_id": id, "name": part.get("tool") or part["name"], "input": state.get("input")}
+                steps[-2].append(call | {"type": "tool_use"})
+                steps[-1].append(call | {"type": "tool_result", "content": member(given, "message") or given})
             elif part["type"] in ("text", "reasoning") and not part.get("ignored"):
                 steps[-2].append(part)
-        tokens = each["info"].get("tokens") or {}
+        tokens = info.get("tokens") or {}
+        details = {"reasoning_tokens": tokens.get("reasoning")}
         tree[place] = {
-            "role": each["info"]["role"],
+            "role": ASSISTANT if ASSISTANT in kinds else "user" if kinds & {"user", "compaction"} else "system",
             "content": steps,
-            "parent": None if any(part["type"] == "compaction" for part in each["parts"]) else place - 1,
-            "usage": {
-                "output_tokens": tokens.get("output"),
-                "output_tokens_details": {"reasoning_tokens": tokens.get("reasoning")},
-            },
+            "parent": None if "compaction" in kinds else place - 1,
+            "usage": {"output_tokens": tokens.get("output"), "output_tokens_details": details},
         }
     return {"messages": tree}
 
@@ -142,14 +146,14 @@ def _unpacked(encoded: str | None) -> str:
 
 
 def _litellm(record: Record) -> Record | None:
-    if "call_type" not in record:
+    if not re.search("completion|responses|messages", str(record.get("call_type"))):
         return None
-    if record.get("status") == "failure" or not re.search("completion|responses|messages", str(record["call_type"])):
-        raise NoChat("a request that failed, or was no chat")
+    if record.get("status") == "failure":
+        raise NoChat(FAILED)
     request = body(record.get("proxy_server_request")) or {"messages": parsed(record.get("messages"))}
     if not any(member(request, key) for key in ("messages", "input", "prompt")):
         raise TextMissing("litellm did not store the prompt; turn on store_prompts_in_spend_logs there")
-    if (record.get("prompt_tokens") or 0) > len(str(request)) + _TEMPLATE_TOKENS and "image" not in str(request):
+    if count_in(record, "prompt_tokens") > len(str(request)) + _TEMPLATE_TOKENS and "image" not in str(request):
         raise TextMissing("litellm stored only a part of the prompt")
     return _exchange(record | {"request": request, "messages": None, "response": parsed(record.get("response"))})
 

@@ -33,10 +33,15 @@ def read_records(path: Path, skip: Skip, files: Sequence[Path] = ()) -> Iterator
             for file in (file for each in files or [path] for file in _files(each)):
                 name = "" if file is path else f"{file.name}, "
                 _, first = next(_values(file, path, name, lambda *_: None, opens_a_list=True), ("", None))
-                is_message = isinstance(first, dict) and first.keys() & {"role", "from"}
-                yield from _values(file, path, name, skip, opens_a_list=not is_message)
+                for where, value in _values(file, path, name, skip, opens_a_list=not _is_message(first)):
+                    is_list = isinstance(value, list) and not any(map(_is_message, value))  # as behind a banner
+                    yield from ((where, each) for each in (value if is_list else [value]))
     except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         raise Failure(f"{path} cannot be unpacked: {error}.", "Export it again.") from None
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.keys() & {"role", "from"})
 
 
 def _files(path: Path) -> Iterator[Path | zipfile.Path]:

@@ -10,7 +10,7 @@ from llama_suffix.chats.parts import LeaveOut, TextMissing, member, parsed
 ENDS_EARLY = "a stream that ends before its reply does"
 FAILED = "a request that failed, or whose response has no reply"
 
-_STREAM = re.compile(r"\s*(:.*\s+)?(data|event|id|retry):")
+_STREAM = re.compile(r"\s*+((event|id|retry)?:.*+\s++)*+data: ?[\[{]")
 _STARTS_AS_A_BODY = re.compile(r'\s*\{\s*"(id|model|object|messages|choices|input|created|created_at|completed_at)"')
 _TEXTS = ("content", "text", "reasoning_content", "reasoning", "thinking")
 _REPLY_KEYS = ("content", "output", "tool_calls", "function_call", "reasoning_content", "reasoning")

@@ -12,7 +12,7 @@ from llama_suffix.replay.simulator import Conditions, Drafter, Simulation, Simul
 from llama_suffix.replay.trace import Trace
 
 FIRST_REQUESTS = 10
-ENOUGH_TOKENS = 1000  # of replies. On fewer, the figure mostly shows the seed, and a drafter that is still learning
+ENOUGH_TOKENS = 1000  # of replies. A few short ones say little of the traffic, and the drafter is still learning
 NO_SHORT_HEAD = 100  # as a size of that head, in percent
 _AT_ONCE = 2  # each simulation holds an index of the whole trace
 _BUSY_ENOUGH = 0.75  # of the slots, on average

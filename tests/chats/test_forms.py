@@ -154,6 +154,28 @@ def test_claude_code_has_side_chains_errors_and_summaries(log):
     assert summary.warnings == []
 
 
+def test_opencode_starts_anew_at_a_summary_and_keeps_the_error_of_a_tool(log):
+    failed = {"type": "tool", "id": "c", "name": "run", "state": {"input": {}, "error": {"message": "No such file."}}}
+    messages = [
+        {"type": "user", "text": "Task."},
+        {"type": "assistant", "content": [{"type": "text", "text": "Trying."}, failed]},
+        {"type": "compaction", "summary": "Summary."},
+        {"type": "assistant", "content": [{"type": "text", "text": "Later reply."}]},
+    ]
+    chats = chats_of(saved(log, [{"info": {"id": "a"}, "messages": messages}]))
+    assert chats == [["Task.", "Trying.", "No such file."], ["Summary.", "Later reply."]]
+
+
+@pytest.mark.parametrize("key", ["conv", "lines", "info", "call_type", "type", "sessionId", "history"])
+def test_a_key_that_another_form_has_does_not_hide_a_plain_chat(log, key):
+    assert chats_of(saved(log, [{key: "chat", "messages": [user("q")], "response": "id: 7"}])) == [["q", "id: 7"]]
+
+
+def test_a_list_of_records_may_follow_a_banner(log):
+    log.write_text("Exporting chats\n" + json.dumps(list(chat_logs.open_webui([user("q"), assistant("a")], "a"))))
+    assert chats_of(log) == [["q", "a"]]
+
+
 @pytest.mark.parametrize("api", [chat_logs.completions, chat_logs.responses, chat_logs.anthropic])
 def test_a_stream_that_ends_early_is_skipped_but_not_if_most_do(log, api):
     records = list(chat_logs.exchanges(CHAT, "a", api=api, streamed=True))
@@ -215,7 +237,7 @@ LITELLM = {"call_type": "acompletion", "messages": {}, "response": {"choices": [
         ({"response": answered()["response"]}, "not its prompt"),
         ({"messages": [user("q")], "response": '{"choices": [{"message": {"content": "It beg'}, "only the start"),
         (LITELLM | {"proxy_server_request": "{}", "response": "{}"}, "store_prompts_in_spend_logs"),
-        (LITELLM | {"proxy_server_request": {"messages": [user("q")]}, "prompt_tokens": 9000}, "part of the prompt"),
+        (LITELLM | {"proxy_server_request": {"messages": [user("q")]}, "prompt_tokens": "9000"}, "part of the prompt"),
         ({"messages": [user("q"), assistant(""), user("r"), assistant(""), *CHAT[-2:]]}, "a reply with no text"),
     ],
 )

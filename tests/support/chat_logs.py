@@ -239,6 +239,20 @@ def opencode(chat, name):
     yield {"info": {"id": name}, "messages": messages}
 
 
+def opencode_2(chat, name):
+    messages = [{"type": "model-switched", "model": {"id": "qwen"}}]
+    for each in next(opencode(chat, name))["messages"]:
+        info, parts = each["info"], [part for part in each["parts"] if part["type"] in ("text", "reasoning", "tool")]
+        for part in (part for part in parts if part["type"] == "tool"):
+            part["id"], part["name"] = part.pop("callID"), part.pop("tool")
+            part["state"]["content"] = [{"type": "text", "text": part["state"].pop("output")}]
+        written = (
+            {"text": parts[-1]["text"]} if info["role"] == "user" else {"content": parts, "tokens": info["tokens"]}
+        )
+        messages.append({"type": info["role"], **written})
+    yield {"info": {"id": name}, "messages": messages}
+
+
 WRITERS = {
     "chat messages": lambda chat, _: [{"messages": [each | {"usage": {"eval_count": counted(each)}} for each in chat]}],
     "chat completions": exchanges,
@@ -256,6 +270,7 @@ WRITERS = {
     "llama.cpp's web UI, older": partial(llama_web_ui, is_older=True),
     "Claude Code": claude_code,
     "opencode": opencode,
+    "opencode 2": opencode_2,
 }
 
 
