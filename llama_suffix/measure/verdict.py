@@ -96,7 +96,7 @@ def _how_to_go_on(launches: int, more: int) -> str:
     if launches == MAX_LAUNCHES:
         return f"Stop what else runs on this machine, and run {again(fresh=True, launches=None)}."
     total = min(launches + more, _MOST_GROWTH * launches, MAX_LAUNCHES)
-    return f"Run {again(launches=total, fresh=False)}, which keeps the launches so far."
+    return f"Run {again(launches=total, fresh=False, json=False)}, which keeps the launches so far."
 
 
 def _title(official: Official) -> str:
