@@ -7,7 +7,7 @@ from importlib.metadata import version
 from invoke.program import Program
 
 NAME = "llama-suffix"
-EVERYDAY = ("status", "rebase", "build", "gate", "bench", "promote", "rollback")
+EVERYDAY = ("status", "captures", "rebase", "build", "gate", "bench", "promote", "rollback")
 
 
 def list_commands(self: Program, pairs: Sequence[tuple[str, str | None]], extra: str = "") -> None:

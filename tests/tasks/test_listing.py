@@ -8,7 +8,7 @@ import pytest
 
 from llama_suffix.tasks import collection
 
-EVERYDAY = ["status", "rebase", "build", "gate", "bench", "promote", "rollback"]
+EVERYDAY = ["status", "captures", "rebase", "build", "gate", "bench", "promote", "rollback"]
 SCRIPT = ["-c", "from llama_suffix.cli import main; main()"]
 INSTALLED = "import sys, bootstrap as it; it.install = lambda extras: None; it.PYTHON = sys.executable; it.main()"
 WAYS = {
@@ -29,5 +29,5 @@ def test_the_everyday_commands_come_first_and_the_rest_follow(checkout, way):
 
 
 def test_the_readme_opens_with_the_same_commands(checkout):
-    first_example = (checkout.root / "README.md").read_text(encoding="utf-8").split("```")[1]
-    assert re.findall(r"bootstrap\.py (\w+)", first_example) == EVERYDAY
+    everyday = (checkout.root / "README.md").read_text(encoding="utf-8").split("```")[3]
+    assert " ".join(re.findall(r"bootstrap\.py (.*?) +#", everyday)).replace(" --onto latest", "").split() == EVERYDAY
