@@ -146,7 +146,7 @@ def test_settings_that_change_the_entry_lead_to_a_benchmark_without_them(owner, 
     first = cli(owner.root, "bench", "--candidate", owner.server("ours", factors={"suffix,": 1.5}))
     second = cli(owner.root, *next_command(first.stdout))
     assert next_command(first.stdout)[0] == "bench"
-    assert next_command(second.stdout)[0] == "promote"
+    assert "--spec-type suffix" in cli(owner.root, *next_command(second.stdout), "--dry").stdout
 
 
 def test_a_search_goes_on_after_an_interruption(owner, github, monkeypatch):
