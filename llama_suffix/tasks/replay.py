@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llama_suffix.core import console
 from llama_suffix.core.command_line import for_shell
-from llama_suffix.core.errors import PROGRAM, Failure
+from llama_suffix.core.errors import Failure
 from llama_suffix.core.hints import typed
 from llama_suffix.tasks.arguments import SourceFlags, between, find_project, flag, number, one_of
 from llama_suffix.tasks.command import command
@@ -121,18 +121,19 @@ def costs(
         load_profiles(path)  # refuse some other file before the server is kept busy
     window = number("--rollback-window", rollback_window, between(0, 1024))
     context_tokens = number("--context", context, between(0, 1 << 20))
-    ask_before_sending_to(find_project(), url, yes=yes)
+    project = find_project()
+    ask_before_sending_to(project, url, yes=yes)
     profile = measure_profile(url, context_tokens, window)
     store_profile(path, name, profile)
     rows = "".join(f"{size:5}{ms:8.1f}\n" for size, ms in profile.verify_ms.items())
-    next_step = [*PROGRAM.split(), "replay", "--trace", "LOG.jsonl", "--costs", str(path), "--cost-profile", name]
+    log = next(map(project.path, project.config.measure.conversations), "LOG.jsonl")
     rows += f"A change of batch size adds {profile.switch_ms:.2f} ms.\n"
     if profile.has_short_head:
         rows += (
             f"The output matrix is {profile.mtp_head_share:.0%} of an MTP call, "
             f"and the short head's trip adds {profile.head_trip_ms:.2f} ms.\n"
         )
-    text = f"batch      ms\n{rows}Replay a log with it:\n  {for_shell(next_step)}"
+    text = f"batch      ms\n{rows}Replay a log with it:\n  {typed('replay', trace=log, costs=path, cost_profile=name)}"
     console.result(text, {"path": path, "name": name, "profile": profile.as_stored()})
 
 

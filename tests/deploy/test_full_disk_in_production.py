@@ -72,9 +72,12 @@ def test_a_config_that_cannot_be_put_back_is_said_so_and_stays_owed(lab, monkeyp
     assert (swap.config.read_bytes(), serving(swap)) == (original + b"# mine\n", "production")
 
 
-def test_the_last_line_says_when_production_does_not_come_back(lab, cli):
+def test_the_last_line_says_when_production_does_not_come_back(lab, cli, follow):
     swap = lab.swap(watches_config=True)
     options = ["--from-swap", "prod", "--candidate", lab.server("ours", chat=""), "--skip-gate", "--yes"]
     lab.server("production", dies_with="out of memory")
     said = cli(lab.root, "promote", *options, expect=1).stderr
     assert ("was not promoted" in said, "prod is not loaded" in said.splitlines()[-1], swap.states) == (True, True, {})
+    lab.server("production")
+    follow(lab.root, said, "restore")
+    assert serving(swap) == "production"

@@ -412,7 +412,7 @@ def test_only_what_was_built_and_gated_is_promoted(lab, monkeypatch, is_stage):
     if is_stage:
         staged(folder, files={"libggml.so": "what was built"})
     monkeypatch.setattr("llama_suffix.core.console.confirmed", lambda _: (folder / "libggml.so").write_text("other"))
-    with pytest.raises(Failure, match="changed since it was built" if is_stage else "differs from what was gated"):
+    with pytest.raises(Failure, match="changed since it was built" if is_stage else "differs from what was measured"):
         run_promote(lab, yes=False)
     assert swap.history == []
 

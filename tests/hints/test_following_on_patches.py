@@ -193,3 +193,21 @@ def test_a_project_without_a_series_and_an_upgrade_without_consent(tmp_path, cli
     write(tmp_path, {"ci/gate.toml": "version = 1\n"})
     asked = follow(tmp_path, cli(tmp_path, "status"), "upgrade", expect=1)
     assert ["invoke", "upgrade", "--yes"] in commands_in(asked.stderr)
+
+
+@pytest.mark.parametrize(("words", "kept"), [("--continue", "both"), ("--abort", "mine")])
+def test_an_upgrade_that_conflicts_with_an_edit(mini, refused, follow, monkeypatch, words, kept):
+    name = "ci/gate.toml"
+    old = releases.files_under(mini.root) | {name: b"# old\n"}
+    write_atomic(mini.root / releases.RECORD, releases.record_of(old))
+    monkeypatch.setattr(releases, "installed", lambda: old | {name: b"# new\n"})
+    write(mini.root, {name: "# mine\n"})
+    stop = follow(mini.root, refused("upgrade"), "--yes", expect=1)
+    write(mini.project.workspace.root / "rebase" / "upgrade", {name: "# both\n"})
+    follow(mini.root, stop, words)
+    assert ((mini.root / name).read_text(), mini.project.workspace.stopped_command()) == (f"# {kept}\n", None)
+
+
+def test_stock_without_a_graft(mini, refused, follow):
+    asked = refused("build", "--profile", "cpu", "--stock", mini.root / "my stock")
+    assert "my stock does not exist" in follow(mini.root, asked, expect=1).stderr

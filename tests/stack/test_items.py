@@ -189,7 +189,7 @@ def test_dropping_restores_every_byte_and_keeps_a_backup(mini, cli):
     assert list(mini.project.workspace.backups.rglob("0002-fix.patch"))
 
 
-def test_an_item_is_switched_off_for_a_while(mini):
+def test_an_item_is_switched_off_for_a_while(mini, follow):
     carry_pull_request(mini)
     carry_branch(mini)
     before, whole = snapshot(mini.root), apply(mini.project)
@@ -200,11 +200,12 @@ def test_an_item_is_switched_off_for_a_while(mini):
     assert (git(mini.tree, "rev-parse", "HEAD"), snapshot(mini.root)) == (whole.tip, before)
     commit(mini.tree, "on top\n\nCarried-in: more", {"ggml/tuning.txt": "tile size is 32\n"})
     export(mini.project)
-    with pytest.raises(Failure, match=r"Without pr-7, carried/0030-more/0001-on-top\.patch does not apply"):
+    with pytest.raises(Failure, match=r"Without pr-7, carried/0030-more/0001-on-top\.patch does not apply") as refusal:
         switched_off(mini.project, apply(mini.project), ["pr-7"]).__enter__()
+    assert "Conflict in the patch" in follow(mini.root, refusal.value.next_step, "--drop", expect=1).stderr
 
 
-def test_a_pull_does_not_conflict_and_a_refit_follows_a_moved_pin(mini, cli):
+def test_a_pull_does_not_conflict_and_a_refit_follows_a_moved_pin(mini, cli, follow):
     write(mini.root, {".gitignore": ".work\n", ".gitattributes": "*.patch -text\n"})
     git(mini.root, "init", "--initial-branch=main")
     commit(mini.root, "release", {})
@@ -219,8 +220,7 @@ def test_a_pull_does_not_conflict_and_a_refit_follows_a_moved_pin(mini, cli):
     commit(maintainer, "move the pin", {})
     git(mini.root, "pull", maintainer, "main")
     remove(mini.project.workspace.root)  # with the old pin's files in it, `apply` can merge by itself
-    assert "carry --refit" in cli(mini.root, "apply", expect=1).stderr
-    cli(mini.root, "carry", "--refit", "--no-check")
+    follow(mini.root, cli(mini.root, "apply", expect=1), "carry --refit")
     assert (mini.tree / KERNELS).read_text() == kernels(k3="fast", k5="nearby")[KERNELS]
     assert git(mini.root, "status", "--porcelain") == "?? carried/"
     assert_plain_git_am_agrees(mini)
