@@ -68,7 +68,7 @@ def test_a_model_that_is_not_loaded_stays_so(lab, monkeypatch):
         ({"suffix": group(0, 1), "stock": group(0, 1)}, "about 50 more requests should give a first interval"),
         ({"stock": group(4, 50)}, "about 30 more requests should give a first interval"),
         ({"share": 1, "suffix": group(0, 1)}, "no request uses the suffix drafter"),
-        ({"suffix": group(60, 50)}, "suffix is as fast as stock's drafting"),
+        ({"suffix": group(60, 50)}, "suffix is as fast (-1.1% to +1.1%) as stock's drafting"),
         ({"suffix": group(60, 40)}, "20% slower"),
     ],
 )

@@ -100,7 +100,8 @@ def test_new_entries_get_the_replacement_of_a_removed_flag(lab, capsys):
 
 def test_the_work_tree_tells_which_flags_of_the_user_are_gone(lab):
     lab.configure(measure={"flags": "--mlock"})
-    lab.swap(flags="-dio", entries={"prod": "env: [LLAMA_ARG_NO_MMAP=1]", "org/sandbox": "cmd: other"}, loaded=())
+    entries = {"prod": "env: [LLAMA_ARG_NO_MMAP=1]", "org/sandbox": "cmd: other ${PORT}"}
+    lab.swap(flags="-dio", entries=entries, loaded=())
     assert flags_removed_at_pin(lab.project) == []
     source = lab.project.workspace.tree / "common" / "arg.cpp"
     source.parent.mkdir(parents=True)

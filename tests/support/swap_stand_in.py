@@ -72,7 +72,10 @@ class Generation:
         self.models, self.names = {}, {}
         for port, (id, fields) in enumerate(sorted(config["models"].items()), config.get("startPort", 5800)):
             own = {"PORT": port, "MODEL_ID": id} | macros | fields.get("macros", {})
-            self.models[id] = fields = expand({"proxy": "http://localhost:${PORT}"} | fields, own)
+            fields = {"proxy": "http://localhost:${PORT}"} | fields
+            cmd = expand(fields["cmd"], macros | fields.get("macros", {}))
+            assert "${PORT}" in cmd or "${PORT}" not in fields["proxy"]
+            self.models[id] = fields = expand(fields, own)
             aliases = [*fields.get("aliases", []), *fields.get("filters", {}).get("setParamsByID", {})]
             self.names |= dict.fromkeys([id, *aliases], id)
         routed = self.config.get("routing", {}).get("router", {}).get("settings", {}).get("groups")
