@@ -40,10 +40,10 @@ class Benchmark:
 
     def doubt(self, arm: ArmSummary | None, setup: Setup) -> str | None:
         """Why it is no evidence for that arm."""
-        if not arm:
-            return "it did not run with these drafter flags"
         if not self.is_against(setup):
             return "it did not compare with production as it is now"
+        if not arm:
+            return "it did not run with these drafter flags"
         if self.result.other_devices:
             return "its servers ran on different devices"
         if not arm.over_production or arm.over_production.verdict != "faster":
