@@ -90,6 +90,8 @@ def _to_export(tree: WorkTree) -> str:
 
 def _to_prove(project: Project, staged: stage.Stage, gate: Standing) -> str:
     """What leads from a finished build to production."""
+    if not staged.server.exists():
+        return typed("build", profile=staged.manifest.profile)
     # Commands take the latest stage, unless they are told otherwise.
     flags: dict[str, object] = {"candidate": None if staged == stage.current(project.workspace) else staged.path.name}
     binary, entry = binary_fingerprint(staged.server), project.config.measure.from_swap
