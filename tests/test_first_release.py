@@ -30,6 +30,8 @@ def test_its_runs_open_with_every_key(root, cli):
     for name in ("0001-gate", "0002-bench", "0003-tune"):
         stored = json.loads((root / ".work/runs" / name / "result.json").read_text())
         shown = json.loads(cli(root, "report", name, "--json").stdout)
+        for arm, fields in stored.get("arms", {}).items():  # keys may be added
+            shown["arms"][arm] = {key: shown["arms"][arm][key] for key in fields}
         renewed = {"files": None, "version": None}
         assert {key: shown[key] for key in stored} | renewed == stored | renewed
 
