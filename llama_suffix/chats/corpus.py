@@ -21,7 +21,7 @@ MAX_SOURCE_BYTES = 1 << 20
 
 _LOG_SUFFIXES = (".jsonl", ".ndjson")
 _VERSION = 1
-_LOGGED_MESSAGES = re.compile(r"""["'](messages|input)\\?["']\s*:\s*\[""")
+_LOGGED_REQUEST = re.compile(r"""["'](messages|input|\w*headers)\\?["']\s*:\s*[\[{]""")
 _KEY = re.compile(
     r"""(?i:authorization|api[-_]?key|cookie)\\?["']?(?:\s?:|=| = ["']).*|--api-key \S+|Bearer [\w.~+/-]{16,}"""
     r"|\b(?:sk-|hf_|ghp_)[\w-]{20,}"
@@ -103,7 +103,7 @@ def _texts(path: Path, summary: Summary, max_bytes: int, prompts: bool) -> Itera
 
 
 def _may_hold_keys(text: str) -> bool:
-    return bool(_LOGGED_MESSAGES.search(text) and _KEY.search(text))
+    return bool(_LOGGED_REQUEST.search(text) and _KEY.search(text))
 
 
 def _log_texts(path: Path, summary: Summary, prompts: bool, files: Sequence[Path] = ()) -> Iterator[str]:

@@ -43,7 +43,8 @@ def _conversations(form: str, plain: Record, leave_out: LeaveOut) -> list[Conver
     for key in _SETTINGS:
         plain = (plain[key] if isinstance(plain.get(key), dict) else {}) | plain
     system = messages_in({"role": "system", "content": plain.get("system") or plain.get("instructions")}, leave_out)
-    chat = Conversation([], sampling=sampling_in(plain), tools=_definitions(parsed(plain.get("tools"))), form=form)
+    tools, time = _definitions(parsed(plain.get("tools"))), str(plain.get("startTime") or "")
+    chat = Conversation([], sampling=sampling_in(plain), tools=tools, form=form, time=time)
     if isinstance(tree := plain.get("messages"), dict) and tree:
         return [replace(chat, messages=each, first_new=each.shared) for each in _branches(tree, system, leave_out)]
     left_out: list[str] = []  # only of interest if this is a chat
@@ -70,7 +71,7 @@ def _request(plain: Record, reply: Record | None) -> list[Any]:
     if isinstance(items, str) and isinstance(member(reply, "content"), list):
         items = [{"role": "user", "content": items}]
     if not (isinstance(items, list) and any(member(item, "role") for item in items)):
-        if reply and not plain.keys() & {"prompt", "input"}:
+        if member(reply, "id") and not plain.keys() & {"prompt", "input"}:  # other routes answer with no id
             raise TextMissing("it has a reply but not its prompt")
         return list(plain["messages"])
     groups = groupby(items, lambda item: item.get("role", ASSISTANT) == ASSISTANT)

@@ -71,6 +71,7 @@ class Conversation:
     tools: str = ""  # their definitions, as a JSON list
     form: str = ""  # of its record in the log
     response_id: str | None = None  # None with no response, and empty for a response that has no id
+    time: str = ""  # of the request, in a log that may not be in order
 
     @property
     def replies(self) -> list[int]:

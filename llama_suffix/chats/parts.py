@@ -21,13 +21,18 @@ _REASONING = ("reasoning_content", "reasoningContent", "reasoning", "thinking")
 _CALLS = ("tool_use", "function_call", "custom_tool_call")
 _RESULTS = ("tool_result", "function_call_output", "custom_tool_call_output")
 _COUNTS = ("completion_tokens", "output_tokens", "predicted_n", "eval_count")
-_EMPTY_REPLY_TOKENS = 8  # an end token, and tags around no reasoning
-_DETAILS = re.compile(r"<details (type=[^>]*)>\s*(?:<summary>[^<]*</summary>)?(.*?)(?:</details>\s*|\Z)", re.DOTALL)
-_THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_TAG_TOKENS = 8  # that a server may count around no reasoning
+_DETAILS = re.compile(r'<details (type="\w+"[^<>]*)>\s*<summary>[^<]*</summary>(.*?)(?:</details>\s*|\Z)', re.DOTALL)
+_THINKING = re.compile(r"\s*+(?:<think>)?+(.*?)(?<!`)</think>", re.DOTALL)  # some templates open it themselves
 _LOADING_NOTICE = re.compile(r"\A\s*━+\s*llama-swap loading model:[^━]*━*")
-_REDACTED = re.compile(r"(?i)[\[<*]+(\w+ )?(redacted|masked|filtered|hidden)\b[^\n\]>]*[\]>*]|redacted(-by-\w+)?")
+_REDACTED = re.compile(
+    r"(?i:[\[<]+(\w+ )?(redacted[^\]>]*|masked|filtered|hidden)[\]>]+)|\**(REDACTED|redacted)[\w*-]*"
+)
 _CUT_BY_LITELLM = re.compile(r"\(litellm_truncated (skipped )?\d+ chars|\.\.\.truncated by litellm")
-_CUT_REPLY = re.compile(r"(?i)[\[(<](\d+ \w+ truncated|truncated,? \d+ \w+|[. ]*truncated(?=.[.\s]*\Z))[\])>]")
+_CUT_REPLY = re.compile(  # agents quote the like from their tools, which mostly count lines or tokens
+    r"(?i)[\[(<](\d+ \w+ |[. ]*)truncated(,? \d+ \w+)?[\])>][.\s]*\Z"
+    r"|\.\.\.\s?[\[(<](\d+ char\w* truncated|truncated,? \d+ char)"
+)
 
 LeaveOut = Callable[[str], None]
 
@@ -122,10 +127,7 @@ def _with_counts(reply: Message, usage: Any) -> Message:
     """What the server counted gives away text that the log does not show."""
     tokens = next(filter(None, (count_in(usage, key) for key in _COUNTS)), 0)
     details = member(usage, "completion_tokens_details") or member(usage, "output_tokens_details")
-    if tokens > _EMPTY_REPLY_TOKENS and not reply.has_text:
-        raise TextMissing("a reply has no text, though the server counted tokens for it")
-    shown = reply.reasoning or reply.content.rpartition("</think>")[0]
-    hides = count_in(details, "reasoning_tokens") > len(shown.encode()) + _EMPTY_REPLY_TOKENS
+    hides = count_in(details, "reasoning_tokens") > len(reply.reasoning.encode()) + _TAG_TOKENS
     return replace(reply, counted_tokens=tokens, hides_reasoning=reply.hides_reasoning or hides)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from llama_suffix.chats.messages import ASSISTANT
 from llama_suffix.chats.parts import NoChat, TextMissing, count_in, member, parsed
-from llama_suffix.chats.records import MAX_RECORD_BYTES
 from llama_suffix.chats.responses import FAILED, body
+from llama_suffix.core.reading import MIB
 
 Record = dict[str, Any]
 
@@ -21,6 +21,7 @@ _LINES = "lines of a session"
 _REQUESTS = ("request", "request_body", "body", "chat")
 _RESPONSES = ("response", "response_body", "output")
 _OF_A_SESSION = {"harness", "sessionId", "leafUuid", "messageId"}
+_MAX_BODY_BYTES = 64 * MIB  # a stream takes up to 500 bytes for a token
 _TEMPLATE_TOKENS = 500  # that a server may add to a prompt
 
 
@@ -141,7 +142,7 @@ def _llama_swap(record: Record) -> Record | None:
 def _unpacked(encoded: str | None) -> str:
     data = base64.b64decode(encoded or "", validate=True)
     if data.startswith(b"\x1f\x8b"):
-        data = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, MAX_RECORD_BYTES)
+        data = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, _MAX_BODY_BYTES)
     return data.decode(errors="replace")
 
 

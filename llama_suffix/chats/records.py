@@ -44,14 +44,19 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and bool(value.keys() & {"role", "from"})
 
 
+def _is_json(name: str) -> bool:
+    """macOS puts binary files whose names start with `._` into archives and onto shared drives."""
+    return name.lower().endswith(_SUFFIXES) and not name.rpartition("/")[2].startswith("._")
+
+
 def _files(path: Path) -> Iterator[Path | zipfile.Path]:
     if path.is_dir():
-        yield from sorted(each for each in path.rglob("*") if each.suffix.lower() in _SUFFIXES and each.is_file())
+        yield from sorted(each for each in path.rglob("*") if _is_json(each.name) and each.is_file())
     elif path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as archive:
             if sum(each.file_size for each in archive.infolist()) > MAX_LOG_BYTES:
                 raise Failure(f"{path} unpacks to more than {MAX_LOG_BYTES // MIB} MiB.", "Export fewer chats.")
-            yield from (zipfile.Path(archive, name) for name in archive.namelist() if name.endswith(_SUFFIXES))
+            yield from (zipfile.Path(archive, name) for name in sorted(filter(_is_json, archive.namelist())))
     else:
         yield path
 
@@ -60,7 +65,7 @@ def _values(
     source: Path | zipfile.Path, path: Path, name: str, skip: Skip, *, opens_a_list: bool
 ) -> Iterator[tuple[str, Any]]:
     """Holds only a part of the file, and reads on when that ends inside a value."""
-    with source.open("rb") as file:
+    with reading(source if isinstance(source, Path) else path, MAX_LOG_BYTES), source.open("rb") as file:
         stream, decoder = codecs.getreader("utf-8-sig")(file), json.JSONDecoder()
         text = stream.read(_PART)
         in_list = re.match(r"\s*\[(?=\s*([\[\]{]|\Z))", text) if opens_a_list else None
@@ -80,7 +85,8 @@ def _values(
                     continue
                 if gap.end() == len(text) and (not in_list or "]" in gap[0]):
                     return
-                if number > 1 and (is_cut or not (in_list or "\n" in (text[gap.end() :] + stream.read(MIB)).strip())):
+                is_last = is_cut or not (in_list or "\n" in (text[gap.end() :] + stream.read(MIB)).strip())
+                if is_last and (number > 1 or name):
                     return skip(where, "the log ends in the middle of it")
                 reason = complaint(error).partition(": line ")[0].removesuffix(" at")  # that place is not the file's
                 raise Failure(f"{path}, {where}, is not JSON: {reason}.", FORMS) from None

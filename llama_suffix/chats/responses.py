@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from llama_suffix.chats.messages import ASSISTANT
@@ -10,7 +11,8 @@ from llama_suffix.chats.parts import LeaveOut, TextMissing, member, parsed
 ENDS_EARLY = "a stream that ends before its reply does"
 FAILED = "a request that failed, or whose response has no reply"
 
-_STREAM = re.compile(r"\s*+((event|id|retry)?:.*+\s++)*+data: ?[\[{]")
+_STREAM = re.compile(r"\s*+((event|id|retry)?:.*+\s++)*+((data|error): ?[\[{]|(?<=:\n\n)\Z)")  # or only pings
+_DATA = re.compile(r"^data:(.*)", re.MULTILINE)
 _STARTS_AS_A_BODY = re.compile(r'\s*\{\s*"(id|model|object|messages|choices|input|created|created_at|completed_at)"')
 _TEXTS = ("content", "text", "reasoning_content", "reasoning", "thinking")
 _REPLY_KEYS = ("content", "output", "tool_calls", "function_call", "reasoning_content", "reasoning")
@@ -28,10 +30,10 @@ def body(value: Any) -> Any:
 
 def reply_in(response: Any, leave_out: LeaveOut) -> dict[str, Any] | None:
     """As a message, with the response's `id` and `usage`."""
-    if isinstance(response, str) and _STREAM.match(response):
-        response = [parsed(line[5:].strip()) for line in response.split("\n") if line.startswith("data:")]
-    if isinstance(response, list) and not any(member(each, "role") for each in response):
-        if (response := _joined(response)) is None:
+    is_stream = isinstance(response, str) and _STREAM.match(response)
+    if is_stream or (isinstance(response, list) and not any(member(each, "role") for each in response)):
+        events = (parsed(line[1].strip()) for line in _DATA.finditer(response)) if is_stream else response
+        if (response := _joined(events)) is None:
             leave_out(ENDS_EARLY)
             return None
     elif isinstance(response, str | list):
@@ -47,14 +49,17 @@ def reply_in(response: Any, leave_out: LeaveOut) -> dict[str, Any] | None:
     return {"content": message.get("output"), **message, "role": ASSISTANT, "id": response.get("id"), "usage": usage}
 
 
-def _joined(events: list[Any]) -> dict[str, Any] | None:
+def _joined(events: Iterable[Any]) -> dict[str, Any] | None:
     """The response that a stream adds up to, if it is whole."""
     response: dict[str, Any] = {}
     texts, arguments = defaultdict[str, list[str]](list), defaultdict[Any, list[str]](list)
     calls: dict[Any, dict[str, Any]] = {}
     others: list[Any] = []  # choices
-    has_ended = "[DONE]" in events[-1:]
-    for event in events[:-1] if has_ended else events:
+    has_ended = False
+    for event in events:
+        if event == "[DONE]":
+            has_ended = True
+            break
         if not isinstance(event, dict) or event.get("error"):
             return None
         if event.get("type") in ("response.completed", "response.incomplete", "response.failed"):

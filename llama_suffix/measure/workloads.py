@@ -84,8 +84,8 @@ def load_workload(path: Path) -> Workload:
 
 
 def _from_log(path: Path, limit: int) -> Workload:
-    early: dict[tuple[Message, ...], Turn] = {}
-    late: dict[tuple[Message, ...], Turn] = {}  # deep in their chats, and only taken if too few others are there
+    early: dict[tuple[Message, ...], tuple[str, Turn]] = {}  # with its time
+    late: dict[tuple[Message, ...], tuple[str, Turn]] = {}  # deep in their chats; taken if too few others are there
     unanswered: set[tuple[Message, ...]] = set()
     summary = LogSummary(path.name)
     for conversation in read_conversations(path, summary):  # to the end, so that a bad line stops no run half-way
@@ -96,14 +96,14 @@ def _from_log(path: Path, limit: int) -> Workload:
             is_answered = len(turn.messages) < len(conversation.messages)
             # A request that was logged without its reply comes again, as the history of the next one.
             if len(taken) < limit and not (is_answered and ending in unanswered):
-                taken.setdefault(turn.messages, turn)
+                taken.setdefault(turn.messages, (conversation.time, turn))
                 unanswered |= set() if is_answered else {ending}
     summary.say()
-    turns = (*early.values(), *late.values())[:limit]
+    turns = tuple(turn for _, turn in sorted([*early.values(), *late.values()][:limit], key=lambda each: each[0]))
     if not turns:
         raise Failure(f"{path} holds no conversation with a user message.", "Check that it is the right file.")
     console.note(f"Requests taken from it for measuring: {len(turns)}.")
-    return Workload(path.stem, turns, _OWN_MAX_TOKENS)
+    return Workload(path.resolve().name if path.is_dir() else path.stem, turns, _OWN_MAX_TOKENS)
 
 
 def _turns(conversation: Conversation) -> Iterator[tuple[int, Turn]]:

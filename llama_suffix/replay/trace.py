@@ -24,6 +24,7 @@ _FORMAT_VERSION = 2
 _END = "<|im_end|>"
 _PIECE = 20_000  # characters; the tokenizer overflows its stack on a much longer run of spaces
 _OTHER_TOKENIZER, _OTHER_TEMPLATE = 1.3, 16  # another model may take so many times the tokens, and so many more
+_BYTES_A_TOKEN = 8  # tokenizers differ more outside ASCII, so one more token is allowed for so many extra bytes
 _TOLERATED = 0.02  # of the replies' tokens may be missing
 _HIDDEN = "its reasoning is left out, encrypted or only summed up"
 _COUNTED = "the server counted far more tokens than its replies hold, as happens when reasoning is not logged"
@@ -41,6 +42,7 @@ class TokenizedConversation:
     tokens: MutableSequence[int] = field(default_factory=lambda: array("i"))  # a list would take ten times the memory
     replies: list[range] = field(default_factory=list)  # the positions of each reply's content and end token
     is_sampled: bool = False
+    time: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Trace:
     ) -> Self:
         """The replies within the first `limit` tokens."""
         tokenized, is_cut, hidden = _tokenized(conversations, tokenizer, limit)
+        tokenized.sort(key=lambda each: each.time)  # litellm lists the newest first, which shows a drafter the future
         trace = cls(tokenized, tokenizer.n_vocab, tokenizer.encode_single_token(_END), is_cut)
         if is_cut and not any(trace.generated):
             raise Failure(f"{origin} has no whole reply in its first {limit:,} tokens.", "Raise --max-tokens.")
@@ -97,6 +100,8 @@ def _tokenized(
     hidden = Counter[str]()
     for conversation in conversations:
         replies = set(conversation.replies)
+        for place in set(range(conversation.first_new, len(conversation.messages))) - replies:  # one may be empty
+            hidden[_COUNTED] += max(0, conversation.messages[place].counted_tokens - _OTHER_TEMPLATE)
         if not replies:
             continue
         messages = [*_definitions(conversation), *conversation.messages]
@@ -104,7 +109,7 @@ def _tokenized(
         visible = [message.visible for message in messages]
         goes_on = 0 < len(history) <= min(replies) + shift and visible[: len(history)] == history
         if not (goes_on and done[-1].is_sampled == conversation.is_sampled):
-            done.append(TokenizedConversation(is_sampled=conversation.is_sampled))
+            done.append(TokenizedConversation(is_sampled=conversation.is_sampled, time=conversation.time))
             history = []
         for place, message in enumerate(messages[len(history) :], len(history) - shift):
             tokens, text = done[-1].tokens, message.text
@@ -121,7 +126,8 @@ def _tokenized(
                 done[-1].replies.append(range(start, len(tokens) - 1))
                 length = len(tokens) - start
                 hidden[_HIDDEN] += length * message.hides_reasoning
-                hidden[_COUNTED] += max(0, message.counted_tokens - int(_OTHER_TOKENIZER * length) - _OTHER_TEMPLATE)
+                most = _OTHER_TOKENIZER * length + (len(text.encode(errors="replace")) - len(text)) / _BYTES_A_TOKEN
+                hidden[_COUNTED] += max(0, message.counted_tokens - int(most) - _OTHER_TEMPLATE)
         history = visible
     return done, False, hidden
 

@@ -1,5 +1,7 @@
 """Copies the requests and responses that llama-swap holds in memory into a folder, which is then a chat log."""
 
+import base64
+import gzip
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from llama_suffix.swap.api import Swap
 from llama_suffix.swap.config import SwapConfig
 
 _CHAT_ROUTES = ("/chat/completions", "/responses", "/messages")
-_KEPT = ("req_path", "req_body", "resp_body")  # llama-swap blanks only the headers that it knows to hold keys
+_KEPT = ("req_body", "resp_body")  # llama-swap blanks only the headers that it knows to hold keys
 
 
 @dataclass(frozen=True)
@@ -42,16 +44,21 @@ def save_captures(project: Project, entry: str | None, folder: Path | None = Non
     for id, name in _listed(swap, entry):
         if not (folder / name).exists():
             with swap.reply("GET", f"/api/captures/{id}", allowed=404) as reply:  # newer ones may have pushed it out
-                capture = {key: reply.json().get(key) for key in _KEPT} if reply.ok else None
+                capture = {key: _packed(reply.json().get(key)) for key in _KEPT} if reply.ok else None
             if capture:
                 write_atomic(folder / name, json.dumps(capture) + "\n", private=True)
                 new += 1
-    if not (files := len(list(folder.glob("*.json")))):
+    if not (files := len(list(folder.rglob("*.json")))):
         raise Failure(
             f"llama-swap holds no chat{f' with {entry!r}' if entry else ''}. It forgets them at each start and reload.",
             "Check that captureBuffer is not 0 in its config, use the model for a while, and try again.",
         )
     return Saved(folder, new, files)
+
+
+def _packed(body: str | None) -> str:
+    """The stream of a long reply would pass the limit of a record."""
+    return base64.b64encode(gzip.compress(base64.b64decode(body or ""))).decode()
 
 
 def _listed(swap: Swap, entry: str | None) -> Iterator[tuple[int, str]]:
@@ -64,6 +71,7 @@ def _listed(swap: Swap, entry: str | None) -> Iterator[tuple[int, str]]:
             for row in rows:
                 if entry in (None, row["model"]) and row["req_path"].endswith(_CHAT_ROUTES):
                     time = datetime.fromisoformat(row["timestamp"]).astimezone(UTC)
-                    yield row["id"], f"{time:%Y%m%d-%H%M%S}-{row['id']:09d}.json"
+                    # Each write looks through its folder, so every day has its own.
+                    yield row["id"], f"{time:%Y%m%d/%Y%m%d-%H%M%S}-{row['id']:09d}.json"
         if not rows:
             return

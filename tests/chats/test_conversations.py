@@ -265,10 +265,11 @@ def test_a_log_behind_a_banner_is_read_as_a_log(tmp_path, banner, prefix, indent
         assert [json.loads(line).get("content") for line in made.path.read_bytes().splitlines()] == [None, *REPLIES]
 
 
-def test_a_log_that_cannot_be_read_is_not_taken_for_plain_text(tmp_path):
+@pytest.mark.parametrize("asked", [{"messages": CHAT}, {"input": "embed me"}])
+def test_a_log_that_cannot_be_read_is_not_taken_for_plain_text(tmp_path, asked):
     (folder := tmp_path / "logs").mkdir()
     (folder / "notes.txt").write_text("Plain text.")
-    (folder / "proxy.log").write_text(repr({"messages": CHAT, "headers": {"Authorization": "Bearer hush"}}), "utf-8")
+    (folder / "proxy.log").write_text(repr(asked | {"headers": {"Authorization": "Bearer hush"}}), "utf-8")
     with pytest.raises(Failure, match="a log with headers in it"):
         make_corpus([folder / "proxy.log"], tmp_path / "corpus.jsonl", max_bytes=1 << 20, prompts=False)
     made = make_corpus([folder], tmp_path / "corpus.jsonl", max_bytes=1 << 20, prompts=False)

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import tiktoken
 
+from llama_suffix.chats import programs
 from llama_suffix.chats.conversations import LogSummary, read_conversations
 from llama_suffix.chats.corpus import make_corpus
 from llama_suffix.core.errors import Failure
@@ -89,16 +90,31 @@ def test_a_folder_and_a_zip_archive_read_as_their_files_joined(log, tmp_path):
     (tmp_path / "folder" / "deep").mkdir(parents=True)
     (tmp_path / "folder" / "notes.txt").write_text("{not a log")
     with zipfile.ZipFile(tmp_path / "all.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, records in chats.items():
+        archive.writestr("__MACOSX/._a.jsonl", b"\0\5\x16\7\xb0")
+        for name, records in reversed(chats.items()):
             archive.write(saved(tmp_path / "folder" / "deep" / f"{name}.jsonl", records), f"{name}.jsonl")
     assert chats_of(tmp_path / "folder") == chats_of(tmp_path / "all.zip") == [["a", "To a."], ["b", "To b."]]
     assert "To b." in corpus_of(tmp_path / "all.zip")
+
+    (last := tmp_path / "folder" / "last.json").write_text('{"messages": [{"role": "us')
+    assert len(chats_of(tmp_path / "folder")) == 2
+    last.write_text("{}", "utf-16")
+    with pytest.raises(Failure, match=r"last\.json is not UTF-8"):
+        chats_of(tmp_path / "folder")
 
     (tmp_path / "folder" / "deep" / "a.jsonl").write_text("{broken\n{}")
     (tmp_path / "all.zip").write_bytes((tmp_path / "all.zip").read_bytes()[:-30])
     for path, complaint in (("folder", r"a\.jsonl, line 1, is not JSON"), ("all.zip", "cannot be unpacked")):
         with pytest.raises(Failure, match=complaint):
             chats_of(tmp_path / path)
+
+
+def test_folders_of_captures_can_be_measured_whatever_their_names(tmp_path):
+    folders = [tmp_path / name for name in ("qwen3.5-a", "qwen3.5-b")]
+    for folder in folders:
+        folder.mkdir()
+        saved(folder / "1.json", chat_logs.captures(CHAT, "a"))
+    assert len(load_workloads(None, [], folders, turns=9)) == 2
 
 
 def test_tools_and_system_prompts_read_alike_from_the_three_apis(log):
@@ -191,6 +207,12 @@ def test_a_stream_may_be_kept_as_a_list_of_its_events(log):
     assert chats_of(saved(log, [{"messages": [user("q")], "response": events}])) == [["q", "ab"]]
 
 
+def test_a_compressed_body_is_unpacked_only_up_to_a_limit(log, monkeypatch):
+    monkeypatch.setattr(programs, "_MAX_BODY_BYTES", 1000)
+    with pytest.raises(Failure, match="only the start of a request"):
+        trace_of(saved(log, WRITERS["llama-swap, gzip"]([user("q" * 1000), assistant("a")], "a")))
+
+
 def test_the_history_of_a_failed_request_does_not_count(log):
     *_, failed = chat_logs.captures(CHAT, "a")
     (chat,) = read_conversations(saved(log, [failed | {"resp_body": None}]))
@@ -207,10 +229,11 @@ def test_the_history_of_a_failed_request_does_not_count(log):
         ([user("[redacted:text:prt_1]"), assistant("a")], "redacted"),
         ([user("a... (litellm_truncated skipped 900 chars. Truncation is ...) ...z"), assistant("a")], "cut its text"),
         ([user("q"), assistant("It began well... [truncated]")], "marked as truncated"),
+        ([user("q"), assistant("It began...[900 chars truncated]...and ended.")], "marked as truncated"),
         ([user("q"), assistant("Yes.") | {"tokens": 900}], "counted far more tokens"),
         ([user("q"), assistant("") | {"tokens": 900}], "no text|no reply was logged"),
     ],
-    ids=["redacted", "sanitised prompt", "cut prompt", "cut reply", "hidden reasoning", "empty"],
+    ids=["redacted", "sanitised prompt", "cut prompt", "cut reply", "cut middle", "hidden reasoning", "empty"],
 )
 def test_a_log_that_lacks_the_real_text_gives_no_figure(log, form, chat, cause):
     with pytest.raises(Failure, match=cause):
@@ -234,7 +257,7 @@ LITELLM = {"call_type": "acompletion", "messages": {}, "response": {"choices": [
         (answered(usage={"completion_tokens_details": {"reasoning_tokens": 40}}), "left out"),
         ({"messages": [user("q"), assistant("a")], "chat_template_kwargs": {"enable_thinking": True}}, "left out"),
         (answered() | {"messages": None, "input": "q", "previous_response_id": "r0"}, "most of its prompt"),
-        ({"response": answered()["response"]}, "not its prompt"),
+        ({"response": answered(id="r1")["response"]}, "not its prompt"),
         ({"messages": [user("q")], "response": '{"choices": [{"message": {"content": "It beg'}, "only the start"),
         (LITELLM | {"proxy_server_request": "{}", "response": "{}"}, "store_prompts_in_spend_logs"),
         (LITELLM | {"proxy_server_request": {"messages": [user("q")]}, "prompt_tokens": "9000"}, "part of the prompt"),
@@ -249,7 +272,64 @@ def test_so_do_these(log, record, cause):
 def test_what_only_looks_like_missing_text_is_read(log):
     chat = [user("[image removed]"), *CHAT[1:2], result("c1", "[REDACTED]"), result("c2", "1, 2... [truncated]")]
     chat += [assistant("It said [truncated] at the end."), user("Redacted?"), assistant("Redacted is a film.")]
-    assert len(trace_of(saved(log, [{"messages": chat}])).generated) == 3
+    for text in (
+        "*The hidden door opens.*",
+        "**Hidden Figures**",
+        "Redacted",
+        "It ends with (312 lines truncated), so",
+    ):
+        chat += [user("Go on."), assistant(text, text)]
+    assert len(trace_of(saved(log, [{"messages": chat}])).generated) == 7
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Use <details type=a> here.", "It ends with `</think>`.", 'Open WebUI writes `<details type="reasoning">` first.'],
+)
+def test_html_that_the_model_wrote_stays_its_text(log, text):
+    assert chats_of(saved(log, [{"messages": [user("q"), assistant(text)]}])) == [["q", text]]
+
+
+def test_reasoning_whose_tag_the_template_opened_is_reasoning(log):
+    whole = trace_of(saved(log, [{"messages": [user("q"), assistant("So.", "Why.")]}]))
+    opened = {"messages": [user("q"), assistant("Why.\n</think>\n\nSo.")], "enable_thinking": True}
+    assert trace_of(saved(log, [opened])) == whole
+
+
+def test_a_proxys_other_routes_do_not_spoil_its_chats(log):
+    others = [{"path": "/health", "response": "OK"}, {"request": {"prompt": "def "}, "response": {"content": "f():"}}]
+    assert chats_of(saved(log, [*others, answered()])) == [["q", "Yes."]]
+
+
+@pytest.mark.parametrize("stream", [":\n\n:\n\n", 'error: {"code": 400}\n\n'])
+def test_a_stream_of_only_pings_or_an_error_is_no_reply(log, stream):
+    assert len(trace_of(saved(log, [answered(), {"messages": [user("r")], "response": stream}])).generated) == 1
+
+
+@pytest.mark.parametrize("form", ["Open WebUI", "llama-swap"])
+def test_a_reply_that_lost_its_text_weighs_as_much_as_its_tokens(log, form):
+    def chat(lost):
+        return [user("q"), assistant("") | {"tokens": lost}, user("r"), assistant("word " * 400)]
+
+    assert len(trace_of(saved(log, WRITERS[form](chat(30), "a"))).generated) == 1
+    with pytest.raises(Failure, match="counted far more tokens"):
+        trace_of(saved(log, WRITERS[form](chat(300), "a")))
+
+
+def test_another_tokenizer_may_differ_more_outside_ascii(log):
+    assert trace_of(saved(log, [{"messages": [user("q"), assistant("ก" * 300) | {"usage": {"eval_count": 1250}}]}]))
+    with pytest.raises(Failure, match="counted far more tokens"):
+        trace_of(saved(log, [{"messages": [user("q"), assistant("k" * 900) | {"usage": {"eval_count": 1250}}]}]))
+
+
+def test_a_spend_log_that_lists_the_newest_first_is_taken_from_the_oldest(log):
+    def replies(rows):
+        chats = trace_of(saved(log, rows)).conversations
+        replayed = [chat.tokens[reply.start : reply.stop] for chat in chats for reply in chat.replies]
+        return replayed, load_workloads(None, [], [log], turns=9)
+
+    rows = [row | {"startTime": f"2026-01-01T10:0{at}:00Z"} for at, row in enumerate(chat_logs.litellm(CHAT, "a"))]
+    assert replies(rows[::-1]) == replies(rows)
 
 
 def test_a_few_records_may_lack_their_text_and_a_corpus_takes_the_rest_of_any_log(log):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from llama_suffix.chats import records
 from llama_suffix.chats.conversations import read_conversations
 
 from support.chat_logs import user
@@ -28,12 +29,20 @@ def test_the_chats_of_an_entry_are_saved_once_with_no_header(lab, cli):
     folder = Path(first["folder"])
     chats = list(read_conversations(folder))
     assert [(chat.messages[0].content, chat.replies) for chat in chats] == [("First.", [1]), ("Second.", [1])]
-    for file in folder.iterdir():
-        assert list(json.loads(file.read_text())) == ["req_path", "req_body", "resp_body"]
+    for file in next(folder.iterdir()).iterdir():
+        assert list(json.loads(file.read_text())) == ["req_body", "resp_body"]
         assert sys.platform == "win32" or file.stat().st_mode & 0o777 == 0o600
     made = json.loads(cli(lab.root, "corpus", "--from", folder, "--json").stdout)
     assert [log["records"] for log in made["logs"]] == [2]
     assert "now holds 3" in " ".join(cli(lab.root, "captures", "--out", "all").stdout.split())
+
+
+def test_a_capture_is_read_though_its_body_passes_the_limit_of_a_record(lab, cli, monkeypatch):
+    ask(lab.swap(), "prod", text := "Again. " * 100)
+    cli(lab.root, "captures", "--out", "saved")
+    monkeypatch.setattr(records, "_PART", 16)
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 900)
+    assert next(read_conversations(lab.root / "saved")).messages[0].content == text
 
 
 def test_captures_that_are_turned_off_are_named(lab, cli):
