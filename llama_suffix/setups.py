@@ -126,7 +126,7 @@ class Setup:
     def runnable(self, flags: Flags) -> Flags:
         """`flags` without MTP if the model has none, and without a draft model unless a drafter is to use it."""
         flags = flags.for_measuring().with_drafters(name for name in flags.drafters if self.has_mtp or name != MTP)
-        return flags if flags.model_drafters else flags.without(lambda name: name in (DRAFT_MODEL, "--spec-draft-hf"))
+        return flags.without_idle_draft_model()
 
 
 @dataclass

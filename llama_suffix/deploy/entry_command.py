@@ -74,7 +74,7 @@ class EntryCommand:
         return cls(entry, server, with_inferred_drafter(now.in_upstream_spelling(), find), now)
 
     def for_stock(self, drafting: Flags, extra: Flags) -> "EntryCommand":
-        return self._with(self.flags.with_stock_drafting(drafting).overridden_by(extra))
+        return self._with(self.flags.overridden_by(extra).with_stock_drafting(drafting).without_idle_draft_model())
 
     def for_suffix(self, project: Project, id: str, extra: Flags) -> "EntryCommand":
         """With the user's flags, and what the drafter needs in the entry `id`."""

@@ -120,7 +120,7 @@ def _prepared(project: Project, entry: Entry, choice: SetupChoice, *, official: 
     copy = new_folder(project, binary.fingerprint) / "server" / binary.path.name
     command = EntryCommand.of(project, entry, copy, extra)
     if stock and (drafting := stock.stock_drafting):
-        command = command.for_stock(drafting, extra.with_stock_drafting(drafting))  # as the benchmark combined them
+        command = command.for_stock(drafting, extra)
         command.check(project, binary.path)
         return stock, command
     command = command.for_suffix(project, entry.id, extra)

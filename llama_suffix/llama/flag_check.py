@@ -11,20 +11,22 @@ from llama_suffix.llama.flags import PRODUCTION_FILES, SECRET, Flags
 
 # Reading these would show a key, touch production's files, or connect to its RPC servers.
 _BY_NAME_ONLY = SECRET | PRODUCTION_FILES | {"--rpc"}
-_FILLED_IN_LATER = re.compile(r"[$`]|^~|%\w+%|RPC")
-_DEVICES = re.compile("device|override-tensor")
+_NOT_READ_HERE = r"[$`]|^~|%\w+%|RPC"
+_DEVICES = "^--.*(device|override-tensor)|^LLAMA_ARG_.*(DEVICE|OVERRIDE_TENSOR)"
 _REFUSAL = re.compile(r'error: invalid argument: (\S+)|error while handling (?:argument|environment \w+) "(\S+)": (.*)')
 
 
 def refused(server: Path, flags: Flags, env: Mapping[str, str], folder: Path, *, sees_devices: bool) -> list[str]:
     """After --help, which no flag can then take as its value, a server reads them until one is bad, and exits."""
-    env = {name: value for name, value in env.items() if is_for_measuring(name) and "${" not in value}
+    unknown = re.compile(_NOT_READ_HERE if sees_devices else f"{_NOT_READ_HERE}|{_DEVICES}")
+    env = {
+        name: env[name] for name in env if is_for_measuring(name) and not any(map(unknown.search, (name, env[name])))
+    }
     found, groups = [], []
     for name, group in zip(flags.names, flags.groups, strict=True):
-        is_unseen = not sees_devices and _DEVICES.search(name)
-        if not (name in _BY_NAME_ONLY or is_unseen or any(map(_FILLED_IN_LATER.search, group))):
+        if name not in _BY_NAME_ONLY and not any(map(unknown.search, (name, *group))):
             groups.append(group)
-        elif "--model" in flags.known and name not in flags.known:
+        elif "--model" in flags.known and name.startswith("-") and name not in flags.known:
             found.append(f"{group[0]} (it has no such flag)")
     while True:
         argv = [str(server), "--help", *(word for group in groups for word in group)]

@@ -86,6 +86,7 @@ SAMPLER = re.compile(
     r"--(temp|top-|min-p|typical|xtc-|dry-|dynatemp-|mirostat|adaptive-|sampl|repeat-|(presence|frequency)-penalty)"
 )
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
+_VARIABLE = re.compile(r"\$[\w@]+|\$\{[\w.]+\}|%\w+%")
 
 
 def chief_name(synonyms: Sequence[str]) -> str:
@@ -117,6 +118,8 @@ class Flags:
             awaits_key = bool(groups) and len(groups[-1]) == 1 and empty.long_name(groups[-1][0]) in SECRET
             if _FLAG.fullmatch(word) and not awaits_key:
                 groups.append(word.split("=", 1))
+            elif _VARIABLE.fullmatch(word) and (not groups or groups[-1][1:]):
+                groups.append([word])  # it may hold flags, which must not go with the one before
             elif re.match(r"--?[A-Za-z][\w-]* ", word) and not awaits_key:
                 raise Failure(
                     f"{origin}: {word.split()[0]} and its value are in one list item.", "Make each a separate item."
@@ -171,7 +174,7 @@ class Flags:
     @property
     def drafters(self) -> list[str]:
         written = [name.strip() for value in self.values(SPEC_TYPE) for name in value.partition(":")[0].split(",")]
-        named = [_OTHER_TYPES.get(name, name.replace("_", "-")) for name in written]
+        named = [_OTHER_TYPES.get(name, name if "$" in name else name.replace("_", "-")) for name in written]
         implied = ["ngram-mod"] if "--spec-default" in self.names else []
         return [name for name in dict.fromkeys(named + implied) if name not in ("none", "")]
 
@@ -195,6 +198,10 @@ class Flags:
         tuned = self.as_stock().with_drafters([])
         rest = tuned.without(lambda name: name in (*LIMITS, DRAFT_SAMPLING) or name.startswith("--spec-ngram-"))
         return rest.overridden_by(settings)
+
+    def without_idle_draft_model(self) -> "Flags":
+        """The server would load it all the same, and with no --spec-type draft from it."""
+        return self if self.model_drafters else self.without(lambda name: name in (DRAFT_MODEL, "--spec-draft-hf"))
 
     def in_upstream_spelling(self) -> "Flags":
         """Another fork's `--spec-type mtp:n_max=3` is `--spec-type draft-mtp --spec-draft-n-max 3`."""

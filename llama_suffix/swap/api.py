@@ -127,6 +127,8 @@ class Swap:
             raise Failure(
                 f"llama-swap refused {'the' if self.key else 'a request with no'} key.", f"Set {KEY_VARIABLE}."
             )
+        if response.status_code >= 500 and route.startswith("/upstream/"):
+            raise Failure(f"The server did not start: llama-swap answered {route} with an error.", "Read its log.")
         if response.status_code >= 300 and response.status_code != allowed:
             raise Failure(f"llama-swap answered {route} with {response.status_code}.", "Check swap.url and its log.")
         return response

@@ -15,9 +15,9 @@ from llama_suffix.llama.flags import Flags
 _PREFIXES = ("env", "taskset", "numactl", "nice", "ionice", "chrt", "stdbuf", "nohup", "prlimit", "exec", "call")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-_SCRIPT_WORD = re.compile(r"""\\\n|\d?[<>]+&?|[;&|\n]+|(?:[^\s;&|<>'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\[\s\S])*")+""")
+_SCRIPT_WORD = re.compile(r"""\\\n|#.*|\d?[<>]+&?|[;&|\n]+|(?:[^\s;&|<>'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\[\s\S])*")+""")
 _SEPARATOR = re.compile(r"[;&|\n]+")
-OPERATOR = re.compile(r"[;&|\n]+$|\d?[<>]")
+OPERATOR = re.compile(r"[;&|\n]+$|\d?[<>]|#")  # a comment ends a command too
 
 
 class Unsupported(Exception):
@@ -81,9 +81,9 @@ def parse_command(cmd: str, *, windows: bool = command_line.WINDOWS) -> ServerCo
             return replace(_in_shell(words, place), leading=leading, windows=windows)
         words = [*words[:-1], *command_line.split(words[-1], windows=True)] if len(words) - place <= 4 else words
         start = next((at + 1 for at, word in enumerate(words) if word.lower() == "/c"), len(words))
-        command = _around_server(words, start)
+        command = _around_server(words, words, start)
     else:
-        command = _around_server(words, 0, has_operators=False)
+        command = _around_server(words, [""] * len(words), 0)
     written = command_line.words(command_line.blanked(cmd), windows=windows)
     spelling = {word.value: word.written for word in written if "${env." in word.written}
     return replace(command, leading=leading, spelling=spelling, windows=windows)
@@ -93,7 +93,7 @@ def _in_shell(outer: list[str], place: int) -> ServerCommand:
     if not re.fullmatch(r"-\w*c", outer[-2]) or not all(word.startswith("-") for word in outer[place + 1 : -1]):
         raise Unsupported("runs a script, in which the server's flags cannot be seen")
     found = script_words(outer[-1].strip())
-    inner = _around_server([word.value for word in found], 0)
+    inner = _around_server([word.value for word in found], [word.written for word in found], 0)
     script = outer[-1].strip()[: found[len(inner.wrapper.words)].start]
     after = (outer[-1].strip()[found[-len(inner.after)].start :],) if inner.after else ()
     spelling = {word.value: word.written for word in found if re.search(r"[$`~]", word.written)}
@@ -107,9 +107,9 @@ def script_words(script: str) -> list[Word]:
     return [Word(raw[0] if OPERATOR.match(raw[0]) else shlex.split(raw[0])[0], raw[0], raw.start()) for raw in found]
 
 
-def _around_server(words: list[str], first: int, *, has_operators: bool = True) -> ServerCommand:
-    """Find the server among the commands that start at `first`."""
-    breaks = [at + 1 for at, word in enumerate(words) if has_operators and _SEPARATOR.fullmatch(word)]
+def _around_server(words: list[str], written: list[str], first: int) -> ServerCommand:
+    """Find the server among the commands that start at `first`. Only a word that is `written` bare is an operator."""
+    breaks = [at + 1 for at, word in enumerate(written) if _SEPARATOR.fullmatch(word)]
     folder = ""
     for start, end in zip([first, *breaks], [*breaks, len(words)], strict=True):
         own = words[start:end]
@@ -118,7 +118,7 @@ def _around_server(words: list[str], first: int, *, has_operators: bool = True) 
         place = next((at for at, word in enumerate(own) if is_server(word)), None)
         if place is not None and _only_passes_on(own[:place]):
             before, rest = words[: start + place], words[start + place + 1 :]
-            arguments = list(takewhile(lambda word: not (has_operators and OPERATOR.match(word)), rest))
+            arguments = rest[: len(list(takewhile(lambda word: not OPERATOR.match(word), written[len(before) + 1 :])))]
             if any(re.match(r"LLAMA_ARG_\w+=", word) for word in before):
                 raise Unsupported("sets a LLAMA_ARG_ variable in its cmd and not under env")
             wrapper = Wrapper(tuple(before), written_for=Path(own[place]))

@@ -29,6 +29,8 @@ _YAML_FALSE = ("false", "no", "off", "n")  # llama-swap's parser takes the old s
 
 
 def masked(text: str) -> str:
+    """A tab after a word becomes a space, since only llama-swap's parser takes one there."""
+    text = re.sub(r"(?<=\S)[ \t]+", lambda gap: " " * len(gap[0]), text)
     return ENV_MACRO.sub("\u00abenv\u00bb.\\1\u00bb", text)
 
 

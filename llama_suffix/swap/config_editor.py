@@ -79,7 +79,7 @@ class ConfigFile:
     def edit_cmd(self, id: str, edits: Sequence[Edit]) -> None:
         """One that comes from an anchor becomes the entry's own."""
         old = self._document()["models"][id]["cmd"]
-        if node := self._own(id, "cmd"):
+        if node := self.own(id, "cmd"):
             self._edit(node, edits, ["models", id, "cmd"], applied(old, edits))
             self.fields_set.setdefault(id, []).insert(0, "cmd")
         else:
@@ -90,7 +90,7 @@ class ConfigFile:
         old = strings(self._document()["models"][id].get("env"))
         if list(items) == old:
             return None
-        if not any(items) or not self._own(id, "env"):
+        if not self.own(id, "env"):
             return self.set_fields(id, {"env": list(filter(None, items))})
         for place, item in reversed(list(enumerate(items))):
             node = self._pair(["models", id, "env"])[1].value[place]
@@ -100,7 +100,7 @@ class ConfigFile:
                 self._edit(node, [smallest(old[place], item)], ["models", id, "env", place], item)
         return self.fields_set.setdefault(id, []).insert(0, "env")
 
-    def _own(self, id: str, name: str) -> Node | None:
+    def own(self, id: str, name: str) -> Node | None:
         """An alias gives the node of its anchor, which lies further up."""
         pairs = (pair for pair in self._entry(id)[1].value if pair[0].value == name)
         return next((node for key, node in pairs if node.start_mark.index > key.end_mark.index), None)
@@ -157,9 +157,13 @@ class ConfigFile:
         if key is None:
             return (self._line_end(entry_key.end_mark.index),) * 2
         column = key.start_mark.column
-        deeper = rf"(?:(?:[ \t]*(?:#.*)?\r?\n)*(?: {{{column}}}- | {{{column + 1},}}\S).*\n?)*"
-        own = re.compile(rf".*\n?{deeper}").match(self.text, key.start_mark.index - column)
-        return own.span() if own else (0, 0)
+        deeper = rf"(?:(?:[ \t]*(?:#.*)?\r?\n)*(?: {{{column}}}- | {{{column + 1}}}[ \t]*\S).*\n?)*"
+        # Quotes and brackets may close at the margin. A block list, or nothing, ends only after the next comments.
+        value = self.own(id, name)
+        last = value if value and value.value and getattr(value, "flow_style", True) else key
+        end = len(self.text[: last.end_mark.index].rstrip())
+        rest = re.compile(rf".*\n?{deeper}").match(self.text, end)
+        return key.start_mark.index - column, rest.end() if rest else end
 
     def _entry(self, id: str) -> tuple[Node, MappingNode]:
         key, entry = self._pair(["models", id])
@@ -187,10 +191,13 @@ class ConfigFile:
 
     def _remove_item(self, keys: Sequence[str], place: int) -> None:
         items, expected = self._pair(keys)[1], self._document()
-        del section(expected, *keys[:-1])[keys[-1]][place]
         item = items.value[place]
         start, end = item.start_mark.index, item.end_mark.index
         is_flow = isinstance(items, SequenceNode) and items.flow_style
+        parent = section(expected, *keys[:-1])
+        del parent[keys[-1]][place]
+        if not (is_flow or parent[keys[-1]]):
+            parent[keys[-1]] = None
         if is_flow and place:
             start = self.text.rfind(",", items.start_mark.index, start)
         elif is_flow:

@@ -128,7 +128,10 @@ def reserved(
                 yield reservation
             except BaseException as error:
                 try:
+                    models = ", ".join(reservation.owed.models)
                     reservation.restore()
+                    if models and control.is_stopped():
+                        error.add_note(f"llama-swap has stopped, so {models} is not loaded.")
                 except Failure as failure:  # the first error is the one to raise, and this is printed last
                     error.add_note(f"{failure.cause} {failure.next_step}")
                 raise

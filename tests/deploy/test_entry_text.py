@@ -1,6 +1,7 @@
 """What a promotion does to the text of a config. No llama-swap runs here."""
 
 import random
+import re
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -116,6 +117,44 @@ models:
     env: [«LLAMA_ARG_SPEC_DRAFT_P_MIN=0.6, →»HF_TOKEN=hush«, LLAMA_ARG_SPEC_TYPE=draft-mtp→»]
     cmd: &own «→/new/»llama-server --api-key 'a hush' -m m«→ --spec-type suffix,draft-mtp CACHE»
 """,
+    "the only variable": """
+models:
+  prod:
+    env:
+      # tuned in May
+«      - LLAMA_ARG_SPEC_DRAFT_N_MAX=3
+→»    # the big one
+    cmd: «→/new/»llama-server -m m«→ --spec-type suffix CACHE»
+""",
+    "tabs": """
+models:
+  prod:
+    ttl:\t5\t# seconds
+    cmd: |
+      «→/new/»llama-server\t-m m
+      \t--spec-type\t«→suffix,»draft-mtp -c 1«\t--spec-draft-n-max\t3→ CACHE»
+""",
+    "a quote that closes at the margin": """
+models:
+  prod:
+    cmd: "«→/new/»llama-server -m m
+    -c 1«→ --spec-type suffix CACHE»"
+""",
+    "flags from the environment": """
+models:
+  prod:
+    cmd: «→/new/»llama-server ${env.FIRST} -m m --spec-type «→suffix,»${env.MY_TYPE}
+      «--spec-draft-n-max 3 →»${env.MORE}«→ CACHE»
+""",
+    "a script with comments and a quoted operator": """
+models:
+  prod:
+    cmd: |
+      bash -c "
+      . vars # it's needed
+      exec «→/new/»llama-server --reasoning-budget-message '</think>' -m m «→--spec-type suffix CACHE »# why
+      "
+""",
     "an anchor": """
 base: &base
   cmd: |
@@ -165,6 +204,12 @@ def test_the_official_build_gets_stocks_flags_in_place_of_ours(lab):
     assert rewritten(lab, before, stock="--spec-type draft-mtp --spec-draft-n-max 2")[0].text == after
 
 
+def test_the_official_build_keeps_no_draft_model_that_it_was_measured_without(lab):
+    cmd = "«/a→/new»/llama-server -m m «-md d →»--spec-type «draft-simple→ngram-mod»"
+    before, after = sides(f"models:\n  prod:\n    cmd: {cmd}\n")
+    assert rewritten(lab, before, stock="--spec-type ngram-mod")[0].text == after
+
+
 def test_the_dropped_limit_and_the_macro_that_is_left_are_named(lab, capsys):
     rewritten(lab, sides(CHANGES["shared macros"])[0])
     said = capsys.readouterr().err
@@ -172,10 +217,34 @@ def test_the_dropped_limit_and_the_macro_that_is_left_are_named(lab, capsys):
     assert "no longer uses ${server}, ${limit}, ${common}," in said
 
 
-def test_a_key_is_never_copied_out_of_a_macro(lab):
-    text = "macros: {server: llama-server --api-key hush}\nmodels:\n  prod:\n    cmd: ${server} -m m\n"
-    with pytest.raises(Failure, match=r"own copy of \${server}, and that would write a key out"):
-        rewritten(lab, text)
+@pytest.mark.parametrize(
+    ("shared", "fields", "name"),
+    [
+        ("macros: {key: hush, server: llama-server --api-key KEY}", "cmd: ${server} -m m", "${server}"),
+        ("a: &a {cmd: llama-server -m m --api-key KEY}", "<<: *a", "the shared cmd"),
+        ("a: &a [LD_LIBRARY_PATH=/kit, HF_TOKEN=KEY]", "env: *a\n    cmd: llama-server -m m", "the shared env"),
+    ],
+)
+def test_a_key_is_never_copied_out_of_a_macro_or_an_anchor(lab, capsys, shared, fields, name):
+    text = "macros: {key: hush}\n" * ("macros" not in shared) + f"{shared}\nmodels:\n  prod:\n    {fields}\n"
+    with pytest.raises(Failure, match=re.escape(f"own copy of {name}, and that would write a key out")):
+        rewritten(lab, text.replace("KEY", "hush"))
+    text = re.sub(r"(llama-server[^,}\n]*|HF_TOKEN=)KEY", r"'\1${key}'", text)
+    assert rewritten(lab, text)[0].text.count("hush") == 1
+    assert f"no longer uses {name}," in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "cmd",
+    [
+        r'"llama-server -m m --api-key\nhush"',
+        "llama-server -m m --api-key hush${n}",
+        "llama-server -m m --api-key ${env.A}hush${env.B}hushed",
+        "llama-server -m m  # was: --api-key hush",
+    ],
+)
+def test_a_key_is_hidden_however_it_is_written(lab, cmd):
+    assert "hush" not in rewritten(lab, f"macros: {{n: 1}}\nmodels:\n  prod:\n    cmd: {cmd}\n")[1]
 
 
 @pytest.mark.thorough

@@ -13,6 +13,7 @@ from llama_suffix.core.errors import Failure
 from llama_suffix.core.files import remove
 from llama_suffix.core.reading import read_text
 from llama_suffix.deploy.alias import alias, remove_alias
+from llama_suffix.deploy.checks import check_reply
 from llama_suffix.deploy.promote import promote, rollback
 from llama_suffix.llama.flags import Flags
 from llama_suffix.measure.definitions import MeasureRequest
@@ -146,7 +147,7 @@ def test_a_rollback_keeps_other_edits_and_asks_before_it_drops_one(lab):
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
-        ({"dies_with": "out of memory"}, "answered /upstream/prod/health with 5"),
+        ({"dies_with": "out of memory"}, "The server did not start"),
         ({"fault": "crash", "at_request": 1}, "no proper answer to /completion"),
         ({"garbage_from": 0}, "implausible"),
         ({"longest_reply": 0}, "is empty"),
@@ -163,6 +164,16 @@ def test_any_failure_puts_the_old_entry_back_and_loads_it(lab, script, cause):
     assert (swap.states, swap.profile, swap.config.read_bytes()) == ({"prod": "ready"}, "work", original)
     assert (answers(swap), lab.most_at_once()) == ("production", 1)
     assert all_promotions(lab.project)[0].failure
+
+
+@pytest.mark.parametrize("allow_stopped", [False, True])
+def test_a_llama_swap_that_ends_during_a_promotion_is_said_to_leave_production_down(lab, monkeypatch, allow_stopped):
+    swap = lab.swap(watches_config=True, allow_stopped=allow_stopped, reload_seconds=4)
+    original = swap.config.read_bytes()
+    monkeypatch.setattr("llama_suffix.deploy.promote.check_reply", lambda *a: swap.close() or check_reply(*a))
+    with pytest.raises(Failure, match="was not promoted") as raised:
+        run_promote(lab)
+    assert ("prod is not loaded" in raised.value.__notes__[-1], swap.config.read_bytes()) == (True, original)
 
 
 def test_an_old_entry_that_no_longer_works_does_not_replace_one_that_does(lab):

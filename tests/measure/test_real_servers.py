@@ -210,6 +210,9 @@ def test_the_server_names_all_that_it_refuses_and_touches_nothing(lab, staged_se
     found = named("--merge-qkv -ctk turbo3 -c 4096 --slot-file ${env.X}", LLAMA_ARG_CACHE_TYPE_V="turbo4")
     assert found == ["--slot-file", "LLAMA_ARG_CACHE_TYPE_V", "--merge-qkv", "-ctk turbo3"]
     assert log.read_text() == "production's"
+    assert named("-c 4096 ${env.MORE}", LLAMA_ARG_RPC="no address", LLAMA_ARG_DEVICE="RPC0") == []
+    devices = Flags.parse("-dev SYCL0", known=flags_of(staged_server)), {"LLAMA_ARG_DEVICE": "SYCL0"}, lab.root
+    assert [len(refused(staged_server, *devices, sees_devices=sees)) for sees in (True, False)] == [2, 0]
 
 
 def test_bench_samples_as_the_flags_say(real, staged_server):
