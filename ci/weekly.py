@@ -6,6 +6,7 @@ written to weekly-answer.txt in the project's folder. It never promotes, and it 
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from datetime import datetime
@@ -18,32 +19,36 @@ from llama_suffix.core.project import Project
 
 ROOT = Path(__file__).resolve().parent.parent
 ANSWER = ROOT / "weekly-answer.txt"
+LINE = "rebase --onto latest --json build --json gate --json bench --json --yes"
 TOOL = [sys.executable, "-X", "utf8", "-c", "from llama_suffix.cli import main; main()"]
 
 
-def run(log: TextIO, *words: str) -> tuple[bool, dict[str, Any]]:
-    """Whether it worked, and the JSON of the last command that ran."""
+def run(log: TextIO, *words: str) -> tuple[bool, list[dict[str, Any]]]:
+    """Whether it worked, and the JSON of each command that ran."""
     done = subprocess.run([*TOOL, *words], cwd=ROOT, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log)
-    _, is_there, last = f"\n{done.stdout.decode()}".rpartition("\n{")
-    return not done.returncode, json.loads("{" + last) if is_there else {}
+    return not done.returncode, [json.loads("{" + each) for each in f"\n{done.stdout.decode()}".split("\n{")[1:]]
 
 
 def answer(project: Project, log: TextIO) -> tuple[bool, list[str]]:
     project.workspace.require_no_rebase()  # that one is the owner's, and must not be aborted
-    worked, result = run(log, "rebase", "--onto", "latest", "--json")
-    if not worked:
+    if (project.workspace.root / "captures").is_dir():
+        run(log, "captures", "--json")  # if there are no new ones, the saved ones will do
+    worked, results = run(log, *LINE.split(), *sys.argv[1:])
+    first, result = (results[0], results[-1]) if results else ({}, {})
+    if "new_tag" not in first:
         if project.workspace.stopped_command() == "rebase":
-            is_undone, refusal = run(log, "rebase", "--abort", "--json")
+            is_undone, refusals = run(log, "rebase", "--abort", "--json")
             if not is_undone:
-                return False, ["The rebase failed, and could not be aborted.", *trouble(refusal)]
+                return False, ["The rebase failed, and could not be aborted.", *trouble([{}, *refusals][-1])]
             result["next"] = "Run `llama-suffix rebase --onto latest`, and resolve what it stops at."
-        return False, ["The rebase failed, so the project is as it was and nothing was measured.", *trouble(result)]
-    worked, result = run(log, "build", "--json", "gate", "--json", "bench", "--json", "--yes", *sys.argv[1:])
+        return False, ["There was no rebase, so the project is as it was and nothing was measured.", *trouble(result)]
+    moved = [f"The pin moved from {first['old_tag']} to {first['new_tag']}."] * (first["old_tag"] != first["new_tag"])
     if not worked:
-        return False, ["There is no answer.", *trouble(result)]
+        return False, [*moved, "There is no answer.", *trouble(result)]
+    told = ["Production was not compared with the fork."]
     if verdict := result["verdict"]:
-        return True, [*verdict["sentences"], f"next: {verdict['next']}", f"Report: {result['files']['html']}"]
-    return True, ["Production was not compared with the fork.", f"Report: {result['files']['html']}"]
+        told = [*verdict["sentences"], f"next: {verdict['next']}"]
+    return True, [*moved, *told, f"Report: {result['files']['html']}"]
 
 
 def trouble(result: dict[str, Any]) -> list[str]:
@@ -54,6 +59,8 @@ def trouble(result: dict[str, Any]) -> list[str]:
 
 def main() -> int:
     os.chdir(ROOT)  # a scheduler starts it anywhere
+    # The command hears Ctrl-C too. Python would kill it at once, while it is loading production again.
+    signal.signal(signal.SIGINT, lambda *_: None)
     began = f"{datetime.now():%Y-%m-%d %H:%M}"
     write_atomic(ANSWER, f"The run of {began} has not ended. If it was stopped, start it again.\n")
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from pathlib import Path
 
 from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
@@ -14,7 +15,7 @@ from llama_suffix.measure.definitions import BenchDefinition, GateDefinition, Me
 from llama_suffix.measure.duration import caveat, in_words, launch_seconds
 from llama_suffix.measure.intervals import Answer
 from llama_suffix.measure.metrics import Cell, TimedWorkloads
-from llama_suffix.measure.official import BestFlags, Official, short_search
+from llama_suffix.measure.official import BestFlags, Official
 from llama_suffix.measure.reply_check import exchange_replies
 from llama_suffix.measure.results import TUNED_STOCK, ArmSummary, BenchResult, Role
 from llama_suffix.measure.runner import Arm, Runner
@@ -22,9 +23,8 @@ from llama_suffix.measure.runs import Launch
 from llama_suffix.measure.standing import Standing, gate_standing
 from llama_suffix.measure.stock_flags import drafter_settings
 from llama_suffix.measure.tested_servers import PRODUCTION
-from llama_suffix.measure.tune import search_launches
 from llama_suffix.measure.verdict import verdict_on
-from llama_suffix.measure.workloads import load_workloads
+from llama_suffix.measure.workloads import load_workloads, unseen_in
 from llama_suffix.setups import resolve_setup
 
 # New text and copied text, so that replies are checked with short drafts and with long ones.
@@ -46,21 +46,25 @@ def bench(
     chosen = chosen_arms(runner, definition, arms)
     if definition.reference not in (None, *definition.arms, *chosen):
         raise Failure(f"The reference {definition.reference!r} is not an arm.", "Correct `reference` in ci/bench.toml.")
+    corpora = {name for arm in filter(None, chosen.values()) for name in arm.flags.values("--spec-suffix-corpus")}
+    for corpus in filter(Path.is_file, (runner.setup.folder / name for name in sorted(corpora))):
+        runner.workloads = unseen_in(corpus, runner.workloads)
     gate = gate_standing(project, runner.binary.fingerprint, runner.setup)
     gate.require_no_failure("A benchmark", skip=skip_gate)
     checked = load_workloads(project, _CHECKED_ON, max_tokens=_CHECKED_TOKENS) if runner.setup.production else []
-    official = Official(None, None) if all(chosen.values()) else Official.find(runner, definition.launches)
+    official = Official(None, None) if all(chosen.values()) else Official.find(runner)
     if not official.server and not any(chosen.values()):
         raise Failure(official.remark, 'Give the arm a server, as in --arm "official=PATH".')
-    best = BestFlags(runner, definition, official.server) if official.server else None
+    best = BestFlags(project, runner.setup, definition, runner.workloads)
+    searching = best.seconds(official.server) if official.server else 0
 
     def check_replies(client: Client, launch: Launch) -> None:
         first_round = [each for each in runner.run.attempts() if each.round == 1 and not each.void]
         exchange_replies(client, launch, checked, PRODUCTION, first_round)
 
-    with runner.on_cards(runner.seconds_for(len(chosen) * definition.launches) + (best.seconds if best else 0)):
-        if official.server and best:
-            chosen[OFFICIAL] = Arm(OFFICIAL, official.server, best.find(), is_checked=False)
+    with runner.on_cards(runner.seconds_for(len(chosen) * definition.launches) + searching):
+        if official.server:
+            chosen[OFFICIAL] = Arm(OFFICIAL, official.server, best.find(runner, official.server), is_checked=False)
         ready = list(filter(None, chosen.values()))
         facts = {"Binary": runner.binary.description, "Flags": _shared_flags(ready).public()}
         facts |= {arm.name.capitalize(): arm.binary.description for arm in ready if arm.binary is not runner.binary}
@@ -80,16 +84,15 @@ def line_duration(project: Project, request: MeasureRequest, *, with_gate: bool,
     parts, beside = {}, definition.beside_production if setup.production and not arms else []
     if with_gate:
         rule = MeasureRequest().defined(project, GateDefinition, "gate", launches=project.config.gate.launches)
-        parts["the gate"] = 2 * rule.launches * launch_seconds(project, setup, rule.load_workloads(project))
+        parts["the gate"] = 2 * rule.in_a_line(project) * launch_seconds(project, setup, rule.load_workloads(project))
     if OFFICIAL in beside:
-        search, brief = short_search(definition, workloads)
-        parts["a new release's best flags"] = search_launches(search, setup) * launch_seconds(project, setup, brief)
+        parts["a new release's best flags"] = BestFlags(project, setup, definition, workloads).seconds()
     each = launch_seconds(project, setup, workloads, passes=1 if beside else 2)
     servers = (arms or len(beside or definition.arms)) + bool(setup.production)
     parts["the benchmark"] = definition.launches * servers * each
     listed = ", ".join(f"{in_words(seconds)} for {name}" for name, seconds in parts.items())
     total = in_words(sum(parts.values()))
-    return f"Apart from compiling, this takes up to {total}: {listed}.{caveat(project, setup)}"
+    return f"Apart from compiling, this takes {total}: {listed}.{caveat(project, setup)}"
 
 
 def _result(

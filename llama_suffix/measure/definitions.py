@@ -10,6 +10,7 @@ from pydantic import Field
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Strict, StrictWithPaths, load_toml, validate
 from llama_suffix.core.settings import Launches, MaxTokens, Turns
+from llama_suffix.measure.runs import LogEnd
 from llama_suffix.measure.stopping_rule import StoppingRule
 from llama_suffix.measure.workloads import Workload, load_workloads
 from llama_suffix.setups import SetupChoice
@@ -22,12 +23,18 @@ class Definition(StrictWithPaths):
     max_tokens: MaxTokens | None = None
     launches: Launches = 4
 
-    def load_workloads(self, project: Project, logs: Sequence[Path] = ()) -> list[Workload]:
-        return load_workloads(project, self.workloads, logs, getattr(self, "turns", 0), self.max_tokens)
+    def load_workloads(
+        self, project: Project, logs: Sequence[Path] = (), ends: Sequence[LogEnd] = ()
+    ) -> list[Workload]:
+        return load_workloads(project, self.workloads, logs, getattr(self, "turns", 0), self.max_tokens, ends)
 
 
 class GateDefinition(StoppingRule, Definition):
     holds_paths = True
+
+    def in_a_line(self, project: Project) -> int:
+        """The launches before a benchmark, for which production waits too. A quiet machine needs no more."""
+        return project.config.gate.launches or min(self.launches, 4)
 
 
 class StockSearch(Strict):
@@ -49,9 +56,9 @@ class StockSearch(Strict):
 
 
 class ShortSearch(StockSearch):
-    """The one for each official release, which production waits for."""
+    """The one for an official release, which production waits for."""
 
-    n_max: list[int] = Field(default=[2, 3, 5, 8], max_length=16)
+    n_max: list[int] = Field(default=[2, 3, 4, 5, 7], max_length=16)
     p_min: list[float] = Field(default=[0, 0.6], max_length=8)
     turns: Turns = 8
     rounds: int = Field(default=2, ge=1, le=16)

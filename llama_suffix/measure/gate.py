@@ -24,7 +24,12 @@ _SAME_BINARY = "The baseline and the candidate are the same binary, so this show
 
 
 def gate(
-    project: Project, request: MeasureRequest, baseline: str | None = None, margin: float | None = None
+    project: Project,
+    request: MeasureRequest,
+    baseline: str | None = None,
+    margin: float | None = None,
+    *,
+    in_a_line: bool = False,
 ) -> GateResult:
     own = project.config.gate
     rule = request.defined(project, GateDefinition, "gate", launches=own.launches, margin=margin or own.margin)
@@ -40,8 +45,9 @@ def gate(
     def extends(run: Run) -> bool:
         return run.outcome == "inconclusive" and run.last_round() < rule.launches
 
-    with runner.measuring(arms, facts, extends, 2 * rule.launches):
-        result = _run(runner, rule)
+    most = rule.in_a_line(project) if in_a_line else rule.launches
+    with runner.measuring(arms, facts, extends, 2 * most):
+        result = _run(runner, rule, most)
         runner.publish(result, result.verdict)
     return result
 
@@ -53,11 +59,11 @@ def earlier_verdict(project: Project, choice: SetupChoice) -> str | None:
     return standing.reason if standing.state in ("pass", "inconclusive") else None
 
 
-def _run(runner: Runner, rule: StoppingRule) -> GateResult:
+def _run(runner: Runner, rule: StoppingRule, most: int) -> GateResult:
     done: dict[str, list[Launch]] = {BASELINE: [], CANDIDATE: []}
     stock, ours = done.values()
     judge = partial(judge_replies, earlier=stock, candidates=ours, workloads=runner.workloads)
-    for number in range(1, rule.launches + 1):
+    for number in range(1, most + 1):
         # A verdict always follows a launch of the baseline, which has by then checked all the candidate's replies.
         for arm in balanced_order(runner.arms, number):
             done[arm.name].append(runner.launch(arm, number, epilogue=judge if arm.name == BASELINE else None))

@@ -26,7 +26,7 @@ from llama_suffix.measure.duration import caveat, in_words, launch_seconds
 from llama_suffix.measure.output import write_reports
 from llama_suffix.measure.passes import fitting_prompts, timed_pass
 from llama_suffix.measure.results import AnyResult
-from llama_suffix.measure.runs import HEADER, STALE, Kind, Launch, Outcome, Phase, Run, Subject
+from llama_suffix.measure.runs import HEADER, STALE, WORTH_WAITING, Kind, Launch, Outcome, Phase, Run, Subject
 from llama_suffix.measure.tested_servers import PRODUCTION, TestedServer, candidate, production_binary
 from llama_suffix.measure.workloads import Workload, load_workload, prompts_of
 from llama_suffix.setups import Setup, resolve_setup
@@ -34,6 +34,8 @@ from llama_suffix.swap.reservation import cards_reserved, restore_after_kill, un
 
 Epilogue = Callable[[Client, Launch], None]
 Item = TypeVar("Item")
+# A tuning's confirmation numbers its rounds from here, so that the record keeps them apart from the race's.
+CONFIRMATION = 100
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,26 @@ class Runner:
         restore_after_kill(project)
         self.project, self.kind, self.request, self._is_gate = project, kind, request, kind == "gate"
         self.phases: list[Phase] = ["cold", "warm"] if kind == "bench" else ["cold"]
-        self.workloads = definition.load_workloads(project, request.conversations)
         self._warm_up = load_workload(project.resource("ci") / "warm-up.toml")
         self.binary = candidate(project, request.candidate)
         self.setup = resolve_setup(project, request, self.binary.known_flags)
+        self.open_run = None if request.fresh or self._is_gate else self._open_run()
+        ends = self.open_run.log_ends if self.open_run else []
+        self.workloads = definition.load_workloads(project, request.conversations, ends)
+
+    def _open_run(self) -> Run | None:
+        """The one that this command probably goes on with. A search for a release's flags is a part of `bench`."""
+        alike = (run for run in runs.all_runs(self.project) if ("bench" if run.search else run.kind) == self.kind)
+        run = next((run for run in alike if run.is_of(self.setup)), None)
+        if not run or not (run.search or run.subject.binary == self.binary.fingerprint):
+            return None
+        if (
+            self.request.launches
+            and not run.search
+            and run.last_round() - CONFIRMATION * (run.kind == "tune") < self.request.launches
+        ):
+            return run
+        return run if not run.finished and datetime.now(UTC) - run.started < WORTH_WAITING else None
 
     def for_tuning(self, binary: TestedServer, workloads: list[Workload]) -> "Runner":
         """One with the same set-up, which uses the cards that this one has."""
@@ -112,7 +130,7 @@ class Runner:
         else:
             run = new
         run.update(finished=None, outcome=None, pin=new.pin, invocation=hints.current(), **noted)
-        self.arms, self.run, self._attempt, self._expected = arms, run, run.last_attempt(), launches
+        self.arms, self.run, self._attempt, self.expected = arms, run, run.last_attempt(), launches
         self._done = {(each.arm, each.round): each for each in run.attempts() if not each.void}
 
     def publish(self, result: AnyResult, outcome: Outcome) -> None:
@@ -134,6 +152,7 @@ class Runner:
             started=datetime.now(UTC),
             plan=fingerprints.of_values(subject.model_dump(), env, servers, self.workloads, self.phases),
             subject=subject,
+            log_ends=[each.log_end for each in self.workloads if each.log_end],
             pin=self.project.pin.name,
             series_hash=self.binary.series_hash,
             facts={name: value for name, value in facts.items() if value},
@@ -181,7 +200,7 @@ class Runner:
 
     def _progress(self) -> str:
         each = fmean([launch.seconds for launch in self._whole if launch.seconds] or [self.seconds_for(1)])
-        left = max(self._expected - len(self._done), 1)
+        left = max(self.expected - len(self._done), 1)
         total = f"{'about ' * (self.kind != 'bench')}{len(self._done) + left}"
         return f"Launch {len(self._done) + 1} of {total}, with {in_words(left * each)} left"
 

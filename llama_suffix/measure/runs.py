@@ -1,7 +1,7 @@
 """Runs on disk. A run is a folder that grows as it is measured, so that nothing is lost when it stops."""
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import ClassVar, Literal, TypeVar
 
@@ -17,10 +17,12 @@ from llama_suffix.setups import Setup
 Kind = Literal["gate", "bench", "tune"]
 Phase = Literal["cold", "warm"]
 Outcome = Literal["pass", "fail", "inconclusive", "done", "ungated", "improved", "nothing better", "failed"]
+LogEnd = tuple[int, str]  # how many conversations a log had, and a fingerprint of the requests taken from them
 Line = TypeVar("Line", bound=BaseModel)
 
 HEADER, RESULT = "run.json", "result.json"
 OVERALL = "overall"
+WORTH_WAITING = timedelta(days=2)  # after that, unfinished work gives way to newer releases and requests
 STALE, UNFINISHED, UNREADABLE = "stale", "unfinished", "unreadable"
 
 
@@ -85,7 +87,8 @@ class Run(StoredFile):
     series_hash: str | None
     facts: dict[str, str]
     release: str | None = None  # the tag of the official release that it measures
-    search: str | None = None  # if it seeks that server's best flags, a fingerprint of all that they depend on
+    search: str | None = None  # if it seeks that server's best flags, a fingerprint of what they are for
+    log_ends: list[LogEnd] = Field(default_factory=list)
     invocation: Invocation | None = None  # of the command that last worked on it
     finished: AwareDatetime | None = None
     outcome: Outcome | None = None

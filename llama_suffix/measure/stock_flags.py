@@ -1,7 +1,7 @@
-"""The flags that the search for stock's best drafters tries, and those that it has found."""
+"""The drafter settings that the search for stock's best flags tries, and those that it has found."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from llama_suffix.core.errors import Failure
@@ -11,30 +11,43 @@ from llama_suffix.measure.results import TuneResult, saved_result
 from llama_suffix.measure.runs import Run
 from llama_suffix.setups import Setup
 
-
-def model_trials(search: StockSearch, setup: Setup) -> dict[str, Flags]:
-    """The first part of the search for the best stock flags: MTP or the draft model alone, and no drafter."""
-    drafters = setup.flags.model_drafters or [MTP] * setup.has_mtp
-    changes = [Flags(((SPEC_TYPE, "none"),))]
-    for length, confidence in itertools.product(search.n_max, search.p_min) if drafters else []:
-        limits = Flags((("--spec-draft-n-max", str(length)), ("--spec-draft-p-min", f"{confidence:g}")))
-        changes.append(limits.with_drafters(drafters))
-    return {each.public(): setup.runnable(setup.flags.as_stock().overridden_by(each)) for each in changes}
+_DEFAULT_N_MAX = "3"
+_N_MAX, _, _P_MIN = LIMITS
+_SAMPLED = f"{DRAFT_SAMPLING} probabilistic {_P_MIN} 0"  # upstream advises no p-min with sampled drafts
 
 
-def sampled_drafts(search: StockSearch, setup: Setup, best: Flags) -> Iterator[Flags]:
-    """The second part. Sampled drafts are accepted further, and upstream advises no p-min with them."""
-    changes = [f"probabilistic --spec-draft-p-min 0 --spec-draft-n-max {n}" for n in search.n_max]
-    changes += ["greedy" if "probabilistic" in best.words else "probabilistic"] * bool(best.model_drafters)
-    if drafters := setup.flags.model_drafters or [MTP] * setup.has_mtp:
-        yield from (best.overridden_by(Flags.parse(f"{DRAFT_SAMPLING} {c}")).with_drafters(drafters) for c in changes)
+def model_trials(search: StockSearch, setup: Setup, best: Flags) -> list[Flags]:
+    """The first part of the search: no drafter, and the limits of MTP or the draft model."""
+    limits = [f"{_N_MAX} {n} {_P_MIN} {p:g}" for n, p in itertools.product(search.n_max, search.p_min)]
+    return [Flags.parse(f"{SPEC_TYPE} none"), *_for_the_model(setup, best, limits)]
 
 
-def ngrams_in_front(search: StockSearch, best: Flags) -> Iterator[Flags]:
-    """The last part: each n-gram drafter in front of the best so far."""
-    for change in (Flags.parse(text, "stock.ngram") for text in search.ngram):
+def sampled_drafts(search: StockSearch, setup: Setup, best: Flags) -> list[Flags]:
+    """The second part. Sampled drafts are accepted further."""
+    other = f"{DRAFT_SAMPLING} {'greedy' if 'probabilistic' in best.words else 'probabilistic'}"
+    return _for_the_model(setup, best, [*(f"{_SAMPLED} {_N_MAX} {n}" for n in search.n_max), other])
+
+
+def ngrams_in_front(ngrams: Sequence[str], best: Flags) -> Iterator[Flags]:
+    """The last part: none, and each of the n-gram drafters."""
+    for change in (Flags.parse(text, "stock.ngram") for text in ["", *ngrams]):
         flags = best.without(lambda name: name.startswith("--spec-ngram-")).overridden_by(change)
         yield flags.with_drafters([*change.drafters, *best.model_drafters])
+
+
+def neighbours(search: StockSearch, setup: Setup, best: Flags) -> list[Flags]:
+    """Each is one step from an earlier winner. A far longer draft shows whether large batches have become cheap."""
+    length = int([_DEFAULT_N_MAX, *best.values(_N_MAX)][-1])
+    steps = [f"{_N_MAX} {n}" for n in (max(length - 1, 1), length + 1, 2 * length + 1)]
+    steps += [*(f"{_P_MIN} {p:g}" for p in search.p_min), _SAMPLED]
+    return [*_for_the_model(setup, best, steps), *ngrams_in_front(search.ngram[:1] + search.ngram[-1:], best)]
+
+
+def _for_the_model(setup: Setup, best: Flags, changes: Sequence[str]) -> list[Flags]:
+    """An n-gram drafter stays in front, or it would hide which of the changes is best."""
+    drafters = setup.flags.model_drafters or [MTP] * setup.has_mtp
+    changed = (best.overridden_by(Flags.parse(each)) for each in changes)
+    return [each.with_drafters([*best.drafters, *drafters]) for each in changed if drafters]
 
 
 def drafter_settings(flags: Flags) -> Flags:

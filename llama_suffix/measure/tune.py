@@ -12,17 +12,15 @@ from llama_suffix.core.project import Project
 from llama_suffix.llama.flags import DRAFT_SAMPLING, MTP, SPEC_TYPE, Flags
 from llama_suffix.measure import stock_flags
 from llama_suffix.measure.definitions import MeasureRequest, TuneDefinition, comma_list
-from llama_suffix.measure.intervals import Answer, Contrast, log_mean
+from llama_suffix.measure.intervals import SAME_WITHIN, Answer, Contrast, Ratio, log_mean
 from llama_suffix.measure.metrics import TimedWorkloads, decode_speed
 from llama_suffix.measure.results import Trial, TuneResult
-from llama_suffix.measure.runner import Arm, Runner, balanced_order
+from llama_suffix.measure.runner import CONFIRMATION, Arm, Runner, balanced_order
 from llama_suffix.measure.runs import Launch, Run
 from llama_suffix.measure.standing import gate_standing
 from llama_suffix.setups import Setup
 
 _DROP_TAIL = 0.025
-# The confirmation numbers its rounds from here, so that the record keeps them apart from the race's.
-_CONFIRMATION = 100
 MAX_TRIALS = 256
 STOCK, CURRENT = "stock", "current"
 
@@ -55,34 +53,51 @@ def tune(project: Project, request: MeasureRequest, sweeps: Sequence[str]) -> Tu
 
 
 def search_stock(
-    runner: Runner, definition: TuneDefinition, like: Arm, also: Flags | None = None, **noted: object
+    runner: Runner,
+    definition: TuneDefinition,
+    like: Arm,
+    last: Flags | None = None,
+    also: Sequence[Flags] = (),
+    **noted: object,
 ) -> TuneResult:
-    """The best drafters of stock for that arm's server. The settings `also` enter last."""
-    setup, search = runner.setup, definition.stock
-    current = replace(like, name=CURRENT, flags=setup.runnable(setup.flags.as_stock()))
-    race = Race({CURRENT: current})
-    race.enter(stock_flags.model_trials(search, setup), current)
-    planned = [*race.arms.values(), *(Arm(text, like.binary, Flags.parse(text)) for text in search.ngram)]
-    facts = {"Binary": like.binary.description, "Flags": current.flags.public()}
-    runner.begin(planned, facts, partial(_extends, definition), search_launches(definition, setup), **noted)
+    """The best drafters of stock for that arm's server. The settings `also` are tried in any case.
 
-    def fastest_with(trials: Iterable[Flags]) -> Arm:
-        runnable = map(setup.runnable, trials)
+    After a `last` winner, only its neighbours are, unless one of them is so much faster that the best has moved.
+    """
+    setup, search, known = runner.setup, definition.stock, like.binary.known_flags
+    start = stock_flags.applied(last, setup, known) if last else setup.runnable(setup.flags.as_stock())
+    current = replace(like, name=CURRENT, flags=start)
+    race, best = Race({CURRENT: current}), stock_flags.drafter_settings(start)
+
+    def fastest_with(trials: Iterable[Flags], rounds: int = definition.rounds) -> Arm:
+        runnable = (stock_flags.applied(each, setup, known) for each in trials)
         race.enter({stock_flags.drafter_settings(each).public(): each for each in runnable}, current)
-        return race.run(runner, definition.rounds)
+        return race.run(runner, rounds)
 
-    best = race.run(runner, definition.rounds)
+    trials = [*stock_flags.model_trials(search, setup, best), *stock_flags.ngrams_in_front(search.ngram, best), *also]
+    planned = [current, *(Arm(each.public(), like.binary, each) for each in trials)]
+    facts = {"Binary": like.binary.description, "Flags": start.public()}
+    runner.begin(planned, facts, partial(_extends, definition), search_launches(definition, setup, last), **noted)
+    if last:
+        fastest = fastest_with([*stock_flags.neighbours(search, setup, best), *also], rounds=1)
+        if not race.clearly_beats_current(fastest.name):
+            return _confirmed(runner, race, fastest, definition, seeks_stock=True)
+        console.warn("The last best flags are clearly beaten, so the whole search follows, and takes longer than said.")
+        runner.expected += search_launches(definition, setup)
+        best = stock_flags.drafter_settings(fastest.flags)
+    best = stock_flags.drafter_settings(fastest_with(stock_flags.model_trials(search, setup, best)).flags)
     is_sampled = any(sample.temperature for each in race.done.get(CURRENT, []) for sample in each.samples)
-    if is_sampled and DRAFT_SAMPLING in like.binary.known_flags:
-        best = fastest_with(stock_flags.sampled_drafts(search, setup, best.flags))
-    last = [stock_flags.applied(also, setup, like.binary.known_flags)] if also else []
-    best = fastest_with([*stock_flags.ngrams_in_front(search, best.flags), *last])
-    return _confirmed(runner, race, best, definition, seeks_stock=True)
+    if is_sampled and DRAFT_SAMPLING in known:
+        best = stock_flags.drafter_settings(fastest_with(stock_flags.sampled_drafts(search, setup, best)).flags)
+    fastest = fastest_with([*stock_flags.ngrams_in_front(search.ngram, best), *also])
+    return _confirmed(runner, race, fastest, definition, seeks_stock=True)
 
 
-def search_launches(definition: TuneDefinition, setup: Setup) -> int:
+def search_launches(definition: TuneDefinition, setup: Setup, last: Flags | None = None) -> int:
     search = definition.stock
-    return _launches(definition, len(stock_flags.model_trials(search, setup)) + len(search.ngram) + 3)
+    if last:
+        return len(stock_flags.neighbours(search, setup, last)) + 2 + 2 * definition.launches
+    return _launches(definition, len(stock_flags.model_trials(search, setup, Flags())) + len(search.ngram) + 3)
 
 
 def _launches(definition: TuneDefinition, sets: int) -> int:
@@ -91,7 +106,7 @@ def _launches(definition: TuneDefinition, sets: int) -> int:
 
 
 def _extends(definition: TuneDefinition, run: Run) -> bool:
-    return _CONFIRMATION < run.last_round() < _CONFIRMATION + definition.launches
+    return CONFIRMATION < run.last_round() < CONFIRMATION + definition.launches
 
 
 @dataclass
@@ -130,13 +145,20 @@ class Race:
         self.fates |= {name: "not the fastest" for name in contenders[1:] if name != CURRENT}
         return self.arms[contenders[0]]
 
+    def clearly_beats_current(self, name: str) -> bool:
+        return name != CURRENT and (self._speedup(self._speeds(), name).low or 0) > 1 + SAME_WITHIN
+
     def trials(self) -> list[Trial]:
         speeds, trials = self._speeds(), []
         for name, fate in ((name, self.fates[name]) for name in self.arms if name != CURRENT):
             own = speeds.get(name, [])
-            speedup = Contrast.of(speeds[CURRENT], own, noise_from=speeds.values()).interval() if own else None
+            speedup = self._speedup(speeds, name) if own else None
             trials.append(Trial(flags=name, launches=len(own), fate=fate, speedup=speedup))
         return sorted(trials, key=lambda trial: -trial.speedup.ratio if trial.speedup else 0)
+
+    @staticmethod
+    def _speedup(speeds: Mapping[str, list[float]], name: str) -> Ratio:
+        return Contrast.of(speeds[CURRENT], speeds[name], noise_from=speeds.values()).interval()
 
     def _speeds(self) -> dict[str, list[float]]:
         timed = TimedWorkloads([launch for launches in self.done.values() for launch in launches])
@@ -169,7 +191,7 @@ def _confirmed(runner: Runner, race: Race, best: Arm, definition: TuneDefinition
     confirmation, answer, cells, improved = None, None, [], False
     if best is not current:
         console.note(f"Confirming {best.name} on fresh launches.")
-        old, new = runner.rounds([current, best], definition.launches, after=_CONFIRMATION).values()
+        old, new = runner.rounds([current, best], definition.launches, after=CONFIRMATION).values()
         timed = TimedWorkloads([*old, *new])
         over = "production" if runner.setup.production and not seeks_stock else "the current flags"
         answer = Answer.from_contrast(best.name, over, timed.contrast(old, new), definition.launches)

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,19 +13,20 @@ from pydantic import Field
 
 from llama_suffix.chats.conversations import LogSummary, read_conversations
 from llama_suffix.chats.messages import ASSISTANT, Conversation, Message
-from llama_suffix.core import console
+from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.core.reading import Strict, load_toml
 from llama_suffix.core.settings import MaxTokens
 from llama_suffix.llama.client import Client
-from llama_suffix.measure.runs import OVERALL
+from llama_suffix.measure.runs import OVERALL, LogEnd
 from llama_suffix.setups import named_file
 
 FILLER = "{filler}"
 
 _OWN_MAX_TOKENS = 256
 _OWN_TURNS_EACH = 6
+_TELLING_REPLY = 100  # characters. A shorter one may be in a corpus by chance
 _DEEP = 100  # messages. Looking at the start of every branch of a long chat would take quadratic time
 Prompts = dict[int, list[int]]  # tokens by turn
 
@@ -48,6 +50,7 @@ class Turn:
     messages: tuple[Message, ...]
     sampling: Mapping[str, float] = field(default_factory=dict)
     tools: str = ""
+    reply: tuple[str, ...] = field(default=(), repr=False, compare=False)  # the recorded one's texts
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,20 @@ class Workload:
     turns: tuple[Turn, ...]
     max_tokens: int
     fill_to: int = 0  # FILLER grows until the prompt has about this many tokens
+    log_end: LogEnd | None = field(default=None, repr=False, compare=False)
 
 
 def load_workloads(
-    project: Project, names: Sequence[str], logs: Sequence[Path] = (), turns: int = 0, max_tokens: int | None = None
+    project: Project,
+    names: Sequence[str],
+    logs: Sequence[Path] = (),
+    turns: int = 0,
+    max_tokens: int | None = None,
+    ends: Sequence[LogEnd] = (),
 ) -> list[Workload]:
     """The named workloads, and one for each of the user's `logs`, of at most `turns` requests."""
     workloads = [load_workload(named_file(project, "workloads", name)) for name in names]
-    workloads += [_from_log(path, turns) for path in logs]
+    workloads += [_from_log(path, turns, ends) for path in logs]
     taken = [OVERALL, *(workload.name for workload in workloads)]
     if repeated := [name for name in taken if taken.count(name) > 1]:
         raise Failure(f"The name {repeated[0]!r} is used by two workloads.", "Rename or drop one.")
@@ -83,27 +92,59 @@ def load_workload(path: Path) -> Workload:
     return Workload(path.stem, turns, written.max_tokens, written.fill_to)
 
 
-def _from_log(path: Path, limit: int) -> Workload:
-    early: dict[tuple[Message, ...], tuple[str, Turn]] = {}  # with its time
-    late: dict[tuple[Message, ...], tuple[str, Turn]] = {}  # deep in their chats; taken if too few others are there
-    unanswered: set[tuple[Message, ...]] = set()
-    summary = LogSummary(path.name)
-    for conversation in read_conversations(path, summary):  # to the end, so that a bad line stops no run half-way
-        is_wanted = len(early) < limit and (len(late) < limit or conversation.first_new < _DEEP)
+# Each after what orders it: its time if that is logged, its place in the log, and how near it is to its chat's start.
+_Taken = dict[tuple[Message, ...], tuple[str, int, int, Turn]]
+
+
+def _from_log(path: Path, limit: int, ends: Sequence[LogEnd]) -> Workload:
+    """Its newest requests. A run that goes on keeps its own, however the log has grown past its `ends`."""
+    early: _Taken = {}
+    late: _Taken = {}  # deep in their chats, and only taken if too few others are there
+    unanswered: set[int] = set()
+    onwards = -1 if path.suffix.lower() == ".json" else 1  # an export begins with its newest chat
+
+    def chosen() -> tuple[Turn, ...]:
+        return tuple(each[-1] for each in sorted([*early.values(), *late.values()][:limit], key=itemgetter(0)))
+
+    summary, count = LogSummary(path.name), 0
+    for count, conversation in enumerate(read_conversations(path, summary), 1):
+        is_wanted = conversation.first_new < _DEEP or max(len(early), len(late)) < limit
         for depth, turn in islice(_turns(conversation), limit if is_wanted else 0):
-            ending = tuple(each for each in turn.messages if each.role != "system")[-2:]
+            ending = hash(tuple(each for each in turn.messages if each.role != "system")[-2:])
             taken = early if depth < _OWN_TURNS_EACH else late
             is_answered = len(turn.messages) < len(conversation.messages)
             # A request that was logged without its reply comes again, as the history of the next one.
-            if len(taken) < limit and not (is_answered and ending in unanswered):
-                taken.setdefault(turn.messages, (conversation.time, turn))
+            if not (is_answered and ending in unanswered):
+                taken.setdefault(turn.messages, (conversation.time, onwards * count, -depth, turn))
                 unanswered |= set() if is_answered else {ending}
+            if len(taken) > limit:
+                del taken[min(taken, key=taken.__getitem__)]
+        if any(count == length and mark == fingerprints.of_values(chosen()) for length, mark in ends):
+            break
     summary.say()
-    turns = tuple(turn for _, turn in sorted([*early.values(), *late.values()][:limit], key=lambda each: each[0]))
-    if not turns:
+    if not (turns := chosen()):
         raise Failure(f"{path} holds no conversation with a user message.", "Check that it is the right file.")
     console.note(f"Requests taken from it for measuring: {len(turns)}.")
-    return Workload(path.resolve().name if path.is_dir() else path.stem, turns, _OWN_MAX_TOKENS)
+    name = path.resolve().name if path.is_dir() else path.stem
+    return Workload(name, turns, _OWN_MAX_TOKENS, log_end=(count, fingerprints.of_values(turns)))
+
+
+def unseen_in(corpus: Path, workloads: Sequence[Workload]) -> list[Workload]:
+    """Without the requests whose replies the drafter would know in advance, as it never does in service."""
+    text, unseen = corpus.read_bytes(), []
+
+    def is_known(reply: str) -> bool:
+        spellings = {reply, *(json.dumps(reply, ensure_ascii=escaped)[1:-1] for escaped in (True, False))}
+        return len(reply) >= _TELLING_REPLY and any(each.encode(errors="replace") in text for each in spellings)
+
+    for workload in workloads:
+        if not (turns := tuple(turn for turn in workload.turns if not any(map(is_known, turn.reply)))):
+            cause = f"The corpus {corpus.name} holds the replies of {workload.name}, so they would flatter suffix."
+            raise Failure(cause, "Measure on chats that are newer than the corpus.")
+        if seen := len(workload.turns) - len(turns):
+            console.warn(f"Left out {seen} of the requests of {workload.name}: {corpus.name} holds their replies.")
+        unseen.append(replace(workload, turns=turns))
+    return unseen
 
 
 def _turns(conversation: Conversation) -> Iterator[tuple[int, Turn]]:
@@ -117,7 +158,8 @@ def _turns(conversation: Conversation) -> Iterator[tuple[int, Turn]]:
     ]
     for depth, end in enumerate(ends):
         if end >= conversation.first_new:
-            yield depth, Turn(tuple(messages[:end]), conversation.sampling, conversation.tools)
+            reply = tuple(text for each in messages[end : end + 1] for text in (each.content.strip(), each.text))
+            yield depth, Turn(tuple(messages[:end]), conversation.sampling, conversation.tools, reply)
 
 
 def _filler(lines: int) -> str:

@@ -1,13 +1,17 @@
 """A command line that ends in `bench`, such as `rebase --onto latest build gate bench`, as one job."""
 
+import time
 from functools import cache
 from pathlib import Path
 
 from llama_suffix.core import console
+from llama_suffix.core.files import remove, write_atomic
+from llama_suffix.core.hints import typed
 from llama_suffix.tasks.arguments import find_project
 from llama_suffix.tasks.command import line, line_with_consent
 
 _STEPS = ("rebase", "build", "gate")
+_PIN_NOTE = "unfinished-line.txt"
 _PLAN = "This unloads its models for each step that needs the cards, once it is idle, and then restores them."
 
 
@@ -35,3 +39,27 @@ def begin_line() -> bool:
         yes = project.config.measure.yes or any(flags.get("yes") for flags in commands.values())
         ask(Control(project, []), _PLAN, yes=yes, command=line_with_consent())
     return True
+
+
+def keeps_its_pin() -> bool:
+    """Whether the line is one that was interrupted. Upstream releases so often that it would else never go on."""
+    from llama_suffix.measure.runs import WORTH_WAITING
+
+    project = find_project()
+    note = project.workspace.root / _PIN_NOTE
+    if not leads_to_bench() or dict(line())["bench"]["fresh"] or not note.exists():
+        return False
+    is_recent = time.time() - note.stat().st_mtime < WORTH_WAITING.total_seconds()
+    if goes_on := is_recent and note.read_bytes() == project.pin.name.encode():
+        console.note(f"Going on with the unfinished line. To move on, first run `{typed('rebase', onto='latest')}`.")
+    return goes_on
+
+
+def note_pin_of_line() -> None:
+    if leads_to_bench():
+        project = find_project()
+        write_atomic(project.workspace.root / _PIN_NOTE, project.pin.name)
+
+
+def end_line() -> None:
+    remove(find_project().workspace.root / _PIN_NOTE)

@@ -12,7 +12,7 @@ from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.hints import again, with_same_setup
 from llama_suffix.tasks.arguments import REQUIRED, find_project, flag, number
 from llama_suffix.tasks.command import command, is_followed
-from llama_suffix.tasks.line import begin_line, leads_to_bench
+from llama_suffix.tasks.line import begin_line, end_line, leads_to_bench
 
 if TYPE_CHECKING:
     from llama_suffix.measure.results import AnyResult
@@ -74,12 +74,12 @@ def gate(
     from llama_suffix.setups import SetupChoice
 
     asks_for_more = baseline or margin or shared.fresh or shared.launches or shared.definition or shared.workloads
-    if leads_to_bench() and not asks_for_more:
+    if in_a_line := leads_to_bench() and not asks_for_more:
         choice = SetupChoice(shared.setup, shared.from_swap, shared.model, shared.flags, shared.candidate)
         if reason := earlier_verdict(find_project(), choice):
             console.note(f"This build was gated before, and is not gated again: {reason}.")
             return
-    result = shared.measure(gate, baseline, number("--margin", margin, Margin))
+    result = shared.measure(gate, baseline, number("--margin", margin, Margin), in_a_line=in_a_line)
     if result.verdict == "inconclusive":
         if result.more_launches:
             helps = f"run {again(launches=result.launches + result.more_launches, fresh=False)}"
@@ -108,6 +108,7 @@ def bench(
     from llama_suffix.measure.bench import bench
 
     result = shared.measure(bench, arm or [], skip_gate=skip_gate)
+    end_line()
     if (more := not result.verdict and result.answer and result.answer.more) and result.launches + more <= MAX_LAUNCHES:
         console.note(f"next: Run {again(launches=result.launches + more, fresh=False)} to go on with this run.")
 

@@ -8,7 +8,7 @@ from llama_suffix.core.errors import PROGRAM, Failure
 from llama_suffix.core.hints import again
 from llama_suffix.tasks.arguments import SourceFlags, StopFlags, flag, hint_after_a_change
 from llama_suffix.tasks.command import command, refusal_of_dry
-from llama_suffix.tasks.line import begin_line
+from llama_suffix.tasks.line import begin_line, keeps_its_pin, note_pin_of_line
 
 if TYPE_CHECKING:
     from llama_suffix.stack.bisection import Bisection
@@ -47,6 +47,7 @@ def rebase(
         raise refusal_of_dry("rebase", "" if stop.count else trial)
     begin_line()
     project, kind = upstream.project(), upstream.kind
+    stays = (follows_upstream := onto == "latest" and not (dry_run or bisect)) and keeps_its_pin()
     if onto and tested.commit_named(onto) and has_older_series(project):
         console.warn(
             f"This project's series is older than the one that was tested there. `{PROGRAM} upgrade` updates it."
@@ -64,10 +65,12 @@ def rebase(
     elif onto is not None and dry_run:
         tried = rebase.dry_run(project, onto, kind, check=stop.check)
         text, data = _describe(tried, None), tried
-    elif report := (
-        rebase.resume(project, stop.going, check=stop.check)
-        if onto is None
-        else rebase.start(project, onto, kind, check=stop.check)
+    elif not stays and (
+        report := (
+            rebase.resume(project, stop.going, check=stop.check)
+            if onto is None
+            else rebase.start(project, onto, kind, check=stop.check)
+        )
     ):
         for notice in flags_removed_at_pin(project):
             console.warn(notice)
@@ -75,6 +78,8 @@ def rebase(
     else:
         name = Project.at(project.root).pin.name
         text, data = f"The pin is {name} already.", {"old_tag": name, "new_tag": name}
+    if follows_upstream and not stays:
+        note_pin_of_line()
     console.result(text, data)
 
 

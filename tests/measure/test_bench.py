@@ -137,7 +137,7 @@ def write_log(lab, *conversations):
 @pytest.mark.quick
 def test_each_assistant_turn_of_a_log_is_a_request_with_the_recorded_history(lab):
     chat = [("developer", "s"), ("user", "a"), ("assistant", "b"), ("tool", "c"), ("tool", "d"), ("assistant", "e")]
-    (workload,) = load_workloads(lab.project, [], [write_log(lab, chat, [("user", "f")], [("user", "g")])], turns=3)
+    (workload,) = load_workloads(lab.project, [], [write_log(lab, [("user", "g")], chat, [("user", "f")])], turns=3)
     written = [template_messages(turn.messages, with_tools=False) for turn in workload.turns]
     results = "<tool_response>\nc\n</tool_response>\n\n<tool_response>\nd\n</tool_response>"
     assert [[(each["role"], each["content"]) for each in turn] for turn in written] == [

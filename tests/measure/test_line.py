@@ -1,10 +1,13 @@
 """The weekly question, on scripted servers behind a llama-swap, with releases from a stand-in for GitHub."""
 
 import json
+import os
 import re
 import shlex
 import shutil
 import sys
+import time
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -19,6 +22,7 @@ from llama_suffix.measure.duration import launch_seconds
 from llama_suffix.measure.tune import tune
 from llama_suffix.measure.workloads import load_workloads
 from llama_suffix.setups import SetupChoice, resolve_setup
+from llama_suffix.tasks import line
 from llama_suffix.upstream import releases
 
 from support.lab import lab_fixture  # noqa: F401
@@ -116,20 +120,85 @@ def test_no_answer_says_how_to_go_on_and_keeps_its_release_meanwhile(owner, gith
     assert ("The official release b10600" in sentences, "The newest release is b10700" in sentences) == (True, True)
 
 
-def test_the_best_flags_are_kept_until_the_release_or_the_traffic_changes(owner, github):
-    def searches():
-        weekly(owner)
+def test_the_best_flags_are_kept_until_the_release_or_the_kind_of_traffic_changes(owner, github):
+    def searches(**options):
+        weekly(owner, **options)
         return len(runs.all_runs(owner.project, "tune"))
 
     release(owner, github, "b10600")
     assert searches() == 1
     config = owner.swaps[0].config  # as after `promote --official`
     config.write_text(config.read_text().replace("draft-mtp --spec-draft-n-max 3", "ngram-cache,draft-mtp"))
+    write_log(owner, "one", "two", "three")
     assert searches() == 1
-    write_log(owner, "three")
-    assert searches() == 2
+    assert searches(workloads="json") == 2
     release(owner, github, "b10700")
     assert searches() == 3
+
+
+def test_a_later_release_starts_from_the_last_winner_and_is_searched_in_full_if_that_is_clearly_beaten(owner, github):
+    def best_length(tag, **factors):
+        release(owner, github, tag, factors={f"n-max {n[1:]} ": gain for n, gain in factors.items()}, noise=0)
+        found = Flags.parse(weekly(owner).arm_of("official").drafter_flags).values("--spec-draft-n-max")
+        return found, any(each.values("--spec-draft-n-max") == ["20"] for each in launched(owner, tag))
+
+    definition = owner.root / "ci" / "bench.toml"
+    definition.write_text(definition.read_text().replace("n_max = [5]", "n_max = [5, 20]"))
+    assert best_length("b10600", n5=1.2) == (["5"], True)
+    assert best_length("b10700", n5=1.2, n6=1.22) == (["6"], False)
+    assert best_length("b10800", n6=1.2, n13=1.4, n20=1.6) == (["20"], True)
+
+
+def test_productions_ngram_drafter_hides_no_better_limit(lab):
+    (lab.root / "tune.toml").write_text("rounds = 1\n[stock]\nn_max = [5]\np_min = [0]\nngram = []\n")
+    ours = lab.server("ours", factors={"ngram-mod": 1.3, "draft-mtp": 1.5, "n-max 5": 1.1})
+    request = lab.request(ours, flags="--spec-type ngram-mod,draft-mtp", launches=2, definition="tune.toml")
+    found = Flags.parse(tune(lab.project, request, ["stock"]).stock_flags)
+    assert (found.drafters, found.values("--spec-draft-n-max")) == (["ngram-mod", "draft-mtp"], ["5"])
+
+
+@pytest.mark.quick
+def test_the_newest_requests_are_taken_which_an_export_has_first(lab):
+    def taken(name):
+        [workload] = load_workloads(None, [], [lab.root / name], turns=2)
+        return [turn.messages[-1].content for turn in workload.turns]
+
+    write_log(lab, *"abcde")
+    (lab.root / "export.json").write_text(f"[{','.join((lab.root / 'chats.jsonl').read_text().splitlines())}]")
+    assert (taken("chats.jsonl"), taken("export.json")) == (["d", "e"], ["a", "b"])
+
+
+def test_a_run_that_goes_on_keeps_its_requests_while_the_log_grows(owner):
+    def measured(*questions, **options):
+        write_log(owner, *questions)
+        result = weekly(owner, turns=2, **options)
+        return result.run, runs.find_run(owner.project, result.run).log_ends[0][0]
+
+    owner.configure(gate={"download": False})
+    assert measured(*"abc") == ("0001-bench", 3)
+    assert measured(*"abcd", launches=3) == ("0001-bench", 3)
+    runs.find_run(owner.project, "1").update(finished=None)
+    assert measured(*"abcde") == ("0001-bench", 3)
+    runs.find_run(owner.project, "1").update(finished=None, started=datetime.now(UTC) - timedelta(days=7))
+    assert measured(*"abcde") == ("0002-bench", 5)
+    assert measured(*"uvwxyz", launches=3) == ("0003-bench", 6)
+
+
+def test_replies_that_the_corpus_holds_are_not_measured(owner, cli):
+    def add_chat(topic):
+        reply = {"role": "assistant", "content": f'All about "{topic}", déjà vu.\n' * 9}
+        with (owner.root / "chats.jsonl").open("a") as log:
+            log.write(json.dumps({"messages": [{"role": "user", "content": topic}, reply]}) + "\n")
+
+    owner.configure(gate={"download": False})
+    write_log(owner)
+    add_chat("cats")
+    cli(owner.root, "corpus", "--from", "chats.jsonl")
+    flags = shlex.join(["--spec-suffix-corpus", str(owner.root / "corpus.jsonl")])
+    with pytest.raises(Failure, match="holds the replies of chats"):
+        weekly(owner, flags=flags)
+    add_chat("dogs")
+    assert weekly(owner, flags=flags).verdict.sentences[0].startswith("On 1 request from")
 
 
 def test_saved_captures_are_the_traffic_where_no_log_is_named(owner):
@@ -153,10 +222,10 @@ def test_a_search_goes_on_after_an_interruption(owner, github, monkeypatch):
     release(owner, github, "b10600", factors={"n-max 5": 1.2})
     append = runs.Run.append
 
-    def interrupted(run, line):
-        if line.attempt == 4:
+    def interrupted(run, record):
+        if record.attempt == 4:
             raise KeyboardInterrupt
-        append(run, line)
+        append(run, record)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(runs.Run, "append", interrupted)
@@ -186,13 +255,13 @@ def test_with_no_network_no_release_is_called_the_newest(owner, github):
 
 def test_an_inconclusive_gate_stops_no_line_and_is_not_repeated(owner, github, cli):
     release(owner, github, "b10600")
-    owner.configure(measure={"yes": False}, gate={"launches": 2})
-    ours = ["--candidate", owner.server("ours", noise=0.04, factors={"suffix,": 3})]
+    owner.configure(measure={"yes": False})
+    ours = ["--candidate", owner.server("ours", noise=0.08, speed=0.95, factors={"suffix,": 3})]
     refused = cli(owner.root, "gate", *ours, "bench", *ours, expect=1)
     assert ("--yes" in refused.stderr, owner.calls()) == (True, [])
-    done = cli(owner.root, "gate", *ours, "bench", *ours, "--yes")
-    assert re.search(r"takes up to .* for the gate, .* best flags, .* for the benchmark", done.stderr)
-    assert (done.stdout.startswith("INCONCLUSIVE"), "The fork wins." in done.stdout) == (True, True)
+    done = cli(owner.root, "gate", *ours, "bench", *ours, "--yes", "--launches", "2")
+    assert re.search(r"takes about .* for the gate, .* best flags, .* for the benchmark", done.stderr)
+    assert (done.stdout.startswith("INCONCLUSIVE after 4 "), "The fork wins." in done.stdout) == (True, True)
     cli(owner.root, "gate", *ours, "bench", *ours, "--yes")
     assert [run.kind for run in runs.all_runs(owner.project)] == ["bench", "bench", "tune", "gate"]
 
@@ -233,3 +302,19 @@ def test_the_estimate_follows_the_speed_of_the_last_run(lab):
     assert seconds_for_1000_tokens() == pytest.approx(25)
     bench(lab.project, lab.request(lab.server("ours", speed=2), launches=2), ["none"])
     assert seconds_for_1000_tokens() == pytest.approx(5, rel=0.02)
+
+
+@pytest.mark.quick
+def test_only_a_recent_unfinished_line_keeps_its_pin(lab, monkeypatch):
+    def keeps(words="rebase --onto latest build bench"):
+        monkeypatch.setattr(sys, "argv", ["invoke", *words.split()])
+        return line.keeps_its_pin()
+
+    assert not keeps()
+    line.note_pin_of_line()
+    assert (keeps(), keeps("rebase --onto latest"), keeps("rebase --onto latest bench --fresh")) == (True, False, False)
+    [note] = lab.project.workspace.root.glob("unfinished-*")
+    os.utime(note, (0, time.time() - 7 * 86400))
+    assert not keeps()
+    note.write_text("b1")
+    assert not keeps()

@@ -25,13 +25,17 @@ def github_fixture(monkeypatch):
 
 @pytest.fixture(name="owner")
 def owner_fixture(lab, github):
+    shutil.copy(SHIPPED.parent / "fork.toml", lab.root)
+    (lab.root / "templates").symlink_to(SHIPPED.parent / "templates")
+    return set_up_for_the_line(lab)
+
+
+def set_up_for_the_line(lab):
     """Production has MTP with a tuned limit, and the settings name its entry and a chat log."""
     shutil.copytree(SHIPPED, lab.root / "ci")
     definition = (SHIPPED / "bench.toml").read_text().replace("launches = 4", "launches = 2")
     (lab.root / "ci" / "bench.toml").write_text(definition + SMALL_SEARCH)
-    shutil.copy(SHIPPED.parent / "fork.toml", lab.root)
-    for name in ("templates", "buildenv"):
-        (lab.root / name).symlink_to(SHIPPED.parent / name)
+    (lab.root / "buildenv").symlink_to(SHIPPED.parent / "buildenv")
     write_log(lab, "one", "two")
     del lab.settings["measure"]["model"]
     lab.configure(measure={"from_swap": "prod", "conversations": "chats.jsonl", "yes": True}, gate={"download": True})
