@@ -65,17 +65,21 @@ def stacked_branches(offer: Offer, groups: Sequence[Group], wanted: str | None, 
     for overlap in overlaps(repo, base, templates.options()):
         console.warn(overlap)
     if squash:
-        whole, tip = Group(name=_SQUASHED, flags=groups[-1].flags), offer.merged(public)
+        whole, tip = Group(name=_SQUASHED, flags=_top_of_stack(groups).flags), offer.merged(public)
         return [StackedBranch(whole, "suffix-squashed", base, tip)] if repo.changed_files(base, tip) else []
-    stack, below = [], base
+    stack: list[StackedBranch] = []
     for group in groups if wanted is None else _groups_for(wanted, groups):
         included = [each.name for each in _groups_for(group.name, groups)]
         tip = offer.merged(each for each in public if _group_of(public[each], groups, templates) in included)
-        if repo.changed_files(parent := base if group.alone else below, tip):
+        parent = next((each.tip for each in reversed(stack) if each.group.name in included), base)
+        if repo.changed_files(parent, tip):
             name = offer.clone.name_in_use(f"suffix-{groups.index(group) + 1}-{group.name}")
             stack.append(StackedBranch(group, name, parent, tip))
-            below = below if group.alone else tip
     return stack
+
+
+def _top_of_stack(groups: Sequence[Group]) -> Group:
+    return next((each for each in reversed(groups) if not each.alone), groups[-1])
 
 
 def _group_of(change: Change, groups: Sequence[Group], templates: Templates) -> str | None:
@@ -102,7 +106,8 @@ def _groups_for(wanted: str, groups: Sequence[Group]) -> list[Group]:
     """The group with that name or branch, after those that it stands on."""
     for number, group in enumerate(groups):
         if re.fullmatch(rf"(suffix-\d+-)?{group.name}", wanted):
-            return [each for each in groups[:number] if not (each.alone or group.alone)] + [group]
+            stacked = [each for each in groups[:number] if not (each.alone or group.alone)]
+            return [*(_groups_for(group.after, groups) if group.after else stacked), group]
     raise Failure(
         f"patches/groups.toml has no group {wanted!r}.",
         f"Use --branch with one of: {', '.join(group.name for group in groups)}.",
@@ -115,7 +120,7 @@ def _facts(offer: Offer, stacked: StackedBranch, groups: Sequence[Group]) -> dic
     lines = {name: int(added) + int(removed) for added, removed, name in rows if added != "-"}
     ours = repo.changed_files(offer.base, stacked.tip, "--diff-filter=A")
     # Runs measure the whole series, so only the branch that comes nearest to it quotes them.
-    is_whole = stacked.group.name == _SQUASHED or [stacked.group] == [each for each in groups if not each.alone][-1:]
+    is_whole = stacked.group.name == _SQUASHED or (stacked.group == _top_of_stack(groups) and not stacked.group.alone)
     # A build with carried items has another hash, so what was measured on it is never quoted.
     measured = series_hash(read_series(project.resource("patches")))
     return {

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from llama_suffix.core import fingerprints
 from llama_suffix.core.errors import Failure
@@ -32,6 +32,7 @@ class Group(Strict):
     name: str = Field(pattern=r"^[a-z][a-z0-9-]*$")
     patches: list[str] = Field(default_factory=list)  # subjects, which survive renumbering
     alone: bool = False  # its branch starts at upstream's commit, and the stack leaves it out
+    after: str | None = None  # with `alone`: it starts at the branch of this earlier group instead
     fix: bool = False  # one of its tests must fail without the rest of it
     flags: str | None = None  # the server's flags to try it with
     facts: list[str] = Field(default_factory=list)  # what its fact sheet says beyond the checks
@@ -41,6 +42,13 @@ class Group(Strict):
 class _Groups(Strict):
     version: Literal[1] = 1
     group: list[Group] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for number, each in enumerate(self.group):
+            if each.after and not (each.alone and each.after in (other.name for other in self.group[:number])):
+                raise ValueError(f"`after` of {each.name} needs `alone`, and must name an earlier group")
+        return self
 
 
 def read_groups(folder: Path) -> list[Group]:

@@ -61,6 +61,7 @@ class GeneratedPatch(Strict):
     reason: str
     group: str | None = None
     takes_options: bool = False
+    when: str = "true"
     facts: dict[str, Fact] = Field(default_factory=dict)
     edit: list[Edit]
 
@@ -113,7 +114,7 @@ class Templates:
         files: dict[str, bytes] = {}
         for edit in spec.edit:
             with templates.rendering(f"{edit.template or edit.file} for {path}"):
-                if not jinja.compile_expression(edit.when, undefined_to_none=False)():
+                if not jinja.compile_expression(f"({spec.when}) and ({edit.when})", undefined_to_none=False)():
                     continue
                 template = jinja.get_template(edit.template) if edit.template else jinja.from_string(edit.text or "")
                 text = template.render()

@@ -59,6 +59,21 @@ def test_a_group_that_stands_alone_starts_at_upstream_and_is_not_in_the_stack(mi
     assert "docs/note.md" not in git(clone, "diff", "--name-only", "b100", "suffix-3-cache")
 
 
+def test_a_group_beside_the_stack_can_start_at_an_earlier_one(mini, clone):
+    commit(mini.tree, "docs : add a note\n\nIt needs no cache.", {"docs/note.md": "A note.\n"})
+    export(mini.project)
+    groups = mini.root / "patches/groups.toml"
+    note = '\n[[group]]\nname = "note"\nalone = true\nafter = "core"\npatches = ["docs : add a note"]\n'
+    groups.write_text(groups.read_text() + note)
+
+    assert [each.name for each in run(mini, clone)] == ["suffix-1-core", "suffix-2-cache", "suffix-3-note"]
+    assert git(clone, "rev-parse", "suffix-3-note^") == git(clone, "rev-parse", "suffix-1-core")
+    assert git(clone, "diff", "--name-only", "suffix-1-core", "suffix-3-note") == "docs/note.md"
+    replace_in(groups, 'after = "core"', 'after = "note"')
+    with pytest.raises(Failure, match="must name an earlier group"):
+        run(mini, clone)
+
+
 def test_running_again_takes_the_users_words_and_never_drops_their_commits(mini, clone):
     [first] = run(mini, clone, squash=True)
     assert run(mini, clone, squash=True)[0].commit == first.commit
