@@ -20,7 +20,7 @@ from llama_suffix.toolchain.cmake import CMakeBuild, CompileFailure
 CHECKER = "batch-check"
 CMAKE_OPTIONS = {"CMAKE_PROJECT_llama.cpp_INCLUDE": Path(__file__).with_name(f"{CHECKER}.cmake").as_posix()}
 NOT_COMPARED = f"This stage has no {CHECKER}, so the card's results were not compared with the CPU's."
-LARGEST_BATCH, WINDOW = 256, 7  # with the drafter's default options
+LARGEST_BATCH, WINDOW = 256, 31  # the largest with the drafter's default options
 
 # How far a token's logits may lie from the CPU's, as a share of their length. Logits that are simply wrong lie at
 # about 1. Rounding is larger on quantised weights, where each back end also quantises the activations its own way.

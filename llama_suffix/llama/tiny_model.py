@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from llama_suffix.core.files import appearing, locked
 from llama_suffix.core.project import cache_dir
 
-EMBD, FF, HEADS, HEAD, INNER, STATE, WORDS = 256, 512, 4, 64, 128, 32, 1021
+EMBD, FF, HEADS, HEAD, WORDS = 256, 512, 4, 64, 1021
 RECURRENT_LAYERS, MTP_LAYER = (0, 1, 2), 4
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *(f"\u2581w{n}" for n in range(WORDS))]
 _FIXED_TOKENS = len(TOKENS) - WORDS
@@ -25,13 +25,16 @@ _FIXED_TOKENS = len(TOKENS) - WORDS
 
 @dataclass(frozen=True)
 class Shape:
-    """The tiny model's, unless a test or a benchmark needs a larger vocabulary."""
+    """The tiny model's, unless a test or a benchmark needs a larger one."""
 
     embd: int = EMBD
     ff: int = FF
     vocabulary: int = len(TOKENS)
     words: range = range(_FIXED_TOKENS, len(TOKENS))  # the tokens that it generates
     tied: bool = False  # the embeddings serve as the output matrix
+    state: int = 32  # the size of a recurrent head
+    key_heads: int = 4
+    value_heads: int = 4
 
 
 def tiny_model(weights: str = "F32") -> Path:
@@ -71,10 +74,10 @@ def _add_metadata(out: gguf.GGUFWriter, shape: Shape) -> None:
     out.add_rope_dimension_count(HEAD)
     out.add_rope_dimension_sections([11, 11, 10, 0])
     out.add_ssm_conv_kernel(4)
-    out.add_ssm_state_size(STATE)
-    out.add_ssm_inner_size(INNER)
-    out.add_ssm_time_step_rank(4)
-    out.add_ssm_group_count(4)
+    out.add_ssm_state_size(shape.state)
+    out.add_ssm_inner_size(shape.state * shape.value_heads)
+    out.add_ssm_time_step_rank(shape.value_heads)
+    out.add_ssm_group_count(shape.key_heads)
     kind, words = gguf.TokenType, shape.vocabulary - _FIXED_TOKENS
     out.add_tokenizer_model("llama")
     out.add_token_list([*TOKENS[:_FIXED_TOKENS], *(f"\u2581w{n}" for n in range(words))])
@@ -86,7 +89,8 @@ def _add_metadata(out: gguf.GGUFWriter, shape: Shape) -> None:
 
 
 def _tensors(shape: Shape) -> Iterator[tuple[str, NDArray[Any]]]:
-    rng, embd = np.random.default_rng(0), shape.embd
+    rng, embd, heads = np.random.default_rng(0), shape.embd, shape.value_heads
+    inner, convolved = shape.state * heads, shape.state * (heads + 2 * shape.key_heads)
 
     def dense(rows: int, columns: int, scale: float = 1.0) -> Any:
         return rng.standard_normal((rows, columns)) * scale / np.sqrt(columns)
@@ -107,15 +111,15 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, NDArray[Any]]]:
         yield f"{at}.ffn_up.weight", dense(shape.ff, embd)
         yield f"{at}.ffn_down.weight", dense(embd, shape.ff, disturb)
         if layer in RECURRENT_LAYERS:
-            yield f"{at}.attn_qkv.weight", dense(3 * INNER, embd)
-            yield f"{at}.attn_gate.weight", dense(INNER, embd)
-            yield f"{at}.ssm_conv1d.weight", dense(3 * INNER, 4)
-            yield f"{at}.ssm_dt.bias", np.ones(4)
-            yield f"{at}.ssm_a", -np.ones(4)
-            yield f"{at}.ssm_beta.weight", dense(4, embd)
-            yield f"{at}.ssm_alpha.weight", dense(4, embd)
-            yield f"{at}.ssm_norm.weight", np.ones(STATE)
-            yield f"{at}.ssm_out.weight", dense(embd, INNER, disturb)
+            yield f"{at}.attn_qkv.weight", dense(convolved, embd)
+            yield f"{at}.attn_gate.weight", dense(inner, embd)
+            yield f"{at}.ssm_conv1d.weight", dense(convolved, 4)
+            yield f"{at}.ssm_dt.bias", np.ones(heads)
+            yield f"{at}.ssm_a", -np.ones(heads)
+            yield f"{at}.ssm_beta.weight", dense(heads, embd)
+            yield f"{at}.ssm_alpha.weight", dense(heads, embd)
+            yield f"{at}.ssm_norm.weight", np.ones(shape.state)
+            yield f"{at}.ssm_out.weight", dense(embd, inner, disturb)
         else:
             yield f"{at}.attn_q.weight", dense(2 * HEADS * HEAD, embd)
             yield f"{at}.attn_k.weight", dense(HEADS * HEAD, embd)

@@ -19,7 +19,9 @@ def replay(
     cost_profile: str | None = flag("The cost profile; by default the one that fits the pin, or the first in --costs."),
     policy: str = flag("cost, which is the server's default, or fixed for the SuffixDecoding paper's rule.", "cost"),
     seed: str = flag("The seed of the simulated timing noise and of the simulated MTP.", "1"),
-    window: str | None = flag("The rollback window of suffix, as --spec-suffix-window sets it. By default 7."),
+    window: str | None = flag(
+        "The rollback window of suffix, as --spec-suffix-window sets it. By default the server's."
+    ),
     head_percent: str | None = flag("The size of MTP's short head, as --spec-draft-head-percent sets it."),
     max_tokens: str = flag("How much of the log to replay, prompts included.", "1000000"),
     slots: str = flag("How many conversations are served at once.", "1"),

@@ -28,7 +28,7 @@ def stage(served_project, either_server, tmp_path_factory):
 
 @pytest.fixture
 def compare(stage, tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "LARGEST_BATCH", 40)
+    monkeypatch.setattr(batches, "LARGEST_BATCH", 58)
     return lambda **faults: batches.compare_with_cpu(stage, tmp_path, bare_environment(faults))
 
 

@@ -142,7 +142,7 @@ def test_the_short_head_takes_new_rows_after_its_weights_were_reordered(start, t
 
 
 def test_sycl_gives_the_cpus_logits_in_batches_and_after_rollbacks(built, on_the_cpu_device, tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "LARGEST_BATCH", 34)  # past each change of kernel; this device is slow
+    monkeypatch.setattr(batches, "LARGEST_BATCH", 58)  # the least for the window; this device is slow
     errors = batches.compare_with_cpu(built.path, tmp_path, on_the_cpu_device)["largest_error"]
     print(errors)
     assert "SYCL0 compute buffer" in (tmp_path / "smoke-batches-Q8_0.log").read_text()

@@ -39,7 +39,7 @@ def on_lavapipe(built, monkeypatch):
 
 
 def test_the_stage_passes_the_smoke_test_for_cards(checkout, built, on_lavapipe, monkeypatch):
-    monkeypatch.setattr(batches, "LARGEST_BATCH", 34)  # past each change of kernel; this device is slow
+    monkeypatch.setattr(batches, "LARGEST_BATCH", 58)  # the least for the window; this device is slow
     smoke = prove_stage(checkout, built.path, yes=False)
     print(smoke)
     assert smoke["backend"] == "vulkan"

@@ -2,23 +2,18 @@
 
 import json
 import random
-import subprocess
 from typing import NamedTuple
 
 import pytest
 
-from llama_suffix.llama.environment import bare_environment
-from llama_suffix.llama.server_files import executable_name
 from llama_suffix.llama.tiny_model import tiny_model as write_tiny_model
 
-from support.drafting import EAGER, PROMPTS, SUFFIX, WITH_MTP, complete, statistics, token_file
+from support.drafting import EAGER, EXACT, PROMPTS, SUFFIX, WITH_MTP, complete, statistics, token_file
+from support.series_tests import NEEDS_IMPORT_LIBRARIES, SeriesTest
 from support.tiny_variants import FIRST_WORD, LAST_WORD, ring, write_counter
-from support.windows_programs import ON_WINDOWS, compile_source
 
 pytestmark = pytest.mark.real
 
-# With these, the size of a batch does not change the rounding.
-EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-tb", 1)
 STOP_WORDS = ["77", "31 ", "5 w9"]
 DRAFTERS = {
     "fixed": (*SUFFIX, "--spec-suffix-policy", "fixed"),
@@ -41,7 +36,7 @@ def cancel_after_one_piece(server, prompt):
         assert json.loads(next(response.iter_lines()).removeprefix(b"data: "))["tokens"]
 
 
-def traffic(server, seed, new_prompt, count, cached_share):
+def traffic(server, seed, new_prompt, count, cached_share, moves_slots=False):
     """Rounds of chats, many more at once than there are slots. Some chats go on from the reply before."""
     chance, replies, drafted, accepted = random.Random(seed), [], 0, 0
     pool = [new_prompt(chance) for _ in range(10)]
@@ -53,6 +48,9 @@ def traffic(server, seed, new_prompt, count, cached_share):
         body |= {"ignore_eos": True}
         response = server.session.post(f"{server.url}/completion", json=body, timeout=120)
         assert response.ok, response.text
+        if moves_slots:
+            for action, slot in zip(("save", "restore"), chance.sample(range(4), 2), strict=True):
+                assert server.session.post(f"{server.url}/slots/{slot}?action={action}", json={"filename": "s"}).ok
         answers = sorted(response.json(), key=lambda each: each["index"])
         replies += [each["tokens"] for each in answers]
         drafted += sum(each["timings"].get("draft_n", 0) for each in answers)
@@ -69,14 +67,16 @@ def assert_like_plain_decoding(outcome_with, drafters):
     assert [name for name, each in outcomes.items() if not each.drafted > each.accepted > 0] == []
 
 
-@pytest.mark.parametrize("seed", [2])
-def test_busy_slots_on_a_hybrid_model(start, seed):
+def test_busy_slots_on_a_hybrid_model(start, tmp_path):
     def new_prompt(chance):
         return [chance.randrange(FIRST_WORD, LAST_WORD) for _ in range(chance.choice([3, 20, 60]))]
 
     def replies(*flags):
-        with start(*EXACT, "-c", 4096, "-np", 4, "-kvu", "--cache-ram", 64, *flags) as server:
-            return traffic(server, seed, new_prompt, 60, 0.7)
+        caches = ("--cache-ram", 64, "--slot-save-path", tmp_path)
+        with start(*EXACT, "-c", 4096, "-np", 4, "-kvu", *caches, *flags) as server:
+            found = traffic(server, 2, new_prompt, 60, 0.7, moves_slots=True)
+            assert "restored context checkpoint" in server.log_text()
+            return found
 
     assert_like_plain_decoding(replies, DRAFTERS)
 
@@ -128,15 +128,11 @@ def test_a_hybrid_draft_model_that_errs(start, plain):
     assert reply["drafted"] > reply["accepted"] > 0
 
 
-@pytest.mark.skipif(ON_WINDOWS, reason="a stage has no import libraries")
+@NEEDS_IMPORT_LIBRARIES
 def test_the_series_own_test_of_moved_rollback_snapshots(served_project, staged_server, tiny_model, tmp_path):
-    tree, stage = served_project.workspace.tree, staged_server.parent
-    flags = [f"-I{tree}/tests", f"-I{tree}/include", f"-I{tree}/ggml/include", f"-Wl,-rpath,{stage}"]
-    libraries = [next(stage.glob(f"lib{name}.so*")) for name in ("llama", "ggml")]
-    source = (tree / "tests/test-recurrent-state-moves.cpp").read_text()
-    program = compile_source("c++", tmp_path / executable_name("moves"), source, *flags, *libraries)
-    done = subprocess.run([program, tiny_model], cwd=stage, env=bare_environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr[-500:]
+    moves = SeriesTest(served_project, staged_server, "state-moves", tmp_path)
+    for way in ("0", "1"):
+        moves.run(tiny_model, LLAMA_RS_SNAPSHOTS=way)
 
 
 @pytest.mark.parametrize("post_sampling", [False, True])
@@ -177,6 +173,10 @@ def test_a_stop_word_inside_a_draft_keeps_the_prompt_cache(start, tmp_path, long
         first = complete(server, prompt, 120, stop=[f" w{text[stop_at] - FIRST_WORD}"], cache_prompt=True)
         second = complete(server, next_turn, 20, cache_prompt=True)
     assert first["tokens"] == text[: stop_at + 1]
-    assert first["accepted"] == first["drafted"] == longest * (stop_at // (longest + 1) + 1)
+    # A draft that would need a checkpoint ends before the word.
+    steps = stop_at // (longest + 1)
+    assert (
+        first["accepted"] == first["drafted"] == (longest * (steps + 1) if longest <= window else stop_at - steps - 1)
+    )
     assert second["tokens"] == expected
-    assert second["timings"]["prompt_n"] <= (2 if longest <= window else longest + 3)
+    assert second["timings"]["prompt_n"] == 2

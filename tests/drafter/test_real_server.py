@@ -19,6 +19,7 @@ from support.drafting import (
     WITH_MTP,
     complete,
     complete_all,
+    default_window,
     has_flag,
     slots,
     statistics,
@@ -40,7 +41,7 @@ def test_greedy_tokens_equal_plain_decoding(start, plain, tmp_path, types, polic
         for _ in range(2):
             assert [reply["tokens"] for reply in complete_all(server, PROMPTS, 150)] == plain
         seen = statistics(server)
-    assert seen["rollback_window"] == 7
+    assert seen["rollback_window"] == default_window(server)
     assert seen["suffix"]["accepted"] > 100 if policy else seen["curves"]
 
 
@@ -77,11 +78,11 @@ def test_mtp_is_steered_within_the_limits_that_the_user_gives(start, plain):
     def mtp_statistics(*flags):
         with start(*WITH_MTP, "--no-spec-suffix-cache", *flags) as server:
             assert [complete(server, prompt, 150)["tokens"] for prompt in PROMPTS] == plain
+            assert statistics(server)["rollback_window"] == default_window(server)
             return statistics(server)
 
     free = mtp_statistics()
     assert free["other_call_ms"] > 0
-    assert free["rollback_window"] == 7
     short = mtp_statistics("--spec-draft-n-max", 1)["other"]
     assert short["drafted"] == short["drafts"] > 0
     assert mtp_statistics("--spec-draft-p-min", 1.1)["other"]["drafted"] == 0

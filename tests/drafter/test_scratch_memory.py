@@ -121,11 +121,9 @@ def test_only_the_cards_of_a_tensor_split_need_room(on_a_card):
         assert re.findall(r"drafts are limited .* on (\w+)", server.log_text()) == ["SYCL1"]
 
 
-def test_busy_slots_on_a_tensor_split_answer_as_with_no_drafter(on_a_card, tmp_path, monkeypatch):
+def test_busy_slots_on_a_tensor_split_answer_as_with_no_drafter(on_a_card, tmp_path):
     # The tiny model's recurrent layers are too narrow for llama.cpp to divide them.
-    monkeypatch.setattr("llama_suffix.llama.tiny_model.INNER", 512)
-    monkeypatch.setattr("llama_suffix.llama.tiny_model.STATE", 128)
-    write_model(model := tmp_path / "divisible.gguf", "F32", Shape())
+    write_model(model := tmp_path / "divisible.gguf", "F32", Shape(state=128))
     # The stand-in rounds nothing while it is slowed down.
     exact, replies = TWO_CARDS | {"STAND_IN_STEP_MS": "1"}, []
     prompts = [[*prompt, *[400] * number] for number in (0, 9, 2) for prompt in PROMPTS]

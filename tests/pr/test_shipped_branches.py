@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from llama_suffix.core.files import write_atomic
 from llama_suffix.core.project import Project
 from llama_suffix.pr.branches import stacked_branches
 from llama_suffix.pr.checks import code_problems, require_flags
@@ -12,7 +13,7 @@ from llama_suffix.pr.clone import Clone
 from llama_suffix.pr.offer import Offer
 from llama_suffix.series.apply import apply
 from llama_suffix.series.patch_folder import read_groups
-from llama_suffix.stack.releases import init
+from llama_suffix.stack.releases import files_under
 from llama_suffix.stack.transaction import Transaction
 
 from support.tools import tool
@@ -21,9 +22,10 @@ pytestmark = pytest.mark.real
 
 
 @pytest.fixture
-def offer(tmp_path):
+def offer(served_project, tmp_path):
     """Not by `offering`, which refuses a source archive."""
-    init(tmp_path / "copy")
+    for name, content in files_under(served_project.root).items():
+        write_atomic(tmp_path / "copy" / name, content)
     project = Project.at(tmp_path / "copy")
     base = apply(project).source.base
     with Transaction.trial(project) as trial:
@@ -34,8 +36,9 @@ def test_each_group_is_a_branch_that_keeps_upstreams_rules_and_has_its_flags(off
     clang_format, repo, base = tool("clang-format-19"), offer.repo, offer.base
     groups = read_groups(offer.project.resource("patches"))
     stack = stacked_branches(offer, groups, None, squash=False)
-    assert [each.group for each in stack] == groups
-    assert len(groups) <= 5
+    can_replay = (offer.project.workspace.tree / "src/llama-memory-replay.h").exists()
+    assert [each.group for each in stack] == [each for each in groups if can_replay or each.name != "replay"]
+    assert len(groups) <= 6
     for each in stack:
         repo.run("checkout", "--quiet", "--force", "--detach", each.tip)
         assert code_problems(repo, base, each.tip, clang_format) == []

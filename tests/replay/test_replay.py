@@ -205,9 +205,10 @@ def test_the_drafter_cannot_see_ahead(simulator):
 
 
 @pytest.mark.real
-def test_only_suffix_gets_the_wider_window(simulator):
+def test_only_suffix_gets_the_wider_window(simulator, checkout):
     profile = FLAT.model_copy(update={"rollback_window": 3})
-    for wanted, window in ((None, 7), (15, 15), (1, 3)):
+    default = 31 if (checkout.workspace.tree / "src/llama-memory-replay.h").exists() else 7
+    for wanted, window in ((None, default), (15, 15), (1, 3)):
         result = run(simulator, trace_of(([1], [2, 3])), "suffix", profile, suffix_window=wanted)
         assert result.statistics["rollback_window"] == window
 

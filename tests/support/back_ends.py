@@ -2,7 +2,7 @@
 
 import re
 
-from support.drafting import EAGER, statistics, token_file
+from support.drafting import EAGER, default_window, statistics, token_file
 
 PROMPT = [1, 300, 400, 500]
 NEAR_TIE = 0.3  # in log probability
@@ -20,14 +20,14 @@ def assert_suffix_beside_mtp_decodes_as_plain_decoding_does(start, tmp_path, wei
         plain = complete(server, PROMPT, 120)["tokens"]
     # A corpus that is nearly right makes long drafts, which are rejected at many depths. MTP drafts the rest.
     nearly_right = [300 if at in (20, 27, 50) else token for at, token in enumerate(plain[:80])]
-    eager = [*EAGER, "--spec-suffix-n-max", 24]
+    eager = [*EAGER, "--spec-suffix-n-max", 40]
     corpus = ["--spec-suffix-corpus", token_file(tmp_path / "corpus.bin", PROMPT + nearly_right)]
     with start(weights, "--spec-type", "suffix,draft-mtp", *eager, *corpus, "-lv", 5) as server:
         drafted = complete(server, PROMPT, 120)["tokens"]
         seen = statistics(server)
     log = server.log_text()
     steps = [(int(right), int(length)) for right, length in re.findall(r"accepted +(\d+)/ *(\d+) draft tokens", log)]
-    assert seen["rollback_window"] == 7
+    assert seen["rollback_window"] == default_window(server)
     assert seen["suffix"]["accepted"] > 0
     assert seen["other"]["accepted"] > 0
     assert any(right > 8 for right, _ in steps)

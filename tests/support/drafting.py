@@ -11,11 +11,18 @@ SUFFIX = ("--spec-type", "suffix")
 WITH_MTP = ("--spec-type", "suffix,draft-mtp")
 EAGER = ("--spec-suffix-policy", "fixed", "--spec-suffix-max-factor", "64")
 EAGER += ("--spec-suffix-beside-n-max", "255", "--spec-suffix-beside-match-len", "1")
+# With these, the size of a batch does not change the rounding.
+EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-tb", 1)
 PROMPTS = [[1, 300 + n, 400, 500 + n] for n in range(3)]
 
 
 def has_flag(server_program, flag):
     return flag.encode() in subprocess.check_output([server_program, "--help"])
+
+
+def default_window(server):
+    """It is wider where llama.cpp can replay the recurrence. The server must log with `-lv 4` or more."""
+    return 31 if "rolled back by a replay" in server.log_text() else 7
 
 
 def complete(server, prompt, count, **options):

@@ -145,7 +145,11 @@ std::unique_ptr<replay_drafter> make_suffix(const suffix_setup & setup,
     params.policy = setup.policy;
     params.cache  = setup.has_cache;
     if (window >= 0) {
+#ifdef KNOWS_THE_SERVER
+        window = std::max(window, common_suffix_window(wanted_window, COMMON_SUFFIX_CAN_REPLAY));
+#else
         window = std::max(window, wanted_window < 0 ? params.window : wanted_window);
+#endif
     }
 
     common_suffix_host host;
