@@ -31,7 +31,7 @@ def rewrite(file: ConfigFile, command: EntryCommand) -> str:
     new = _USE.findall(blanked("\n".join([applied(entry.fields["cmd"], edits), *filter(None, env)])))
     anchors = [f"the shared {name}" for name in file.fields_set[entry.id] if not before.own(entry.id, name)]
     if unused := ", ".join([*(use for use in dict.fromkeys(old) if use not in new), *anchors]):
-        keys = _keys_of(command)
+        keys = _keys_of(replace(command, flags=command.flags_now))  # one in --flags is meant to be written
         if len(keys.findall(file.text)) > len(keys.findall(before.text)):
             raise Failure(
                 f"The entry {entry.id!r} needs its own copy of {unused}, and that would write a key out.",
@@ -45,12 +45,13 @@ def rewrite(file: ConfigFile, command: EntryCommand) -> str:
 
 def without_keys(text: str, command: EntryCommand) -> str:
     """`text` may spell a key in parts, around a macro, or have an old one in a comment."""
-    return _keys_of(command, text, *command.flags.words).sub(HIDDEN, text)
+    macros = (f"{name.replace('-', '_')}={value}" for name, value in command.entry.macros.items())
+    return _keys_of(command, text, *command.flags.words, *macros).sub(HIDDEN, text)
 
 
 def _keys_of(command: EntryCommand, *more: str) -> re.Pattern[str]:
     """Matches each word of a key, so that no quoting or line break hides one."""
-    entry, flags = command.entry, command.flags.plus(*command.flags_now.groups) if more else command.flags_now
+    entry, flags = command.entry, command.flags.plus(*command.flags_now.groups)
     text = "\n".join([entry.cmd, *entry.env, *more])
     values = [value for group in flags.only(SECRET.__contains__).groups for value in group[1:]]
     values += [each.partition("=")[2] for each in entry.env if re.match(_SECRET_NAME, each.upper())]

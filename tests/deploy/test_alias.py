@@ -301,6 +301,14 @@ def test_a_key_in_a_wrapper_is_not_shown(lab, cmd):
     assert ("hush" in real, "hush" in without_keys(real, command)) == (True, False)
 
 
+def test_a_key_in_the_entrys_own_macros_is_not_shown(lab):
+    macros = "{key: hush, old-token: hushed, size: 4096}"
+    text = f"models:\n  prod:\n    macros: {macros}\n    cmd: llama-server -m m --api-key sk-${{key}}\n"
+    command = sibling_of(lab.project, config_of(lab, text).entry("prod"), "new", OURS, Flags())
+    shown = without_keys(str(fields_of(command)), command)
+    assert ("hush" in shown, "4096" in shown) == (False, True)
+
+
 def test_a_sibling_keeps_the_connections_settings_and_stays_out_of_productions_log(lab):
     text = "models:\n  prod:\n    disableKeepAlives: true\n    cmd: sh -c 'llama-server -m m 2>&1 | tee prod.log'\n"
     entry = replace(config_of(lab, text).entry("prod"), windows=False)
