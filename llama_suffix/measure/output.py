@@ -53,12 +53,12 @@ def show(result: AnyResult) -> None:
 
 
 def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for column in columns:
-        table.add_column(Text(column), overflow="fold")
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for cells in zip(columns, *rows, strict=True):
+        is_narrow = max(map(len, cells)) <= len("long-context")  # a narrow terminal breaks the others, at their spaces
+        table.add_column(Text(cells[0]), overflow="fold", no_wrap=is_narrow)
     for row in rows:
-        # With no space in it, an interval is not broken across the lines of a narrow terminal.
-        table.add_row(*(Text(re.sub(r"(\[[\d.%]+,) ", r"\1", cell)) for cell in row))
+        table.add_row(*map(Text, row))
     if not console.out.is_terminal:
         console.out.width = _WIDTH_OF_A_PIPE
     console.out.print(f"\n{title}", style="bold")

@@ -66,7 +66,7 @@ class StoppingRule(Strict):
         if low > floor and (count >= self.launches or not doubts):
             passed = f"The candidate decodes at {low:.1%} of the baseline's speed or more, and {floor:.1%} is required."
             return Decision(verdict="pass", bounds=bounds, reasons=[passed, *doubts])
-        span = f"The candidate decodes at {low:.1%} to {high:.1%} of the baseline's speed, and {floor:.1%} is required."
+        span = f"The verdict's wider bounds are {low:.1%} to {high:.1%}, and a pass needs both above {floor:.1%}."
         unsure = f"{count} launches of each server are too few to tell." if high > _TOO_WIDE * low else span
         if more := self._more_launches(decode, count):
             return Decision(verdict="inconclusive", bounds=bounds, reasons=[unsure, *doubts], more_launches=more)
