@@ -8,7 +8,7 @@ from llama_suffix.build import stage
 from llama_suffix.build.plan import BuildPlan, with_flags
 from llama_suffix.core.command_line import for_shell
 from llama_suffix.core.errors import PROGRAM, Failure
-from llama_suffix.core.hints import typed
+from llama_suffix.core.hints import typed, weekly_line
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import SHORT_COMMIT
 from llama_suffix.llama.known_flags import flags_of
@@ -27,7 +27,7 @@ from llama_suffix.toolchain.build_tools import Toolchain
 from llama_suffix.toolchain.profile import load_profile
 from llama_suffix.upstream import tested
 
-_NEXT_WEEK = typed("rebase", "--onto", "latest", "build", "gate", "bench")
+_NEXT_WEEK = weekly_line()
 
 
 def read_status(project: Project, profile: str | None = None) -> dict[str, Any]:

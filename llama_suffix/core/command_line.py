@@ -80,4 +80,5 @@ def _for_powershell(word: str) -> str:
     is_split = re.match(r"-[^-].*[.:]", word)  # PowerShell takes it for a parameter and a value
     if re.fullmatch(r"[\w%+=:,./\\~-]+", word) and not is_split:
         return word
-    return '"' + re.sub(r'([$`"])', r"`\1", word) + '"'
+    # A last backslash is doubled, or cmd and Windows PowerShell would hand over the closing quote and all that follows.
+    return '"' + re.sub(r"\\+$", r"\g<0>\g<0>", re.sub('[$`"\u201c-\u201e]', r"`\g<0>", word)) + '"'

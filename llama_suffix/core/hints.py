@@ -44,6 +44,10 @@ def typed(*words: str, **flags: object) -> str:
     return f"{PROGRAM} {for_shell([*words, *_spelt(flags)])}"
 
 
+def weekly_line() -> str:
+    return typed("rebase", "--onto", "latest", "build", "gate", "bench")
+
+
 def with_same_setup(name: str, **changes: object) -> str:
     """Another command on the server, model and flags that the running one was given. Keys change no measurement."""
     return typed(name, **{flag: given().get(flag) for flag in _SETUP} | changes)
@@ -54,7 +58,7 @@ def again(**changes: object) -> str:
     if (now := _running.get()) and not now.had_keys:
         return f"`{typed(now.name, **given() | changes)}`"
     added = for_shell(_spelt(changes))
-    dropped = for_shell(_spelt({name: True for name, value in changes.items() if value in (None, False)}))
+    dropped = for_shell(_spelt({name: True for name in given() if changes.get(name, True) in (None, False)}))
     parts = [*[f"with {added}"] * bool(added), *[f"without {dropped}"] * bool(dropped)]
     return f"it again {' and '.join(parts)}".rstrip()
 

@@ -118,8 +118,9 @@ def _without_keys(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if SECRET.intersection(map(Flags().long_name, re.findall(r"-[\w-]+", value))):
+        arm = named[0] if (named := re.match(r"\w[\w+.-]*=", value)) else ""
         with suppress(Failure):
-            return console.without_credentials(str(Flags.parse(value))) or None
+            return arm + console.without_credentials(str(Flags.parse(value.removeprefix(arm)))) or None
         return None
     return console.without_credentials(value)
 

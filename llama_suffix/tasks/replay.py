@@ -128,14 +128,14 @@ def costs(
     profile = measure_profile(url, context_tokens, window)
     store_profile(path, name, profile)
     rows = "".join(f"{size:5}{ms:8.1f}\n" for size, ms in profile.verify_ms.items())
-    log = next(map(project.path, project.config.measure.conversations), "LOG.jsonl")
+    log = next(map(project.path, project.config.measure.conversations), None)
     rows += f"A change of batch size adds {profile.switch_ms:.2f} ms.\n"
     if profile.has_short_head:
         rows += (
             f"The output matrix is {profile.mtp_head_share:.0%} of an MTP call, "
             f"and the short head's trip adds {profile.head_trip_ms:.2f} ms.\n"
         )
-    text = f"batch      ms\n{rows}Replay a log with it:\n  {typed('replay', trace=log, costs=path, cost_profile=name)}"
+    text = f"batch      ms\n{rows}Replay with it:\n  {typed('replay', trace=log, costs=path, cost_profile=name)}"
     console.result(text, {"path": path, "name": name, "profile": profile.as_stored()})
 
 

@@ -89,14 +89,14 @@ def test_the_stage_matches_its_manifest_and_runs_from_any_folder(built, cli, tmp
     assert all(each["suffix_accepted"] > 0 and each["same_tokens"] for each in result["drafters"].values())
 
 
-def test_an_edit_compiles_one_file_and_marks_the_stage_also_after_a_commit(built, cli):
+def test_an_edit_compiles_one_file_and_marks_the_stage_also_after_a_commit(built, cli, follow):
     assert "up to date" in cli(built, *BUILD).stderr
     append(built / INDEX, "// edited\n")
     assert json.loads(cli(built, *BUILD, "--json").stdout)["manifest"]["unexported"]
     assert compiled(built) == ["suffix-tree.cpp"]
     append(built / INDEX, "// edited again\n")
     git(built / ".work/tree", "commit", "--all", "-m", "common : edit")
-    cli(built, *BUILD)
+    follow(built, status(cli, built)["next"], "build")
     assert compiled(built) == ["suffix-tree.cpp"]
 
 

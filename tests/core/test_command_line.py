@@ -14,6 +14,7 @@ from llama_suffix.core.command_line import for_shell
         ([r"C:\fork(2)\server.exe", "R&D"], r'& "C:\fork(2)\server.exe" "R&D"'),
         (["cmake", "-DCC=C:/cl.exe", "--log=a.txt"], 'cmake "-DCC=C:/cl.exe" --log=a.txt'),
         (["git", "-C", r"\\host\c$\a`b"], r'git -C "\\host\c`$\a``b"'),
+        (["gate", "C:\\my build\\", "\u201cq\u201d"], 'gate "C:\\my build\\\\" "`\u201cq`\u201d"'),
     ],
 )
 def test_a_hint_can_be_pasted_into_powershell(argv, typed):

@@ -85,6 +85,11 @@ def test_the_check_finds_what_cannot_be_run(command):
     assert fault_of(argv)
 
 
+def test_a_command_with_a_key_is_described_by_what_changes_in_it():
+    with hints.running(hints.Invocation("bench", {"fresh": True}, had_keys=True)):
+        assert hints.again(fresh=False, setup=None, launches=8) == "it again with --launches 8 and without --fresh"
+
+
 def test_what_a_user_gave_comes_back_as_it_was():
     given = {"model": "my model's.gguf", "flags": "-c 8192", "arm": ["a=-t $X", "b"], "fresh": True}
     with hints.running(hints.Invocation("bench", given)):

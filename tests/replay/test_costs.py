@@ -190,6 +190,13 @@ def test_a_real_server(start, tiny_model, tmp_path, is_hybrid):
 
 
 @pytest.mark.real
+def test_the_hint_of_costs_replays_with_the_new_profile(staged_server, tiny_model, checkout, cli, follow, tmp_path):
+    with serve(staged_server, tiny_model, ["-c", "1024", "-np", "1", "-t", "1"], tmp_path / "server.log") as server:
+        done = cli(tmp_path, "costs", "--url", server.url, "--context", 128, "--out", tmp_path / "my costs.json")
+    assert "under measured" in follow(checkout.root, done).stdout
+
+
+@pytest.mark.real
 def test_a_server_with_suffix_is_given_no_mtp_and_taught_no_reply(start, tmp_path):
     with start(write_counter(tmp_path / "counter.gguf"), *SUFFIX) as server:
         profile = measure_profile(server.url, 128)

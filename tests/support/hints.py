@@ -13,7 +13,7 @@ from llama_suffix.tasks import collection
 
 OURS = ("invoke", "llama-suffix")
 # What only the user knows.
-PLACEHOLDERS = {"URL", "LOG.jsonl"}
+PLACEHOLDERS = {"URL"}
 
 _QUOTED = re.compile(r"`((?:invoke|llama-suffix|git) [^`]+)`")
 _BARE = re.compile(r"^(?:next +| +)?((?:invoke|llama-suffix|git) [a-z-].*)", re.MULTILINE)

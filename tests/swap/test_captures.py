@@ -45,6 +45,12 @@ def test_a_capture_is_read_though_its_body_passes_the_limit_of_a_record(lab, cli
     assert next(read_conversations(lab.root / "saved")).messages[0].content == text
 
 
+@pytest.mark.real
+def test_the_hint_of_captures_replays_them(lab, cli, follow, checkout):
+    ask(lab.swap(), "prod", "Hello.")
+    assert "Read 1 reply" in follow(checkout.root, cli(lab.root, "captures")).stderr
+
+
 def test_captures_that_are_turned_off_are_named(lab, cli):
     ask(lab.swap(more="captureBuffer: 0"), "prod", "Hello.")
     assert "captureBuffer" in cli(lab.root, "captures", expect=1).stderr
