@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -60,6 +60,7 @@ class SetupChoice:
 class Production:
     """The llama-swap entry that a set-up comes from."""
 
+    name: str
     command: ServerCommand = field(repr=False)
     flags: Flags = field(repr=False)
     start: Path  # where its wrapper starts
@@ -81,13 +82,18 @@ class Setup:
     added: Flags = field(default_factory=Flags)  # by --flags, to those of the llama-swap entry
 
     @property
+    def model_drafters(self) -> list[str]:
+        """Those of the flags, or else what could draft: the draft model that they name, or the model's MTP head."""
+        return self.flags.model_drafters or _type_of_draft(self.flags, self.folder.joinpath) or [MTP] * self.has_mtp
+
+    @property
     def our_flags(self) -> Flags:
         """What the fork is measured with. `promote` and `alias` give it the same drafter."""
         return self.runnable(self._with_suffix)
 
     @property
     def _with_suffix(self) -> Flags:
-        return self.flags.with_suffix().overridden_by(self.added.only(is_speculative))
+        return self.flags.with_suffix(self.model_drafters).overridden_by(self.added.only(is_speculative))
 
     def flags_with(self, arm: Flags) -> Flags:
         """An arm that has the suffix drafter goes without stock's limits, unless it names them itself."""
@@ -161,7 +167,7 @@ class _Layers:
         parameters = config.parameters_for(name)
         defaults = sampling_in({key[:-1]: value for key, value in parameters.items() if key.endswith("?")})
         own, self.flags = self.flags, self.flags.in_upstream_spelling()
-        return Production(command, own, start, stripped, sampling_in(parameters), defaults)
+        return Production(name, command, own, start, stripped, sampling_in(parameters), defaults)
 
 
 def resolve_setup(project: Project, choice: SetupChoice, known: KnownFlags | None = None) -> Setup:
@@ -171,6 +177,8 @@ def resolve_setup(project: Project, choice: SetupChoice, known: KnownFlags | Non
     for each in settings:
         layers.add(each, project.root, "The set-up's flags")
     layers.add(SetupSettings.model_construct(model=choice.model, flags=choice.flags or ""), Path.cwd(), "--flags")
+    if layers.model is None and entry and entry == project.config.measure.from_swap:
+        layers.add(SetupSettings(model=project.config.measure.model), project.root, "measure.model")
     if layers.model is None and (remote := layers.flags.only(REMOTE.__contains__).names):
         cause = f"The model comes from {remote[0]}, and no local model file was found for it."
         raise Failure(cause, "Name the file that llama-server downloaded with --model, or as measure.model.")
@@ -197,6 +205,16 @@ def resolve_setup(project: Project, choice: SetupChoice, known: KnownFlags | Non
     env = {name: value for name, value in shell.items() if not _SAYS_WHERE_A_KIT_IS.fullmatch(name)} | layers.env
     added = Flags.parse((production and choice.flags) or "", known=known)
     return Setup(model, facts, has_mtp, flags, env, folder, production, layers.model is None, added)
+
+
+def as_served(project: Project, choice: SetupChoice, entry: str) -> SetupChoice:
+    """What of it `promote` can act on: no set-up, and --model only if the entry's own model is not found."""
+    bare = replace(choice, from_swap=entry, setup=None, model=None)
+    try:
+        resolve_setup(project, bare)
+    except Failure:
+        return replace(bare, model=choice.model)
+    return bare
 
 
 def flags_removed_at_pin(project: Project) -> list[str]:
@@ -264,8 +282,11 @@ def with_inferred_drafter(flags: Flags, find: Callable[[str], Path]) -> Flags:
             "The flags name a draft repository and no --spec-type, so the drafter that they run is unknown.",
             f"Add the {SPEC_TYPE} that the server's log shows.",
         )
-    inferred = [model_facts(find(name)).as_draft for name in flags.values(DRAFT_MODEL)[-1:]]
-    return flags.with_drafters(filter(None, inferred)) if any(inferred) else flags
+    return flags.with_drafters(inferred) if (inferred := _type_of_draft(flags, find)) else flags
+
+
+def _type_of_draft(flags: Flags, find: Callable[[str], Path]) -> list[str]:
+    return [kind for name in flags.values(DRAFT_MODEL)[-1:] if (kind := model_facts(find(name)).as_draft)]
 
 
 def card_environment(project: Project) -> dict[str, str]:

@@ -47,18 +47,18 @@ def alias(project: Project, request: SetupChoice, id: str | None = None, *, add:
     if id in config.merged("selectors"):
         raise Failure(f"{id!r} is the name of a selector.", "Choose another with --id.")
     extra = Flags.parse(request.flags or "", "--flags", binary.known_flags)
-    command = sibling_of(project, production, id, binary.path, extra)
+    try:
+        setup = resolve_setup(project, replace(request, from_swap=production.id), binary.known_flags)
+        gate, models = gate_standing(project, binary.fingerprint, setup), setup.model_drafters
+    except Failure as failure:  # an entry can be copied although its model cannot be read here
+        gate, models = Standing("none", failure.cause.rstrip(".")), []
+    command = sibling_of(project, production, id, binary.path, extra, models)
     command.check(project, binary.path)
     fields = fields_of(command)
     group = group_of(config, production.id).keys
     shown = "models:\n" + textwrap.indent(without_keys(entry_text(project, id, fields), command), "  ")
     shown += f"# Add {quoted(id)} to the members of the group {quoted(group[-1])}.\n" if group else ""
     result = Outcome(id, "printed", group[-1] if group else None, shown)
-    try:
-        setup = resolve_setup(project, replace(request, from_swap=production.id), binary.known_flags)
-        gate = gate_standing(project, binary.fingerprint, setup)
-    except Failure as failure:  # an entry can be copied although its model cannot be read here
-        gate = Standing("none", failure.cause.rstrip("."))
     if not gate.passed:
         advice = f"Run `{with_same_setup('gate', from_swap=production.id)}`."
         console.warn(f"This build has not passed the gate for this entry. Gate: {gate.reason}. {advice}")
@@ -141,7 +141,9 @@ def entry_text(project: Project, id: str, fields: dict[str, Any]) -> str:
     return templates.render(project.resource("templates") / "llama-swap.yaml.j2", values, {"quoted": quoted})
 
 
-def sibling_of(project: Project, production: Entry, id: str, server: Path, extra: Flags) -> EntryCommand:
+def sibling_of(
+    project: Project, production: Entry, id: str, server: Path, extra: Flags, models: Sequence[str] = ()
+) -> EntryCommand:
     """Production's command on our server, without what is production's alone."""
     if not re.fullmatch(r"\w[\w.:/+@ -]*", id) or id != id.strip():
         raise Failure(f"{id!r} cannot be an id.", "Give --id a name of letters, digits and . : / + @ _ -")
@@ -150,7 +152,7 @@ def sibling_of(project: Project, production: Entry, id: str, server: Path, extra
     flags = command.flags.without((PRODUCTION_FILES | TUNNEL | ADDRESS).__contains__).overridden_by(alias)
     flags = flags.plus(("--host", LOOPBACK), ("--port", "${PORT}"))
     command = replace(command, flags=flags, dropped=[*command.dropped, *_PRODUCTIONS_VARIABLES])
-    return command.for_suffix(project, id, extra.without(ADDRESS.__contains__))
+    return command.for_suffix(project, id, extra.without(ADDRESS.__contains__), models)
 
 
 def _with_own_id(entry: Entry) -> Entry:

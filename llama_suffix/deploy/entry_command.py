@@ -1,7 +1,7 @@
 """Production's cmd and env, changed to run another server with other drafters, and what came of that."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -76,9 +76,9 @@ class EntryCommand:
     def for_stock(self, drafting: Flags, extra: Flags) -> "EntryCommand":
         return self._with(self.flags.overridden_by(extra).with_stock_drafting(drafting).without_idle_draft_model())
 
-    def for_suffix(self, project: Project, id: str, extra: Flags) -> "EntryCommand":
-        """With the user's flags, and what the drafter needs in the entry `id`."""
-        flags, known, variables = self.flags.with_suffix().overridden_by(extra), self.flags.known, self.variables
+    def for_suffix(self, project: Project, id: str, extra: Flags, models: Sequence[str] = ()) -> "EntryCommand":
+        """With the user's flags, and what the drafter needs in the entry `id`. `models` are those that could draft."""
+        flags, known, variables = self.flags.with_suffix(models).overridden_by(extra), self.flags.known, self.variables
         for sentence in dropped_limits(self.flags, flags):
             console.warn(sentence)
         # A server that checks no keys would give all of llama-swap's keys one memory.

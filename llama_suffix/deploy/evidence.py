@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_suffix.core import fingerprints
+from llama_suffix.core import console, fingerprints
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.hints import again, typed, with_same_setup
 from llama_suffix.core.project import Project
@@ -65,8 +65,11 @@ def production_now(setup: Setup) -> Served:
     return binary.fingerprint, fingerprints.of_values(setup.production_flags(setup.production).identity())
 
 
-def latest_benchmark(project: Project, setup: Setup, binary: str) -> Benchmark | None:
-    """Of that binary on that set-up. One that cannot be read, or is being continued, hides those before it."""
+def latest_benchmark(project: Project, setup: Setup, binary: str, flags: str | None = None) -> Benchmark | None:
+    """Of that set-up, with that binary as the fork, as the official release or with the flags of that fingerprint.
+
+    One that cannot be read, or is being continued, hides those before it.
+    """
     for run in all_runs(project, "bench"):
         if not run.is_of(setup) or not (run.finished or (run.folder / RESULT).exists()):
             continue
@@ -74,9 +77,14 @@ def latest_benchmark(project: Project, setup: Setup, binary: str) -> Benchmark |
             result = saved_result(run, BenchResult)
         except Failure:
             return None
-        if binary in (run.subject.binary, *(arm.binary for arm in result.arms.values() if arm.role == "official")):
+        if _rivals(result, binary, flags):
             return None if unreadable_after(project, run) else Benchmark(run, result)
     return None
+
+
+def _rivals(result: BenchResult, binary: str, flags: str | None) -> list[ArmSummary]:
+    arms = [arm for arm in result.arms.values() if arm.binary == binary]
+    return [arm for arm in arms if arm.role in ("fork", "official") or arm.identity == flags]
 
 
 def official_candidate(project: Project, choice: SetupChoice) -> Candidate:
@@ -101,14 +109,14 @@ def official_candidate(project: Project, choice: SetupChoice) -> Candidate:
 def evidence_for(project: Project, candidate: Candidate, id: str, *, skip: bool) -> Evidence:
     """Raises a Failure if there is none, or if there is some against it, unless that is skipped."""
     binary, setup, is_ours = candidate.binary.fingerprint, candidate.setup, candidate.stock_drafting is None
-    gate, bench = gate_standing(project, binary, setup), latest_benchmark(project, setup, binary)
+    flags = fingerprints.of_values(candidate.flags.identity())
+    gate, bench = gate_standing(project, binary, setup), latest_benchmark(project, setup, binary, flags)
     of_official = {} if is_ours else {"candidate": candidate.binary.path}
     gate.require_no_failure("A promotion", skip=skip, from_swap=id, **of_official)
-    arm = bench.arm((binary, fingerprints.of_values(candidate.flags.identity()))) if bench else None
+    arm = bench.arm((binary, flags)) if bench else None
     doubt = bench.doubt(arm, setup) if bench else "there is none of this server with this model and these flags"
     # The gate runs without the suffix drafter, so its pass says nothing of a fault there.
-    arms = [each for each in bench.result.arms.values() if each.role or each is arm] if bench else []
-    is_garbage = any(each.binary == binary and each.sound is False for each in arms)
+    is_garbage = bench and any(each.sound is False for each in _rivals(bench.result, binary, flags))
     basis: Basis | None = "gate" if gate.passed else None if doubt else "bench"
     if gate.blocks or is_garbage:
         basis = None
@@ -122,6 +130,8 @@ def evidence_for(project: Project, candidate: Candidate, id: str, *, skip: bool)
             f"Gate: {gate.reason}. Benchmark: {f'in run {bench.run.name}, ' if bench else ''}{doubt}.",
             f"Run {_what_would_prove(bench, arm, setup, id, is_ours=is_ours)}. {regardless}",
         )
+    if basis and bench and doubt:  # the gate's baseline may be slower than what serves now
+        console.warn(f"Only the gate speaks for this server. {bench.summary}")
     return Evidence(rests_on=basis, gate=gate.reason, gate_skipped=not basis, bench=bench.summary if bench else None)
 
 

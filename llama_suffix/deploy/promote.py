@@ -17,13 +17,13 @@ from llama_suffix.deploy.checks import check_reply, reply_before, soak
 from llama_suffix.deploy.entry_command import EntryCommand, Outcome, production_entry
 from llama_suffix.deploy.entry_text import rewrite
 from llama_suffix.deploy.evidence import Candidate, evidence_for, official_candidate
-from llama_suffix.llama.flags import ADDRESS, SPEC_TYPE, Flags
+from llama_suffix.llama.flags import ADDRESS, Flags
 from llama_suffix.llama.server_files import binary_fingerprint, libraries_in
 from llama_suffix.measure import tested_servers
 from llama_suffix.measure.definitions import GateDefinition, MeasureRequest
 from llama_suffix.measure.runner import Arm
 from llama_suffix.measure.tested_servers import TestedServer
-from llama_suffix.setups import SetupChoice, resolve_setup
+from llama_suffix.setups import SetupChoice, as_served, resolve_setup
 from llama_suffix.swap.config import Entry, SwapConfig, parse
 from llama_suffix.swap.config_editor import ConfigFile
 from llama_suffix.swap.control import Evicted
@@ -66,7 +66,7 @@ def promote(
     workloads = request.defined(project, GateDefinition, "gate").load_workloads(project) if soak_minutes else []
     console.note(result.change)
     soaks = f"soaks the candidate for {soak_minutes:g} minutes, " * bool(soak_minutes)
-    plan = f"This unloads them when it is idle, {soaks}changes {entry.id!r} as shown, and loads and checks it."
+    plan = f"This unloads its models when it is idle, {soaks}changes {entry.id!r} as shown, and loads and checks it."
     with reserved(project, plan, yes=request.yes, stops_all=True) as reservation:
         promotion = Promotion(
             file=folder / RECORD,
@@ -112,6 +112,11 @@ def promote(
 
 def _prepared(project: Project, entry: Entry, choice: SetupChoice, *, official: bool) -> tuple[Candidate, EntryCommand]:
     """What is to be served, and the entry's command for a copy of it, whose flags that server has checked."""
+    if choice.model and (own := as_served(project, choice, entry.id)) != choice:
+        served, named = (resolve_setup(project, each) for each in (own, choice))
+        if served.facts.fingerprint != named.facts.fingerprint:
+            cause = f"{entry.id!r} would still serve {served.model.name}, so runs on {named.model.name} prove nothing."
+            raise Failure(cause, f"Run {again(model=None)}.")
     stock = official_candidate(project, choice) if official else None
     binary = stock.binary if stock else tested_servers.candidate(project, choice.candidate)
     extra = Flags.parse(choice.flags or "", "--flags", binary.known_flags)
@@ -123,11 +128,10 @@ def _prepared(project: Project, entry: Entry, choice: SetupChoice, *, official: 
         command = command.for_stock(drafting, extra)
         command.check(project, binary.path)
         return stock, command
-    command = command.for_suffix(project, entry.id, extra)
-    command.check(project, binary.path)
     setup = resolve_setup(project, choice, binary.known_flags)
-    flags = setup.runnable(setup.our_flags.overridden_by(extra.only(SPEC_TYPE.__eq__)))
-    return Candidate(binary, setup, flags), command
+    command = command.for_suffix(project, entry.id, extra, setup.model_drafters)
+    command.check(project, binary.path)
+    return Candidate(binary, setup, setup.our_flags), command
 
 
 def _copy_server(binary: TestedServer, server: Path) -> None:

@@ -187,11 +187,15 @@ class Flags:
     def model_drafters(self) -> list[str]:
         return [name for name in self.drafters if name.startswith("draft-")]
 
-    def with_suffix(self) -> "Flags":
-        """The suffix drafter takes the place of the n-gram drafters, and of the limits of a model that it steers."""
-        limits = LIMITS if set(self.model_drafters) <= _STEERED else ()
-        kept = self.without(lambda name: name in limits or name.startswith("--spec-ngram-"))
-        return kept.with_drafters([SUFFIX, *(name for name in self.drafters if not name.startswith("ngram-"))])
+    def with_suffix(self, available: Sequence[str] = ()) -> "Flags":
+        """The suffix drafter takes the place of the n-gram drafters, and of the limits of a model that it steers.
+
+        With no other drafter it gets those that are `available`, since one that slows stock can pay when it is steered.
+        """
+        others = [name for name in self.drafters if not name.startswith("ngram-")]
+        ours = self.with_drafters([SUFFIX, *(others or available)])
+        limits = LIMITS if set(ours.model_drafters) <= _STEERED else ()
+        return ours.without(lambda name: name in limits or name.startswith("--spec-ngram-"))
 
     def with_stock_drafting(self, settings: "Flags") -> "Flags":
         """For the official server: `settings` take the place of all that was tuned."""

@@ -103,7 +103,7 @@ def _result(
     reference = next(name for name in [*preferred, *done] if name in done)
     every = [launch for launches in done.values() for launch in launches]
     cold = TimedWorkloads(every).required()
-    if not setup.has_mtp and not setup.flags.model_drafters:
+    if not setup.model_drafters:
         notes.append("The model has no MTP head, so no arm uses MTP.")
     for timed in (TimedWorkloads(every, phase) for phase in runner.phases):
         notes += timed.notes()

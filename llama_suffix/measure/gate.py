@@ -34,10 +34,9 @@ def gate(
     own = project.config.gate
     rule = request.defined(project, GateDefinition, "gate", launches=own.launches, margin=margin or own.margin)
     runner = Runner(project, "gate", request, rule)
-    stock, given = tested_servers.baseline(project, baseline, runner.setup, runner.binary), runner.setup.flags
+    setup, stock = runner.setup, tested_servers.baseline(project, baseline, runner.setup, runner.binary)
     # b10488 lacks that flag, and greedy requests ignore it.
-    flags = given.as_stock().without(DRAFT_SAMPLING.__eq__).with_drafters(given.model_drafters or [MTP])
-    flags = runner.setup.runnable(flags)
+    flags = setup.runnable(setup.flags.as_stock().without(DRAFT_SAMPLING.__eq__).with_drafters(setup.model_drafters))
     facts = {"Baseline": stock.description, "Candidate": runner.binary.description, "Flags": flags.public()}
     # A drafter that does not run is for the verdict, and no reason to stop.
     arms = [Arm(BASELINE, stock, flags, is_checked=False), Arm(CANDIDATE, runner.binary, flags, is_checked=False)]
@@ -142,7 +141,7 @@ def _result(runner: Runner, margin: float, stock: list[Launch], ours: list[Launc
 
 def _notes(runner: Runner, stock: Launch) -> list[str]:
     notes = []
-    if own := [name for name in runner.setup.flags.model_drafters if name != MTP]:
+    if own := [name for name in runner.setup.model_drafters if name != MTP]:
         notes.append(f"Both servers ran the set-up's {', '.join(own)}.")
     elif not runner.setup.has_mtp:
         notes.append("The model has no MTP head, so it was gated on plain decoding.")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from llama_suffix.core.errors import Failure
-from llama_suffix.llama.flags import DRAFT_SAMPLING, LIMITS, MTP, SPEC_TYPE, Flags, KnownFlags
+from llama_suffix.llama.flags import DRAFT_SAMPLING, LIMITS, SPEC_TYPE, Flags, KnownFlags
 from llama_suffix.measure.definitions import StockSearch
 from llama_suffix.measure.results import TuneResult, saved_result
 from llama_suffix.measure.runs import Run
@@ -45,7 +45,7 @@ def neighbours(search: StockSearch, setup: Setup, best: Flags) -> list[Flags]:
 
 def _for_the_model(setup: Setup, best: Flags, changes: Sequence[str]) -> list[Flags]:
     """An n-gram drafter stays in front, or it would hide which of the changes is best."""
-    drafters = setup.flags.model_drafters or [MTP] * setup.has_mtp
+    drafters = setup.model_drafters
     changed = (best.overridden_by(Flags.parse(each)) for each in changes)
     return [each.with_drafters([*best.drafters, *drafters]) for each in changed if drafters]
 

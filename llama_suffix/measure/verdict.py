@@ -1,9 +1,8 @@
 """The weekly answer: how production, the official release and the fork compare, and what to run next."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from llama_suffix.core.hints import again, typed, with_same_setup
+from llama_suffix.core.hints import again, typed, weekly_line, with_same_setup
 from llama_suffix.core.settings import MAX_LAUNCHES
 from llama_suffix.measure.document import OTHER_DEVICES
 from llama_suffix.measure.intervals import Answer
@@ -13,7 +12,7 @@ from llama_suffix.measure.results import BenchResult, Role, Verdict
 from llama_suffix.measure.runner import Runner
 from llama_suffix.measure.runs import OVERALL
 from llama_suffix.measure.tested_servers import PRODUCTION
-from llama_suffix.setups import resolve_setup
+from llama_suffix.setups import as_served, resolve_setup
 
 _NOT_OWN = "That is not your own traffic: save some with the command captures, or set measure.conversations."
 _MOST_GROWTH = 4  # an estimate from few launches can ask for far more than are needed
@@ -51,7 +50,7 @@ def verdict_on(result: BenchResult, runner: Runner, done: Mapping[str, Launches]
     winner, more = (None, 0) if result.other_devices else _winner(sound, duel)
     if winner == "production":
         conclusion = "Keep production as it is, since nothing that can be served is faster."
-        advice = f"When llama.cpp has moved on, run `{typed('rebase', '--onto', 'latest', 'build', 'gate', 'bench')}`."
+        advice = f"When llama.cpp has moved on, run `{weekly_line()}`."
     elif winner:
         conclusion = "The fork wins." if winner == "fork" else "Stock wins, so you do not need the fork for now."
         advice = f"Run {_promoting(runner, winner)}."
@@ -84,12 +83,17 @@ def _winner(gains: Mapping[Role, Answer], duel: Answer | None) -> tuple[Role | N
 
 
 def _promoting(runner: Runner, role: Role) -> str:
-    """`promote` takes the entry without what [measure] adds to it, and needs a benchmark of just that."""
-    if entry := runner.request.from_swap or runner.project.config.measure.from_swap:
-        bare = resolve_setup(runner.project, replace(runner.request, from_swap=entry), runner.binary.known_flags)
-        if not runner.run.is_of(bare) or bare.our_flags.identity() != runner.setup.our_flags.identity():
-            return f"{again(from_swap=entry, launches=None)}, which leaves out what [measure] changes in the entry"
-    return f"`{with_same_setup('promote', official=role == 'official')}`"
+    """`promote` takes the entry without what a set-up or [measure] adds to it, and needs a benchmark of just that."""
+    project, production = runner.project, runner.setup.production
+    assert production
+    choice = as_served(project, runner.request, production.name)
+    bare = resolve_setup(project, choice, runner.binary.known_flags)
+    flags = {"from_swap": production.name, "setup": None, "model": choice.model}
+    if not runner.run.is_of(bare) or bare.our_flags.identity() != runner.setup.our_flags.identity():
+        return f"{again(**flags, launches=None)}, which measures the entry as it would be served"
+    if production.name == project.config.measure.from_swap:
+        del flags["from_swap"]
+    return f"`{with_same_setup('promote', **flags, official=role == 'official')}`"
 
 
 def _how_to_go_on(launches: int, more: int) -> str:

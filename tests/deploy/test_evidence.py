@@ -1,6 +1,7 @@
 """What a promotion rests on, for our build and for the official one."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from llama_suffix.core.errors import Failure
+from llama_suffix.deploy.alias import alias
 from llama_suffix.deploy.promote import promote, rollback
 from llama_suffix.llama.flags import Flags
 from llama_suffix.measure.bench import bench
@@ -98,13 +100,27 @@ def test_the_latest_benchmark_decides_and_a_failed_gate_beats_it(owner):
     assert (evidence.rests_on, evidence.gate_skipped) == (None, True)
 
 
-def test_garbage_in_a_benchmark_beats_a_passed_gate(owner):
+def test_garbage_in_a_benchmark_beats_a_passed_gate(owner, capsys):
     assert run_gate(owner, {}) == "pass"
     run_bench(owner, FASTER | {"garbage_from": 4})
     refused(owner, "wrote garbage in run 0002-bench")
-    run_bench(owner, {})
+    run_bench(owner, {}, arms=("mtp",))
+    refused(owner, "wrote garbage in run 0002-bench")
+    run_bench(owner, {"speed": 0.5})
     promote(owner.project, request(owner))
     assert all_promotions(owner.project)[0].evidence.rests_on == "gate"
+    assert re.search("Only the gate speaks .* 0004-bench: .* 50% slower", capsys.readouterr().err)
+
+
+def test_ours_gets_mtp_after_an_official_build_that_was_fastest_without(owner, github):
+    release(owner, github, "b10700", speed=2, factors={"draft-mtp": 0.5, "ngram": 0.5})
+    run_bench(owner, arms=("official",))
+    promote(owner.project, request(owner), official=True)
+    assert "--spec-type none" in owner.swaps[0].config.read_text()
+    assert "--spec-type suffix,draft-mtp" in alias(owner.project, request(owner), add=False).entry
+    assert run_bench(owner, {"speed": 4}).arm_of("fork").drafter_flags == ["--spec-type", "suffix,draft-mtp"]
+    promote(owner.project, request(owner))
+    assert (served(owner), Flags.parse(owner.calls()[-1]["argv"]).drafters) == ("ours", ["suffix", "draft-mtp"])
 
 
 def test_the_official_build_is_promoted_and_then_ours_and_both_are_rolled_back(owner, github):

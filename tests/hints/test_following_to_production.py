@@ -110,6 +110,17 @@ def test_flags_beside_the_entry_do_not_lead_in_a_circle(built, cli, follow):
     assert "now runs" in cli(built.root, "promote", "--yes").stdout
 
 
+@pytest.mark.parametrize("flag", ["--model", "--setup"])
+def test_a_run_on_another_model_promotes_nothing_and_leads_to_one_on_the_entrys(built, cli, follow, flag):
+    other = built.model("other.gguf")
+    write(built.root, {"mine.toml": 'from_swap = "prod"\nmodel = "other.gguf"\n'})
+    answer = cli(built.root, "bench", "--arm", "fork", flag, other if flag == "--model" else "mine.toml")
+    unproven = follow(built.root, cli(built.root, "promote", "--yes", "--model", other, expect=1), expect=1)
+    assert "Benchmark: there is none" in unproven.stderr
+    asked = follow(built.root, follow(built.root, answer, "bench"), "promote", expect=1)
+    assert "now runs" in follow(built.root, asked, "--yes").stdout
+
+
 def test_consent_is_asked_for_the_whole_line_and_for_an_alias(built, cli, follow):
     built.configure(measure={"yes": False})
     follow(built.root, cli(built.root, "alias"), "gate", expect=1)
@@ -138,6 +149,20 @@ def test_a_run_is_continued_with_the_users_flags_and_never_with_a_key(lab, cli, 
     assert (json.loads(with_key.stdout)["verdict"], "hush" in with_key.stderr) == ("inconclusive", False)
     assert commands_in(with_key.stderr) == [["invoke", "bench", "--candidate", ours, "--flags=-c 4096"]]
     assert not any(b"hush" in path.read_bytes() for path in lab.root.glob(".work/runs/*/run.json"))
+
+
+def test_an_arm_with_a_key_is_continued_without_it(built, cli, follow):
+    built.server("ours", noise=0.2)
+    cli(built.root, "bench", "--arm", "fork", "--arm", "mine=-t 1 --api-key hush")
+    assert next_step(built) == "invoke bench --arm fork --arm 'mine=-t 1' --launches 4"
+    follow(built.root, next_step(built))
+    assert [run.last_round() for run in all_runs(built.project)] == [4]
+
+
+def test_a_production_that_is_too_old_for_a_flag_gives_way_to_the_pin(built, cli, follow):
+    built.server("production", dies_with=1, dies_on="--lazy-mode", log=["error: invalid argument: --lazy-mode"])
+    follow(built.root, cli(built.root, "gate", "--flags=--lazy-mode on", expect=1), "--baseline pin")
+    assert "the official release" in all_runs(built.project)[0].facts["Baseline"]
 
 
 def test_an_arm_that_has_yet_to_be_tuned(built, cli, follow):

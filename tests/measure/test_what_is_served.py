@@ -88,7 +88,7 @@ def test_production_is_the_reference_with_its_own_binary_and_draft_model(lab):
 def test_what_alias_would_serve_is_measured_where_production_has_no_drafter(lab):
     lab.swap()
     result = run_bench(lab, from_swap="prod")
-    assert (result.answer.of, list(result.arms["fork"].drafters)) == ("fork", ["suffix"])
+    assert (result.answer.of, list(result.arms["fork"].drafters)) == ("fork", ["suffix", "draft-mtp"])
 
 
 @pytest.mark.parametrize(("mtp", "arm"), [(True, "suffix+mtp"), (False, "suffix")])
@@ -212,7 +212,7 @@ def test_a_production_that_runs_on_other_devices_is_pointed_out(lab):
 def test_a_flag_that_production_lacks_is_shown_with_the_arms_that_have_it(lab):
     lab.swap()
     result = bench_suffix(lab, flags="-ub 128")
-    assert (result.facts["Flags"], "-ub 128" in result.arms["suffix"].flags) == ("-c 4096", True)
+    assert (result.facts["Flags"], "-ub 128" in result.arms["suffix+mtp"].flags) == ("-c 4096", True)
 
 
 def test_the_entrys_settings_for_the_name_hold_and_its_live_comparison_does_not(lab):

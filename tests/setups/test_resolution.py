@@ -68,6 +68,22 @@ def test_a_limit_that_the_user_asks_for_and_a_drafter_that_we_do_not_know_stay(l
     assert str(setup.our_flags) == "--spec-draft-n-max 9 --spec-type suffix,nextn"
 
 
+@pytest.mark.parametrize(
+    ("flags", "drafters"),
+    [
+        ("-m mtp.gguf", "suffix,draft-mtp"),
+        ("-m mtp.gguf --spec-type none", "suffix,draft-mtp"),
+        ("-m mtp.gguf --spec-type ngram-cache", "suffix,draft-mtp"),
+        ("-m plain.gguf -md mtp.gguf --spec-type ngram-cache", "suffix,draft-mtp"),
+        ("-m plain.gguf --spec-type none", "suffix"),
+        ("-m mtp.gguf --spec-type suffix", "suffix"),
+    ],
+)
+def test_ours_has_the_mtp_that_stock_is_faster_without(lab, flags, drafters):
+    lab.model("plain.gguf", mtp=False)
+    assert entry_setup(lab, flags).our_flags.values("--spec-type") == [drafters]
+
+
 def test_a_parameter_that_ends_in_a_question_mark_yields_to_the_request(lab):
     filters = "filters: {stripParams: min_p, setParams: {'temperature?': 0.7, 'min_p?': 0.1, top_k: 20}}"
     setup = entry_setup(lab, "-m mtp.gguf", filters)
@@ -100,3 +116,5 @@ def test_a_model_that_the_server_downloaded_is_found_or_asked_for(lab, flags, na
         with pytest.raises(Failure, match="no local model file was found"):
             entry_setup(*arguments)
         assert entry_setup(*arguments, model="mtp.gguf").model == lab.root / "mtp.gguf"
+        lab.configure(measure={"from_swap": "prod", "model": "mtp.gguf"})
+        assert entry_setup(*arguments).model == lab.root / "mtp.gguf"
