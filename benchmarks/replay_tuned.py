@@ -25,17 +25,15 @@ TARGETS = {
     ("b70-b10488", "one slot"): (1.12, 1.12, 1.19, 1.10),
     ("b70-fork", "one slot"): (1.13, 1.15, 1.27, 1.15),
     ("b70-fork-sampled", "one slot"): (1.13, 1.11, 1.25, 1.14),
-    ("b70-xmx", "one slot"): (1.07, 1.09, 1.26, 1.16),
-    ("b70-xmx", "window 15"): (1.17, 1.24, 1.33, 1.16),
-    ("b70-xmx", "window 31"): (1.22, 1.29, 1.35, 1.16),
+    ("b70-xmx", "one slot"): (1.20, 1.26, 1.33, 1.15),  # where the pin can replay the recurrence
+    ("b70-xmx", "window 7"): (1.07, 1.09, 1.26, 1.15),
 }
 CASES = {
     "one slot": Conditions(),
     "two slots": Conditions(slots=2),
     "four slots": Conditions(slots=4),
     "no short head": Conditions(head_percent=100),
-    "window 15": Conditions(suffix_window=15),
-    "window 31": Conditions(suffix_window=31),
+    "window 7": Conditions(suffix_window=7),
     "stalls": Conditions(noise=0.25, stall_ms=2000),
 }
 # Assumed: a graph takes about 2 ms to build, and a trip to the card a tenth of a whole MTP call.
