@@ -1,6 +1,7 @@
 """Holds suffix against the best-tuned stock server, under every cost profile whose MTP has a confidence.
 
     python benchmarks/replay_tuned.py TRACES [--costs FILE] [--profile NAME] [--case CASE] [--hidden-costs]
+        [--step-ratio RATIO]
 
 All figures are simulated. The exit code is 1 where a target is missed.
 """
@@ -25,7 +26,7 @@ TARGETS = {
     ("b70-b10488", "one slot"): (1.12, 1.12, 1.19, 1.10),
     ("b70-fork", "one slot"): (1.13, 1.15, 1.27, 1.15),
     ("b70-fork-sampled", "one slot"): (1.13, 1.11, 1.25, 1.14),
-    ("b70-xmx", "one slot"): (1.20, 1.26, 1.33, 1.15),  # where the pin can replay the recurrence
+    ("b70-xmx", "one slot"): (1.20, 1.26, 1.33, 1.15),
     ("b70-xmx", "window 7"): (1.07, 1.09, 1.26, 1.15),
 }
 CASES = {
@@ -38,6 +39,7 @@ CASES = {
 }
 # Assumed: a graph takes about 2 ms to build, and a trip to the card a tenth of a whole MTP call.
 HIDDEN_COSTS = {"switch_ms": 2.0, "head_trip_ms": 0.3}
+REPLAY_NODES = 1.25  # a graph that replays the recurrence has so many times the nodes, and takes longer to build
 SEEDS = {"prose": (1, 2, 3)}  # it is short
 REGENERATE_TARGET = OTHER_SCRIPT_TARGET = 0.99
 MEAN_SHARED_TOKENS = 12
@@ -47,6 +49,11 @@ def on_a_fast_card(profile: CostProfile) -> CostProfile:
     """An invented machine, on which a change of batch size costs a quarter of a step."""
     times = {"verify_ms": {1: 14, 8: 16, 32: 20, 257: 60}, "mtp_draft_ms": 2.4, "checkpoint_ms": 30, "restore_ms": 30}
     return profile.model_copy(update=times | {"switch_ms": 4.0, "head_trip_ms": 0.15})
+
+
+def charged_for_replay(profile: CostProfile, step_ratio: float) -> CostProfile:
+    verify_ms = {size: ms * step_ratio for size, ms in profile.verify_ms.items()}
+    return profile.model_copy(update={"verify_ms": verify_ms, "switch_ms": profile.switch_ms * REPLAY_NODES})
 
 
 def regenerated(trace: Trace) -> Trace:
@@ -89,6 +96,7 @@ def main() -> int:
     parser.add_argument("--profile", action="append", help="only this cost profile, or fast-card")
     parser.add_argument("--case", action="append", choices=CASES, help="only this case")
     parser.add_argument("--hidden-costs", action="store_true", help=f"add {HIDDEN_COSTS} to each profile")
+    parser.add_argument("--step-ratio", type=float, default=1.0, help="what rollback_step.py measured for a replay")
     options = parser.parse_args()
 
     project = Project.find()
@@ -102,9 +110,13 @@ def main() -> int:
     if "b70-xmx" in profiles:
         profiles["fast-card"] = on_a_fast_card(profiles["b70-xmx"])
 
+    can_replay = (project.workspace.tree / "src" / "llama-memory-replay.h").exists()
+
     @cache
     def total_ms(drafter: Drafter, log: str, name: str, conditions: Conditions) -> float:
-        return simulator.run(traces[log], drafter, profiles[name], conditions).total_ms
+        is_charged = can_replay and drafter == "suffix"
+        profile = charged_for_replay(profiles[name], options.step_ratio) if is_charged else profiles[name]
+        return simulator.run(traces[log], drafter, profile, conditions).total_ms
 
     def gain(log: str, name: str, case: Conditions) -> float:
         """Stock never stalls."""
@@ -118,7 +130,8 @@ def main() -> int:
     missed = False
     for name, case in product(options.profile or profiles, options.case or CASES):
         results = [gain(log, name, CASES[case]) for log in TRACES]
-        targets = [*TARGETS.get(("" if options.hidden_costs else name, case), [int(case != "stalls")] * len(TRACES))]
+        held_as = "window 7" if (name, case) == ("b70-xmx", "one slot") and not can_replay else case
+        targets = [*TARGETS.get(("" if options.hidden_costs else name, held_as), [int(case != "stalls")] * len(TRACES))]
         if case == "one slot":
             results.append(gain_on_second_replies(simulator, regenerated(traces["prose"]), profiles[name]))
             results.append(gain_of_the_head(simulator, in_another_script(traces["prose"]), profiles[name]))
