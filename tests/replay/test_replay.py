@@ -249,7 +249,8 @@ def test_a_long_draft_is_restored_where_the_pinned_server_would_restore_it(reque
     text = words(1, 30)
     trace = trace_of(([*text, *text[:7]], [*text[7:15], *words(2, 3)]))
     profile = FLAT.model_copy(update={"rollback_window": 7, "restore_ms": 1000})
-    simulated = run(Simulator(request.getfixturevalue(project)), trace, "suffix", profile, policy="fixed")
+    simulator = Simulator(request.getfixturevalue(project))
+    simulated = run(simulator, trace, "suffix", profile, policy="fixed", suffix_window=7)
     assert simulated.total_ms // 1000 == restores
 
 
