@@ -1,6 +1,7 @@
 """The series that we ship, on real upstream sources."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -45,8 +46,9 @@ def test_it_moves_to_the_newest_known_tag_and_back_with_its_cpp_tests_passing(co
 
 def test_at_the_tested_commit_it_builds_without_the_patches_that_upstream_has(checkout, tested):
     def subjects(project):
-        return {change.subject for change in series_in(project.root / "patches")}
+        return {change.subject for change in series_in(project.root / "patches") if change.diffs}
 
+    assert "memory : roll Gated DeltaNet back by a replay, not by snapshots" in subjects(tested) - subjects(checkout)
     assert subjects(checkout) - subjects(tested) == {
         "graph : write no convolution snapshots beyond the ubatch",
         "server : give the tokens of a suffix draft their probabilities",
@@ -59,7 +61,10 @@ def test_at_the_tested_commit_it_builds_without_the_patches_that_upstream_has(ch
 
 def test_templates_are_short_and_upstreams_files_change_little(copy):
     templates = [path for path in (copy.root / "templates").glob("*/*") if path.parent.name != "reports"]
-    assert [path for path in templates if len(path.read_text().splitlines()) > 120] == []
+    # A whole file of plain C++, for a patch that fits only some commits, is copied as it is.
+    plain = [path for path in templates if path.suffix in (".h", ".cpp")]
+    assert [path for path in plain if re.search("{[{%#]", path.read_text())] == []
+    assert [path for path in templates if path not in plain and len(path.read_text().splitlines()) > 120] == []
     apply(copy)
     changes = git(copy.workspace.tree, "diff", "--numstat", "--diff-filter=M", "base", "HEAD", "--", ":!docs")
     assert 0 < sum(int(line.split()[0]) for line in changes.splitlines()) < 546 / 2  # those of commit 99be26f

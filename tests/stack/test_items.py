@@ -41,7 +41,7 @@ def test_a_conflict_with_the_series_stops_aborts_and_continues(mini, cli):
     said = cli(mini.root, "carry", "--pr", "7", expect=1).stderr
     assert "Conflict in the patch 'docs : describe the cache' (in patches/, by Tester)" in said
     assert json.loads(cli(mini.root, "status", "--json").stdout)["next"] == "llama-suffix carry --continue"
-    assert "`llama-suffix carry` with --continue" in cli(mini.root, "rebase", "--abort", expect=1).stderr
+    assert "`llama-suffix carry --continue`" in cli(mini.root, "rebase", "--abort", expect=1).stderr
     write(rebase_tree(mini), {"notes.txt": "half done\n"})
     cli(mini.root, "carry", "--abort")
     assert snapshot(mini.root) == before

@@ -2,7 +2,7 @@
 //
 //   STAND_IN_BAD_BATCHES=2,8   products with quantised weights are wrong in batches of 2 to 8 tokens
 //   STAND_IN_CRASH=17          the program ends in a batch of 17 tokens
-//   STAND_IN_BAD_SNAPSHOT=5    the recurrent state that a rollback of 5 tokens returns to is lost
+//   STAND_IN_BAD_SNAPSHOT=5    the convolution's state that a rollback of 5 tokens returns to is lost
 //   STAND_IN_FREE_MIB=900      it has this much free memory, and so ends where the output matrix needs scratch memory
 //   STAND_IN_DIRECT=80         a product needs scratch memory above this many tokens, as on SYCL; the default is 8
 //   STAND_IN_STEP_MS=15        it computes as the CPU does, but a batch of any size takes this much longer
@@ -101,7 +101,7 @@ static ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
     const int depth = setting("STAND_IN_BAD_SNAPSHOT");
     for (int i = 0; depth > 0 && i < graph->n_nodes; ++i) {
         ggml_tensor * states = graph->nodes[i]->view_src;
-        if (states && strncmp(states->name, "cache_s_l", 9) == 0 && depth < states->ne[1]) {
+        if (states && strncmp(states->name, "cache_r_l", 9) == 0 && depth < states->ne[1]) {
             memset((char *) states->data + depth * states->nb[1], 0, states->nb[1]);
         }
     }
