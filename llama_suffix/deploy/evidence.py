@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_suffix.core import console, fingerprints
+from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
-from llama_suffix.core.hints import again, typed, with_same_setup
+from llama_suffix.core.hints import typed, with_same_setup
 from llama_suffix.core.project import Project
 from llama_suffix.core.settings import MAX_LAUNCHES
 from llama_suffix.llama.flags import Flags
 from llama_suffix.measure.document import report_of
 from llama_suffix.measure.results import ArmSummary, BenchResult, saved_result
 from llama_suffix.measure.runs import RESULT, Run, all_runs, unreadable_after
-from llama_suffix.measure.standing import gate_standing
+from llama_suffix.measure.standing import gate_standing, how_to_skip
 from llama_suffix.measure.tested_servers import TestedServer, production_binary
 from llama_suffix.setups import Setup, SetupChoice, resolve_setup
 from llama_suffix.swap.promotions import Basis, Evidence
@@ -62,7 +62,7 @@ class Candidate:
 def production_now(setup: Setup) -> Served:
     if not (setup.production and (binary := production_binary(setup))):
         return None, None
-    return binary.fingerprint, fingerprints.of_values(setup.production_flags(setup.production).identity())
+    return binary.fingerprint, setup.production_flags(setup.production).fingerprint()
 
 
 def latest_benchmark(project: Project, setup: Setup, binary: str, flags: str | None = None) -> Benchmark | None:
@@ -109,7 +109,7 @@ def official_candidate(project: Project, choice: SetupChoice) -> Candidate:
 def evidence_for(project: Project, candidate: Candidate, id: str, *, skip: bool) -> Evidence:
     """Raises a Failure if there is none, or if there is some against it, unless that is skipped."""
     binary, setup, is_ours = candidate.binary.fingerprint, candidate.setup, candidate.stock_drafting is None
-    flags = fingerprints.of_values(candidate.flags.identity())
+    flags = candidate.flags.fingerprint()
     gate, bench = gate_standing(project, binary, setup), latest_benchmark(project, setup, binary, flags)
     of_official = {} if is_ours else {"candidate": candidate.binary.path}
     gate.require_no_failure("A promotion", skip=skip, from_swap=id, **of_official)
@@ -120,7 +120,7 @@ def evidence_for(project: Project, candidate: Candidate, id: str, *, skip: bool)
     basis: Basis | None = "gate" if gate.passed else None if doubt else "bench"
     if gate.blocks or is_garbage:
         basis = None
-    regardless = f"To go on regardless, run {again(skip_gate=True)}. The record then says so."
+    regardless = how_to_skip()
     if bench and is_garbage and not skip:
         report = typed("report", bench.run.name)
         raise Failure(f"This server wrote garbage in run {bench.run.name}.", f"`{report}` says where. {regardless}")

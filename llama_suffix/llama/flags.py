@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 
-from llama_suffix.core import command_line
+from llama_suffix.core import command_line, fingerprints
 from llama_suffix.core.console import without_credentials
 from llama_suffix.core.errors import Failure
 
@@ -230,6 +230,9 @@ class Flags:
                 "Take it out of the flags.",
             )
         return self.without(NOT_FOR_MEASURING.__contains__)
+
+    def fingerprint(self) -> str:
+        return fingerprints.of_values(self.identity())
 
     def identity(self) -> list[tuple[str, ...]]:
         """The same for any order or spelling of the same flags."""

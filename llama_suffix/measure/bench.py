@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
-from llama_suffix.core import console, fingerprints
+from llama_suffix.core import console
 from llama_suffix.core.errors import Failure
 from llama_suffix.core.project import Project
 from llama_suffix.llama.client import Client, Drafted
@@ -171,7 +171,7 @@ def _summary(arm: Arm, shared: Flags, launches: Sequence[Launch], reference: Lau
         drafters=drafters,
         replies_unlike_reference=sum((each.phase, each.reply_digest) not in replies for each in launches[0].samples),
         binary=arm.binary.fingerprint,
-        identity=fingerprints.of_values(arm.flags.identity()),
+        identity=arm.flags.fingerprint(),
         server=str(arm.binary.path),
         release=arm.binary.release,
         drafter_flags=drafter_settings(arm.flags).words,

@@ -51,8 +51,12 @@ class Standing:
             advice = report if self.state == "fail" else f"Run `{gate}`."
             raise Failure(
                 f"{what} cannot follow a gate that failed or cannot be read. Gate: {self.reason}.",
-                f"{advice} To go on regardless, run {again(skip_gate=True)}. The record then says so.",
+                f"{advice} {how_to_skip()}",
             )
+
+
+def how_to_skip() -> str:
+    return f"To go on regardless, run {again(skip_gate=True)}. The record then says so."
 
 
 def gate_standing(project: Project, binary: str, setup: Setup | None) -> Standing:
